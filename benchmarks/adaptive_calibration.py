@@ -13,8 +13,8 @@ import numpy as np
 from scipy.stats import wasserstein_distance
 
 from fuzzy_gym.agents import AdaptiveFCDRL
-from fuzzy_gym.evaluation.episodes import Arena
 from fuzzy_gym.reports.style import panels, save
+from fuzzy_gym.tasks.episodes import Arena
 
 SEEDS = (2000, 2001, 2002)
 N_EPISODES = 400

@@ -19,8 +19,8 @@ import numpy as np
 from gymnasium.wrappers import TransformObservation, TransformReward
 
 from fuzzy_gym.agents import AdaptiveFCDRL
-from fuzzy_gym.evaluation.episodes import Arena
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.episodes import Arena
 from fuzzy_gym.zoo.config import default_config, hyperparameters
 
 FIRST_SEED = 2000

@@ -25,7 +25,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 
-from fuzzy_gym.evaluation.episodes import Arena
+from fuzzy_gym.tasks.episodes import Arena
 
 TASKS = {
     "CartPole-v1": ("dqn", 50_000),

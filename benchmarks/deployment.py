@@ -31,9 +31,9 @@ from fuzzy_gym import load_policy
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.compression.teachers.sb3_zip import read_sb3_zip
 from fuzzy_gym.compression.teachers.zoo import find_model
-from fuzzy_gym.evaluation.episodes import Act, Arena
-from fuzzy_gym.evaluation.seeds import Seeds
 from fuzzy_gym.export import render_header
+from fuzzy_gym.tasks.episodes import Act, Arena
+from fuzzy_gym.tasks.seeds import Seeds
 
 FIRMWARE = Path(__file__).parents[1] / "examples" / "firmware"
 OBSERVATIONS, ROUNDS = 400, 7

@@ -11,9 +11,9 @@ from contextlib import redirect_stdout
 import numpy as np
 
 from fuzzy_gym.cli.main import main as fuzzy_gym
-from fuzzy_gym.evaluation.saved import open_saved, play_policy
-from fuzzy_gym.evaluation.seeds import Seeds
 from fuzzy_gym.runtime.archive import read_archive, write_archive
+from fuzzy_gym.tasks.saved import open_saved, play_policy
+from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.trained import FOLDER, shipped
 
 SURFACE = "FuzzySurface-v0"

@@ -12,12 +12,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from fuzzy_gym.evaluation.recipe import EnvRecipe, recipe_in
-from fuzzy_gym.evaluation.spaces import from_gymnasium, require_same_layout, to_gymnasium
 from fuzzy_gym.runtime.archive import File, read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Head
 from fuzzy_gym.runtime.policy import Policy, policy_in
+from fuzzy_gym.tasks.recipe import EnvRecipe, recipe_in
+from fuzzy_gym.tasks.spaces import from_gymnasium, require_same_layout, to_gymnasium
 
 POLICY_NAME = "TablePolicy"
 Tree = dict[str, Any]

@@ -11,12 +11,12 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from fuzzy_gym.agents.base import POLICY_NAME, PolicyAgent, Tree
 from fuzzy_gym.compression.options import Criteria, Request
 from fuzzy_gym.compression.readable import rule_lines, rule_table
-from fuzzy_gym.evaluation.episodes import Arena, Episodes
-from fuzzy_gym.evaluation.recipe import EnvSource, env_source
-from fuzzy_gym.evaluation.seeds import Seeds
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Boxes
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.episodes import Arena, Episodes
+from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.tasks.source import EnvSource, env_source
 from fuzzy_gym.trained import locate
 
 
@@ -98,7 +98,7 @@ class CompressedAgent(PolicyAgent):
         With the paper's quantile bins that follows the teacher's visits along each feature. A
         state is the middle of its bin or, with `noise`, uniform within it.
         """
-        from fuzzy_gym.compression.tabulation import bin_bounds
+        from fuzzy_gym.compression.students.tables.tabulation import bin_bounds
 
         partition, space, rng = (
             self.policy.partition,
@@ -162,8 +162,8 @@ class CompressedAgent(PolicyAgent):
         It runs whole generations on copies of the environment. The size stays the same, and the
         result is kept only if it does better than the starting policy on the same new episodes.
         """
-        from fuzzy_gym.compression.refinement import improve
         from fuzzy_gym.compression.report import SHOWN_STATES
+        from fuzzy_gym.compression.students.refinement import improve
 
         require(self._own_env(), "learning needs an environment; call set_env first")
         source = env_source(self._own_env())

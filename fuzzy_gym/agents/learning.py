@@ -16,10 +16,10 @@ from fuzzy_gym.agents.normalization import mean_and_deviation
 from fuzzy_gym.agents.settings import Settings
 from fuzzy_gym.agents.stepping import Stepper
 from fuzzy_gym.distributional.choice import new_random_state
-from fuzzy_gym.evaluation.spaces import from_gymnasium
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.spaces import from_gymnasium
 
 _COMMON_KEYWORDS = ("stats_window_size", "tensorboard_log", "verbose", "seed", "device")
 

@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
 def _certify(arguments: argparse.Namespace, criteria: Criteria) -> dict[str, Any]:
     from fuzzy_gym.compression.pipeline import certify_again
     from fuzzy_gym.compression.teachers import load_teacher
-    from fuzzy_gym.evaluation.saved import open_saved
+    from fuzzy_gym.tasks.saved import open_saved
 
     require(not arguments.stochastic, "a certificate covers the deterministic action only")
     policy, recipe = open_saved(arguments.file, arguments.env)
@@ -39,8 +39,8 @@ def _certify(arguments: argparse.Namespace, criteria: Criteria) -> dict[str, Any
 def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     import numpy as np
 
-    from fuzzy_gym.evaluation.saved import mean_interval, open_saved, play_policy
-    from fuzzy_gym.evaluation.seeds import Seeds
+    from fuzzy_gym.tasks.saved import mean_interval, open_saved, play_policy
+    from fuzzy_gym.tasks.seeds import Seeds
 
     policy, recipe = open_saved(arguments.file, arguments.env)
     seeds = arguments.replay or Seeds("evaluation", arguments.seed).take(arguments.episodes)

@@ -6,10 +6,10 @@ import numpy as np
 
 from fuzzy_gym.compression import bounds
 from fuzzy_gym.compression.selection import Candidate
-from fuzzy_gym.compression.tabulation import Tabulation, teacher_probabilities
+from fuzzy_gym.compression.students.tables.tabulation import Tabulation, teacher_probabilities
 from fuzzy_gym.compression.teachers import Teacher
-from fuzzy_gym.evaluation.episodes import Episodes
 from fuzzy_gym.runtime.heads import Probabilities
+from fuzzy_gym.tasks.episodes import Episodes
 
 _USUAL_GAMMA = 0.99
 

@@ -8,8 +8,8 @@ from scipy import stats
 from fuzzy_gym.compression.certificate import Terms
 from fuzzy_gym.compression.options import Criteria
 from fuzzy_gym.compression.workers import Workers
-from fuzzy_gym.evaluation.episodes import Episodes
-from fuzzy_gym.evaluation.seeds import Seeds
+from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.tasks.seeds import Seeds
 
 EPISODES = 64
 _SIGNIFICANCE = 0.01

@@ -10,7 +10,7 @@ from scipy.optimize import brentq
 from scipy.special import logsumexp
 
 from fuzzy_gym.compression.bounds import share_upper_bound
-from fuzzy_gym.evaluation.episodes import Episodes
+from fuzzy_gym.tasks.episodes import Episodes
 
 BATCH = 100
 _BETS = np.array([1, 0.9, 0.7, 0.5, 0.3, 0.15, 0.07, 0.03])[:, None]

@@ -14,15 +14,19 @@ from fuzzy_gym.compression.options import Criteria, Request
 from fuzzy_gym.compression.report import build_report, verdict_fields
 from fuzzy_gym.compression.search import Search
 from fuzzy_gym.compression.selection import Candidate, Selector
-from fuzzy_gym.compression.tabulation import MAX_TABULATED_CELLS, action_head, planned_counts
+from fuzzy_gym.compression.students.tables.tabulation import (
+    MAX_TABULATED_CELLS,
+    action_head,
+    planned_counts,
+)
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.compression.workers import Workers
-from fuzzy_gym.evaluation.episodes import Episodes
-from fuzzy_gym.evaluation.seeds import Seeds
-from fuzzy_gym.evaluation.spaces import require_same_layout
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import require_few_cells
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.tasks.spaces import require_same_layout
 
 Progress = Callable[[str], None]
 

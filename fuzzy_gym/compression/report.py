@@ -13,7 +13,7 @@ from fuzzy_gym.compression.options import Request
 from fuzzy_gym.compression.readable import rule_table
 from fuzzy_gym.compression.selection import Candidate, Trial
 from fuzzy_gym.compression.workers import Workers
-from fuzzy_gym.evaluation.seeds import Seeds
+from fuzzy_gym.tasks.seeds import Seeds
 
 _RECORDED_EPISODES = 20
 SHOWN_STATES = 1500

@@ -1,11 +1,11 @@
 """The search over methods, sizes and number formats."""
 
-from fuzzy_gym.compression.grid_search import GridSearch
 from fuzzy_gym.compression.options import Request
-from fuzzy_gym.compression.rule_search import RuleSearch
 from fuzzy_gym.compression.selection import Candidate, Selector, Trial
+from fuzzy_gym.compression.students.rule_search import RuleSearch
+from fuzzy_gym.compression.students.tables.family import GridSearch
 from fuzzy_gym.compression.workers import Workers
-from fuzzy_gym.evaluation.episodes import Episodes
+from fuzzy_gym.tasks.episodes import Episodes
 
 
 class Search:

@@ -9,11 +9,11 @@ import numpy as np
 
 from fuzzy_gym.compression.baseline import Baseline
 from fuzzy_gym.compression.options import Request
-from fuzzy_gym.compression.tabulation import Tabulation
+from fuzzy_gym.compression.students.tables.tabulation import Tabulation
 from fuzzy_gym.compression.workers import Workers
-from fuzzy_gym.evaluation.seeds import Seeds
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.seeds import Seeds
 
 # Each stage: its episodes, and the leads over the bar, in standard errors, below which a candidate
 # is dropped and from which it is accepted. None is accepted early: few episodes can hide a crash.

@@ -12,9 +12,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fuzzy_gym.compression.teachers import Teacher
-from fuzzy_gym.evaluation.episodes import Arena, Episodes
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.episodes import Arena, Episodes
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -3,13 +3,13 @@
 from os import PathLike
 from pathlib import Path
 
-from fuzzy_gym.evaluation.recipe import EnvRecipe
-from fuzzy_gym.evaluation.saved import open_saved
 from fuzzy_gym.export.header import render_header
 from fuzzy_gym.runtime.archive import find_archive
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.files import write_text
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.recipe import EnvRecipe
+from fuzzy_gym.tasks.saved import open_saved
 
 
 def environment_notes(recipe: EnvRecipe | None) -> list[str]:

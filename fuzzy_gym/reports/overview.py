@@ -16,12 +16,12 @@ from matplotlib.ticker import MaxNLocator
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.envs.surface import SurfaceEnv
 from fuzzy_gym.envs.terrain import Terrain
-from fuzzy_gym.evaluation.episodes import Arena, Episodes
 from fuzzy_gym.reports import drawing, maps, style
 from fuzzy_gym.reports.plane import Plane
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Choice, Probabilities
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.episodes import Arena, Episodes
 
 MAX_ACTION_PANELS = 4
 MAX_RIDGES = 9

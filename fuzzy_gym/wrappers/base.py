@@ -7,12 +7,13 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fuzzy_gym.evaluation.episodes import Arena
-from fuzzy_gym.evaluation.recipe import Env, env_source
-from fuzzy_gym.evaluation.spaces import from_gymnasium
 from fuzzy_gym.fuzzy.fitting import as_samples
 from fuzzy_gym.runtime.archive import read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.tasks.episodes import Arena
+from fuzzy_gym.tasks.recipe import Env
+from fuzzy_gym.tasks.source import env_source
+from fuzzy_gym.tasks.spaces import from_gymnasium
 
 FitFile = str | PathLike[str]
 

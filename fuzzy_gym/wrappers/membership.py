@@ -6,11 +6,11 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from fuzzy_gym.evaluation.recipe import Env
 from fuzzy_gym.fuzzy.fitting import default_fuzzifier
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Memberships
+from fuzzy_gym.tasks.recipe import Env
 from fuzzy_gym.wrappers.base import FitFile, real_array
 from fuzzy_gym.wrappers.clusters import ClusterWrapper
 

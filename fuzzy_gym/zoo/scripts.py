@@ -10,8 +10,8 @@ from typing import Any
 import gymnasium as gym
 from rl_zoo3.utils import StoreDict
 
-from fuzzy_gym.evaluation.recipe import import_users_module
 from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.tasks.recipe import import_users_module
 
 # These report bad input with asserts and built-in errors.
 _LIBRARIES = ("rl_zoo3", "stable_baselines3", "sb3_contrib", "gymnasium", "optuna", "sqlalchemy")

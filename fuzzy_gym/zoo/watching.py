@@ -21,10 +21,10 @@ from rl_zoo3.enjoy import enjoy as zoo_enjoy
 
 from fuzzy_gym.agents import ALGORITHMS, load_agent
 from fuzzy_gym.agents.masking import ObeyMasks
-from fuzzy_gym.evaluation.recipe import Env, EnvRecipe
 from fuzzy_gym.runtime.archive import find_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.recipe import Env, EnvRecipe
 from fuzzy_gym.trained import shipped
 from fuzzy_gym.zoo import DEFAULT_ENVIRONMENT, registry, scripts
 

@@ -9,9 +9,9 @@ from scipy import stats
 from stable_baselines3.common.env_util import make_vec_env
 
 from fuzzy_gym.agents import AdaptiveFCDRL
-from fuzzy_gym.evaluation.saved import play_policy
 from fuzzy_gym.runtime.archive import read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.tasks.saved import play_policy
 from tests.agents.toys import Line, Quiz, Scripted
 
 # Between the steps of Line's value function.

@@ -6,7 +6,7 @@ import pytest
 
 from fuzzy_gym.agents import load_agent
 from fuzzy_gym.cli.main import main
-from fuzzy_gym.evaluation.saved import play_policy
+from fuzzy_gym.tasks.saved import play_policy
 from fuzzy_gym.trained import locate, shipped
 
 # Well above a random policy, and below what any few episodes of a good agent give.

@@ -12,12 +12,12 @@ import yaml
 
 from fuzzy_gym.agents import ALGORITHMS, FCDRL, CompressedAgent, load_agent
 from fuzzy_gym.cli.main import main
-from fuzzy_gym.evaluation.spaces import from_gymnasium
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
+from fuzzy_gym.tasks.spaces import from_gymnasium
 from fuzzy_gym.zoo import config, registry
 from tests.agents.toys import Gate, Line
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fuzzy_gym.compression.certificate import Terms, certify, lower_confidence_bound
-from fuzzy_gym.evaluation.episodes import Episodes
+from fuzzy_gym.tasks.episodes import Episodes
 
 TERMS = Terms(tolerance=0.02, cap=1.0)
 

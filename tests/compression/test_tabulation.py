@@ -5,7 +5,7 @@ from scipy import stats
 from stable_baselines3 import PPO, SAC
 
 from fuzzy_gym.compression.options import GridOptions
-from fuzzy_gym.compression.tabulation import tabulate
+from fuzzy_gym.compression.students.tables.tabulation import tabulate
 from fuzzy_gym.compression.teachers import load_teacher
 from tests.compression.toys import Aim
 

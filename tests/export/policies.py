@@ -7,11 +7,11 @@ import pytest
 import pywt
 from gymnasium import spaces
 
-from fuzzy_gym.evaluation.spaces import from_gymnasium
 from fuzzy_gym.export import host, render_header
 from fuzzy_gym.runtime import heads, partitions, tables
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.spaces import from_gymnasium
 
 WARNINGS = [
     "-Wall",

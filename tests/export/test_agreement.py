@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from fuzzy_gym.evaluation.spaces import from_gymnasium
 from fuzzy_gym.export.host import compare, run_driver
 from fuzzy_gym.export.vectors import invent_features
 from fuzzy_gym.runtime import heads, partitions, tables
 from fuzzy_gym.runtime.numbers import REAL_FORMATS, Numbers
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.spaces import from_gymnasium
 from tests.export.policies import (
     EXTREMES,
     KINDS,

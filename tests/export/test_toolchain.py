@@ -10,12 +10,12 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.evaluation.spaces import from_gymnasium
 from fuzzy_gym.export import check_header, header, render_header
 from fuzzy_gym.export.vectors import choose_vectors, invent_features
 from fuzzy_gym.runtime import partitions, tables
 from fuzzy_gym.runtime.numbers import REAL_FORMATS, Numbers
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.spaces import from_gymnasium
 from tests.export.policies import EXTREMES, KINDS, WARNINGS, make_policy, needs_gcc, scores
 
 pytestmark = needs_gcc

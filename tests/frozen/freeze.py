@@ -13,7 +13,7 @@ import numpy as np
 
 from fuzzy_gym import compress, load_policy
 from fuzzy_gym.agents import CDRL, FCDRL, GFCDRL, AdaptiveFCDRL, FastFCDRL
-from fuzzy_gym.evaluation.episodes import Arena
+from fuzzy_gym.tasks.episodes import Arena
 from fuzzy_gym.wrappers import FuzzyMembershipEncoder, KMeansDiscretizer, QuantileBinner
 
 FOLDER = Path(__file__).parent / "files"

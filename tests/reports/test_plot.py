@@ -9,8 +9,6 @@ from PIL import Image
 
 from fuzzy_gym.agents import CDRL, FCDRL
 from fuzzy_gym.cli.main import main
-from fuzzy_gym.evaluation.recipe import EnvRecipe
-from fuzzy_gym.evaluation.spaces import from_gymnasium
 from fuzzy_gym.reports import overview, style
 from fuzzy_gym.reports.overview import plot
 from fuzzy_gym.reports.plane import Plane
@@ -19,6 +17,8 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Lattice, Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense, Sloped
+from fuzzy_gym.tasks.recipe import EnvRecipe
+from fuzzy_gym.tasks.spaces import from_gymnasium
 from tests.export.policies import EXTREMES, KINDS, TORQUE, box, make_policy, scores
 
 QUICK = ["nearest few", "dft", "no terms"]

@@ -6,7 +6,6 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.evaluation.spaces import from_gymnasium
 from fuzzy_gym.runtime.archive import write_archive
 from fuzzy_gym.runtime.fused import fused_reader
 from fuzzy_gym.runtime.heads import Continuous, Probabilities, Scores
@@ -14,6 +13,7 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Grid, Lattice, Memberships, NearestFew, Voronoi, Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense, Sloped
+from fuzzy_gym.tasks.spaces import from_gymnasium
 
 N = Numbers.of
 LINE = from_gymnasium(spaces.Box(-5, 5, (1,)))

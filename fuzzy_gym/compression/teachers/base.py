@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from fuzzy_gym.evaluation.recipe import EnvSource
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.tasks.source import EnvSource
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -18,12 +18,12 @@ from fuzzy_gym.compression.teachers.networks import NetworkTeacher, Preprocessor
 from fuzzy_gym.compression.teachers.normalization import Statistics
 from fuzzy_gym.compression.teachers.plain import FunctionTeacher, PolicyTeacher
 from fuzzy_gym.compression.teachers.zoo import ZooRun, find_model
-from fuzzy_gym.evaluation.recipe import recipe_in
-from fuzzy_gym.evaluation.spaces import from_gymnasium, require_same_layout
 from fuzzy_gym.runtime.archive import is_archive, read_archive
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.policy import Policy, policy_in
 from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.tasks.recipe import recipe_in
+from fuzzy_gym.tasks.spaces import from_gymnasium, require_same_layout
 
 _WITHOUT_VALUES = ("CompressedAgent", "Policy")
 _GIVE_STATISTICS = (

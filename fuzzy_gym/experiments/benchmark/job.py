@@ -25,8 +25,8 @@ from threadpoolctl import threadpool_limits
 
 from fuzzy_gym.agents.base import PolicyAgent
 from fuzzy_gym.compression.teachers import load_teacher
-from fuzzy_gym.evaluation.seeds import Seeds
 from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.zoo import config, registry, scripts
 
 CURVE_POINTS = 40

@@ -9,10 +9,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, NullFormatter
 
-from fuzzy_gym.evaluation.saved import mean_interval
 from fuzzy_gym.reports import style
 from fuzzy_gym.reports.drawing import draw_band
 from fuzzy_gym.runtime.files import write_text
+from fuzzy_gym.tasks.saved import mean_interval
 
 FILES = ("results.csv", "results.md", "results.png")
 Result = dict[str, Any]

@@ -10,12 +10,12 @@ from scipy import stats
 
 from fuzzy_gym import agents
 from fuzzy_gym.envs.surface import START, SurfaceEnv
-from fuzzy_gym.evaluation.episodes import Arena
 from fuzzy_gym.experiments.malle.surface_lanes import ENV_ID, LOST, TIME_LIMIT, SurfaceLanes
 from fuzzy_gym.experiments.run import Results, Run, gather, spread
 from fuzzy_gym.fuzzy.fitting import fit_centers
 from fuzzy_gym.reports import drawing
 from fuzzy_gym.reports.style import RED
+from fuzzy_gym.tasks.episodes import Arena
 
 RATES = (0.1, 0.01)
 EPSILON, FUZZIFIER = 0.05, 1.5

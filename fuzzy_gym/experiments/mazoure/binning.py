@@ -8,15 +8,15 @@ from matplotlib.colors import LogNorm
 from scipy.stats import entropy
 
 from fuzzy_gym import trained
-from fuzzy_gym.compression.tabulation import bin_bounds
+from fuzzy_gym.compression.students.tables.tabulation import bin_bounds
 from fuzzy_gym.compression.teachers import Teacher, load_teacher
-from fuzzy_gym.evaluation.episodes import Act, Arena
-from fuzzy_gym.evaluation.seeds import Seeds
 from fuzzy_gym.experiments.run import Results, Run, gather, spread
 from fuzzy_gym.fuzzy.fitting import fit_grid
 from fuzzy_gym.reports.style import INK, RED
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Grid
+from fuzzy_gym.tasks.episodes import Act, Arena
+from fuzzy_gym.tasks.seeds import Seeds
 
 ENV_ID, DEFAULT_TEACHER = "MountainCar-v0", "afcdrl/MountainCar-v0"
 POINTS, BINS = 4000, 10

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuzzy_gym.compression.bounds import three_errors
-from fuzzy_gym.compression.tabulation import teacher_probabilities
+from fuzzy_gym.compression.students.tables.tabulation import teacher_probabilities
 from fuzzy_gym.compression.teachers import Teacher, load_teacher
 from fuzzy_gym.experiments.mazoure import control_trial, sac_teachers
 from fuzzy_gym.experiments.mazoure.control_trial import Case, Plan, fine_head, reconstruct

@@ -9,16 +9,16 @@ import numpy as np
 
 from fuzzy_gym.compression import bounds
 from fuzzy_gym.compression.options import GridOptions
-from fuzzy_gym.compression.tabulation import tabulate, teacher_probabilities
+from fuzzy_gym.compression.students.tables.tabulation import tabulate, teacher_probabilities
 from fuzzy_gym.compression.teachers import Teacher
-from fuzzy_gym.evaluation.episodes import Act, Arena
-from fuzzy_gym.evaluation.seeds import Seeds
 from fuzzy_gym.experiments.run import Results, gather
 from fuzzy_gym.fuzzy.fitting import fit_grid
 from fuzzy_gym.runtime.heads import Probabilities
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import CellTable
+from fuzzy_gym.tasks.episodes import Act, Arena
+from fuzzy_gym.tasks.seeds import Seeds
 
 TEMPERATURE = 1.0
 ACTION_BINS = 16

@@ -20,8 +20,8 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.compression.teachers.environments import successor
-from fuzzy_gym.evaluation.episodes import Arena
 from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.tasks.episodes import Arena
 from tests.compression.teachers.making import (
     edit_data,
     make_model,

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.evaluation.episodes import Arena, Episodes
-from fuzzy_gym.evaluation.seeds import Seeds
 from fuzzy_gym.fuzzy.fitting import feature_scale
 from fuzzy_gym.runtime.heads import Continuous
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Memberships, Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
+from fuzzy_gym.tasks.episodes import Arena, Episodes
+from fuzzy_gym.tasks.seeds import Seeds
 
 PlayEach = Callable[[Sequence[Policy], np.ndarray], list[Episodes]]
 

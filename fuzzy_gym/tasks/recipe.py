@@ -1,11 +1,8 @@
 """Describing an environment as data, so that a saved file can rebuild it."""
 
-import copy
 import re
 import sys
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -24,7 +21,7 @@ _TRUSTED_WRAPPER = re.compile(
     r"|rl_zoo3\.wrappers|fuzzy_gym\.wrappers)(\.[A-Za-z]\w*)+"
 )
 # These only watch, and some of them write files. They are left out.
-_WATCHERS = frozenset(
+WATCHERS = frozenset(
     [
         "Monitor",
         "RecordEpisodeStatistics",
@@ -39,7 +36,7 @@ _WATCHERS = frozenset(
     ]
 )
 # Their running statistics are not among their arguments.
-_LEARNING_WRAPPERS = frozenset({"NormalizeObservation", "NormalizeReward"})
+LEARNING_WRAPPERS = frozenset({"NormalizeObservation", "NormalizeReward"})
 _EXTRAS = ("box2d", "mujoco")
 
 
@@ -58,7 +55,7 @@ class EnvRecipe:
         if isinstance(env, gym.Env):
             return cls._from_spec(env.spec)
         try:
-            inner, frame_stack = _unwrap_vector(env)
+            inner, frame_stack = unwrap_vector(env)
         except FuzzyGymError:
             return None
         recipe = cls._from_spec(inner.get_attr("spec", 0)[0])
@@ -79,7 +76,7 @@ class EnvRecipe:
         wrappers = []
         for wrapper in spec.additional_wrappers[len(registered.additional_wrappers) :]:
             path = wrapper.entry_point.replace(":", ".")
-            if wrapper.name in _WATCHERS:
+            if wrapper.name in WATCHERS:
                 continue
             if wrapper.kwargs is None or not _is_trusted(path):
                 return None
@@ -117,27 +114,15 @@ class EnvRecipe:
         try:
             env = gym.make(spec, **{"disable_env_checker": True, **self.kwargs, **kwargs})
             for path, arguments in self.wrappers:
-                if path.rpartition(".")[2] not in _WATCHERS:
+                if path.rpartition(".")[2] not in WATCHERS:
                     env = _wrapper_class(path)(env, **arguments)
-            return _stacked(env, self.frame_stack)
+            return stacked(env, self.frame_stack)
         except gym.error.DependencyNotInstalled as error:
             extras = [extra for extra in _EXTRAS if extra in str(spec.entry_point)]
             fix = f"install fuzzy-gym's `{extras[0]}` extra" if extras else str(error)
             raise FuzzyGymError(f"{self.id} needs a package that is missing: {fix}") from error
         except (AssertionError, ImportError, TypeError, ValueError) as error:
             raise FuzzyGymError(f"cannot make {self.id}: {error}") from error
-
-
-@dataclass(frozen=True)
-class EnvSource:
-    """Makes fresh copies of one environment. `recipe` is None if a file cannot describe it."""
-
-    make: Callable[[], Env]
-    recipe: EnvRecipe | None
-
-    @property
-    def name(self) -> str:
-        return self.recipe.id if self.recipe else "a custom environment"
 
 
 def recipe_in(tree: dict[str, Any]) -> EnvRecipe | None:
@@ -153,60 +138,7 @@ def import_users_module(name: str) -> None:
     import_module(name)
 
 
-def env_source(env: Any, env_kwargs: dict[str, Any] | None = None) -> EnvSource:
-    """From an id, a recipe, an Env, a VecEnv or a factory. The one given is never stepped."""
-    if isinstance(env, EnvSource):
-        return env_source(env.recipe or env.make, env_kwargs) if env_kwargs else env
-    if isinstance(env, str):
-        env = EnvRecipe(env)
-    if isinstance(env, EnvRecipe):
-        recipe = replace(env, kwargs=env.kwargs | (env_kwargs or {}))
-        return EnvSource(partial(recipe.make, recipe.spec()), recipe)
-    require(not env_kwargs, "env_kwargs need an environment id, not a ready-made environment")
-    if isinstance(env, gym.Env):
-        return _copies(env, 1, EnvRecipe.from_env(env))
-    if hasattr(env, "get_attr"):
-        inner, frame_stack = _unwrap_vector(env)
-        return _copies(getattr(inner, "envs", [None])[0], frame_stack, EnvRecipe.from_env(env))
-    require(callable(env), f"expected an environment, an id or a factory, not {env!r:.80}")
-    with env() as example:
-        return EnvSource(env, EnvRecipe.from_env(example))
-
-
-def _copies(env: Env | None, frame_stack: int, recipe: EnvRecipe | None) -> EnvSource:
-    """Copying keeps what was changed after `gym.make`, so it is preferred to the recipe."""
-    try:
-        template = copy.deepcopy(_unwatched(env))
-    except (TypeError, ValueError):  # it holds a file, a window or a connection
-        template = None
-    if template is None:
-        require(recipe, "this environment cannot be copied; pass a function that makes it")
-        return env_source(recipe)
-    template.unwrapped.render_mode = None
-    for layer in _layers(template):
-        if type(layer).__name__ in _LEARNING_WRAPPERS:
-            layer.update_running_mean = False
-    return EnvSource(lambda: _stacked(copy.deepcopy(template), frame_stack), recipe)
-
-
-def _unwatched(env: Any) -> Any:
-    """The same environment without its watchers. The original keeps them."""
-    if not isinstance(env, gym.Wrapper):
-        return env
-    if type(env).__name__ in _WATCHERS:
-        return _unwatched(env.env)
-    layer = copy.copy(env)
-    layer.env = _unwatched(env.env)
-    return layer
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    while isinstance(env, gym.Wrapper):
-        yield env
-        env = env.env
-
-
-def _unwrap_vector(env: Any) -> tuple[Any, int]:
+def unwrap_vector(env: Any) -> tuple[Any, int]:
     """The innermost VecEnv and its frame count. Normalisation belongs to the agent."""
     frame_stack = 1
     while hasattr(env, "venv"):
@@ -215,17 +147,17 @@ def _unwrap_vector(env: Any) -> tuple[Any, int]:
             frame_stack *= env.stacked_obs.n_stack
         else:
             require(
-                name == "VecNormalize" or name in _WATCHERS,
+                name == "VecNormalize" or name in WATCHERS,
                 f"cannot rebuild {name}; pass a function that makes one wrapped environment",
             )
         env = env.venv
     return env, frame_stack
 
 
-def _stacked(env: Env, n_stack: int) -> Env:
+def stacked(env: Env, n_stack: int) -> Env:
     if n_stack == 1:
         return env
-    from fuzzy_gym.evaluation.frame_stack import FrameStack  # imports Stable-Baselines3
+    from fuzzy_gym.tasks.frame_stack import FrameStack  # imports Stable-Baselines3
 
     require(1 < n_stack <= 1024, f"cannot stack {n_stack} frames")
     return FrameStack(env, n_stack)
@@ -233,7 +165,7 @@ def _stacked(env: Env, n_stack: int) -> Env:
 
 def _is_trusted(path: str) -> bool:
     name = path.rpartition(".")[2]
-    return bool(_TRUSTED_WRAPPER.fullmatch(path)) and name not in _LEARNING_WRAPPERS
+    return bool(_TRUSTED_WRAPPER.fullmatch(path)) and name not in LEARNING_WRAPPERS
 
 
 def _wrapper_class(path: str) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fuzzy_gym.compression.options import Request
 from fuzzy_gym.compression.selection import Candidate, Selector
-from fuzzy_gym.compression.tabulation import (
+from fuzzy_gym.compression.students.tables.tabulation import (
     MAX_TABULATED_CELLS,
     Tabulation,
     default_bins,
@@ -14,7 +14,7 @@ from fuzzy_gym.compression.tabulation import (
     tabulate,
 )
 from fuzzy_gym.compression.workers import Bench
-from fuzzy_gym.evaluation.episodes import Episodes
+from fuzzy_gym.tasks.episodes import Episodes
 
 _AUTO_METHODS = ("table", "dct", "svd", "db4")
 _MOST_AUTO_FEATURES = 4

@@ -7,9 +7,10 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.evaluation.episodes import Arena
-from fuzzy_gym.evaluation.recipe import EnvRecipe, env_source
-from fuzzy_gym.evaluation.seeds import PURPOSES, Seeds
+from fuzzy_gym.tasks.episodes import Arena
+from fuzzy_gym.tasks.recipe import EnvRecipe
+from fuzzy_gym.tasks.seeds import PURPOSES, Seeds
+from fuzzy_gym.tasks.source import env_source
 
 
 def lean(features):

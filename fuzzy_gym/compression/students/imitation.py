@@ -4,12 +4,12 @@ import time
 
 import numpy as np
 
-from fuzzy_gym.compression.rules import FORBIDDEN, RuleSets
-from fuzzy_gym.compression.tabulation import action_head
+from fuzzy_gym.compression.students.rules import FORBIDDEN, RuleSets
+from fuzzy_gym.compression.students.tables.tabulation import action_head
 from fuzzy_gym.compression.workers import Bench, Workers
-from fuzzy_gym.evaluation.episodes import Episodes
 from fuzzy_gym.runtime.heads import Choice, Continuous, Head
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.episodes import Episodes
 
 _ROUNDS = 5
 # Each restart gives this share of its weight to states in proportion to 1 / time. Some tasks are

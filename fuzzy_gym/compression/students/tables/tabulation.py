@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import softmax
 from scipy.stats import rankdata
 
-from fuzzy_gym.compression.bases import project
 from fuzzy_gym.compression.options import GridOptions
+from fuzzy_gym.compression.students.tables.bases import project
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.fuzzy.fitting import as_samples, fit_edges
 from fuzzy_gym.runtime.errors import FuzzyGymError

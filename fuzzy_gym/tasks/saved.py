@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from fuzzy_gym.evaluation.episodes import Arena, Episodes
-from fuzzy_gym.evaluation.recipe import EnvRecipe, env_source, recipe_in
-from fuzzy_gym.evaluation.spaces import require_same_layout
 from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.policy import Policy, policy_in
+from fuzzy_gym.tasks.episodes import Arena, Episodes
+from fuzzy_gym.tasks.recipe import EnvRecipe, recipe_in
+from fuzzy_gym.tasks.source import env_source
+from fuzzy_gym.tasks.spaces import require_same_layout
 
 
 def open_saved(

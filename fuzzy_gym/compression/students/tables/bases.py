@@ -6,7 +6,7 @@ import numpy as np
 import pywt
 import scipy.fft
 
-from fuzzy_gym.compression.mixtures import fit_mixture
+from fuzzy_gym.compression.students.tables.mixtures import fit_mixture
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.tables import CellTable, Cosine, Fourier, LowRank, Wavelet

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from fuzzy_gym.evaluation.recipe import Env
-from fuzzy_gym.evaluation.spaces import from_gymnasium
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.tasks.recipe import Env
+from fuzzy_gym.tasks.spaces import from_gymnasium
 
 # Maps flat features (n, d) to actions; it also gets masks where the arena is told to use them.
 Act = Callable[..., np.ndarray]

@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from fuzzy_gym.compression.narrowing import narrow
 from fuzzy_gym.compression.options import Request
-from fuzzy_gym.compression.refinement import refine
 from fuzzy_gym.compression.selection import Candidate, Selector, Trial
-from fuzzy_gym.compression.tabulation import action_head
+from fuzzy_gym.compression.students.narrowing import narrow
+from fuzzy_gym.compression.students.refinement import refine
+from fuzzy_gym.compression.students.tables.tabulation import action_head
 from fuzzy_gym.compression.workers import Workers
-from fuzzy_gym.evaluation.episodes import Episodes
-from fuzzy_gym.evaluation.seeds import Seeds
 from fuzzy_gym.runtime.numbers import REAL_FORMATS
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.tasks.seeds import Seeds
 
 RULE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # More rules are not tried once this many sizes in a row have brought no gain.
@@ -70,7 +70,9 @@ class RuleSearch:
         yield from reversed(self._formats(n_rules, self._imitate(n_rules)))
 
     def _imitate(self, n_rules: int) -> Policy:
-        from fuzzy_gym.compression.imitation import imitate  # torch, which grids do without
+        from fuzzy_gym.compression.students.imitation import (
+            imitate,  # torch, which grids do without
+        )
 
         seed, deadline = self._request.seed, self._selector.deadline
         return imitate(self._workers, self._demonstrations, n_rules, seed, deadline)

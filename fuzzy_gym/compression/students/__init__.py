@@ -1,0 +1,1 @@
+"""Student families: each proposes candidates of growing size."""

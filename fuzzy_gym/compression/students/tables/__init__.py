@@ -1,0 +1,1 @@
+"""Tables after Mazoure et al. (2020): bin, prune, and project onto a basis."""
