@@ -1,33 +1,42 @@
 """What compression may ask of any teacher."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 
+from fuzzy_gym.compression.teachers.records import Provenance, RecordedReturn
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.tasks.actors import Actor, Sight
 from fuzzy_gym.tasks.source import EnvSource
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Teacher(ABC):
+class Teacher(Actor):
     """An agent and the environment that it acts in.
 
-    Methods take raw features (n, d), as `observation_space.flatten` gives them. Joint actions are
-    numbered in C order over the action's dimensions. `notes` are sentences for the report.
-    A teacher that `uses_masks` takes the best of its `scores` that the environment allows.
+    A task plays it through `begin` and `step`. `act`, `scores`, `actor_probabilities` and
+    `critic_values` ask about raw features (n, d) outside any episode, so a teacher with memory
+    refuses them. Joint actions are numbered in C order over the action's dimensions.
+
+    `notes` are sentences for the report. A teacher that `uses_masks` was trained with them.
     """
 
     env: EnvSource
     observation_space: Space
     action_space: Space
     family: str
-    gamma: float | None
-    uses_masks: bool
-    notes: tuple[str, ...]
+    provenance: Provenance
+    notes: tuple[str, ...] = ()
+    gamma: float | None = None
+    uses_masks: bool = False
+    recorded_return: RecordedReturn | None = None
+    feature_names: tuple[str, ...] | None = None
+    action_names: tuple[str, ...] | None = None
 
     @property
     @abstractmethod
@@ -35,13 +44,44 @@ class Teacher(ABC):
         """How many numbers the deterministic action depends on, where that is known."""
 
     @abstractmethod
+    def _rows(self, sight: Sight) -> np.ndarray:
+        """What `advise` gives, before clipping and masking. Advances the memories."""
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether its action is known to depend on the episode so far."""
+        return False
+
+    @property
+    def adviser(self) -> "Adviser":
+        return Adviser(self)
+
+    def advise(self, sight: Sight) -> np.ndarray:
+        """Rows (n, k) for a student to learn from.
+
+        Box actions are flat and clipped. Finite ones have each dimension's scores end to end, as
+        masks do, with -inf where they are masked.
+        """
+        rows, space = self._rows(sight), self.action_space
+        if space.kind == "box":
+            return np.minimum(np.maximum(rows, space.low), space.high)
+        return rows if sight.masks is None else np.where(sight.masks, rows, -np.inf)
+
+    def step(self, sight: Sight) -> np.ndarray:
+        rows, space = self.advise(sight), self.action_space
+        if space.kind != "box":
+            rows = space.low + np.stack([rows[:, own].argmax(1) for own in self._dimensions], 1)
+        return rows.astype(space.dtype).reshape(-1, *space.shape)
+
     def act(self, features: np.ndarray) -> np.ndarray:
-        """Deterministic actions (n, *action shape), ready for the environment."""
+        """Deterministic actions (n, *action shape), inside the action space."""
+        return Teacher.step(self, self._glance(features))
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         """Logits or Q-values (n, joint actions), highest at the teacher's action."""
-        chosen = self._choices.index(self.act(features))
-        return (chosen[:, None] == np.arange(self._choices.n_actions)).astype(np.float32)
+        digits, rows = self._choices.digits, self._rows(self._glance(features))
+        dimensions = enumerate(self._dimensions)
+        return reduce(np.add, (rows[:, own.start + digits[:, i]] for i, own in dimensions))
 
     def actor_probabilities(
         self, features: np.ndarray, edges: np.ndarray | None = None
@@ -61,6 +101,28 @@ class Teacher(ABC):
             f"this {self.family} teacher has no critic that values actions. "
             "Take its deterministic action as the target."
         )
+
+    def _glance(self, features: np.ndarray) -> Sight:
+        """Features that belong to no episode."""
+        if self.has_memory:
+            raise FuzzyGymError(
+                f"this {self.family} teacher has memory, so an observation alone does not decide "
+                "its action. Play whole episodes, with its `begin` and `step`"
+            )
+        return Sight((), np.asarray(features), None, [None] * len(features))
+
+    @cached_property
+    def _dimensions(self) -> list[slice]:
+        """Where each dimension of a finite action has its scores."""
+        ends = np.cumsum(self.action_space.high - self.action_space.low + 1, dtype=int).tolist()
+        return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+    def _one_hot(self, actions: np.ndarray) -> np.ndarray:
+        """The rows of a teacher that gives finite actions and no scores."""
+        levels = np.rint(actions.reshape(len(actions), -1) - self.action_space.low).astype(int)
+        rows = np.zeros((len(actions), self._dimensions[-1].stop), np.float32)
+        np.put_along_axis(rows, levels + [own.start for own in self._dimensions], 1, axis=1)
+        return rows
 
     @cached_property
     def _choices(self) -> Scores:
@@ -86,3 +148,20 @@ class Teacher(ABC):
             f"give the Box actions to be valued, with shape (m, {size})",
         )
         return given.reshape(-1, size)
+
+
+@dataclass(frozen=True)
+class Adviser(Actor):
+    """Follows an episode that another may be playing, and answers with `Teacher.advise`."""
+
+    teacher: Teacher
+
+    @property
+    def batched(self) -> bool:
+        return self.teacher.batched
+
+    def begin(self, seed: int) -> Any:
+        return self.teacher.begin(seed)
+
+    def step(self, sight: Sight) -> np.ndarray:
+        return self.teacher.advise(sight)

@@ -14,9 +14,11 @@ from fuzzy_gym.compression.teachers.environments import (
     recipe_of_run,
     wrapper_names,
 )
+from fuzzy_gym.compression.teachers.function import FunctionTeacher, function_in
 from fuzzy_gym.compression.teachers.networks import NetworkTeacher, Preprocessor
 from fuzzy_gym.compression.teachers.normalization import Statistics
-from fuzzy_gym.compression.teachers.plain import FunctionTeacher, PolicyTeacher
+from fuzzy_gym.compression.teachers.own import PolicyTeacher
+from fuzzy_gym.compression.teachers.records import Provenance, RecordedReturn
 from fuzzy_gym.compression.teachers.zoo import ZooRun, find_model
 from fuzzy_gym.runtime.archive import is_archive, read_archive
 from fuzzy_gym.runtime.errors import require
@@ -43,6 +45,8 @@ class _Found:
     statistics: Any = None
     gamma: float | None = None
     is_network: bool = False
+    provenance: Provenance | None = None
+    recorded_return: RecordedReturn | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -90,6 +94,8 @@ def load_teacher(
         "action_space": actions,
         "family": found.family,
         "gamma": found.gamma,
+        "provenance": found.provenance or _provenance(found),
+        "recorded_return": found.recorded_return,
         "uses_masks": found.is_maskable or isinstance(found.actor, Policy),
     }
     actor = found.actor
@@ -109,10 +115,22 @@ def load_teacher(
         not vec_normalize, f"a {found.family} teacher takes raw observations, not vec_normalize"
     )
     if not isinstance(actor, Policy):
-        return FunctionTeacher(function=actor, notes=tuple(notes), **shared)
+        function, keywords = function_in(actor)
+        shared["uses_masks"] = "action_masks" in keywords
+        return FunctionTeacher(function=function, keywords=keywords, notes=tuple(notes), **shared)
     _require_same_spaces(actor.observation_space, actor.action_space, observations, actions)
     has_values = found.family not in _WITHOUT_VALUES
     return PolicyTeacher(policy=actor, has_values=has_values, notes=tuple(notes), **shared)
+
+
+def _provenance(found: _Found) -> Provenance:
+    actor = found.actor
+    if found.is_network:
+        weights = (tensor.cpu().numpy() for tensor in actor.state_dict().values())
+        return Provenance.of_weights(found.family, weights)
+    if isinstance(actor, Policy):
+        return Provenance.of_weights(found.family, (n.values for n in actor.constants().values()))
+    return Provenance(getattr(actor, "__name__", type(actor).__name__))
 
 
 def _find(source: Any, needs_env: bool) -> _Found:
@@ -127,7 +145,7 @@ def _find(source: Any, needs_env: bool) -> _Found:
     if hasattr(source, "get_vec_normalize_env"):
         return _find_in_model(source)
     require(
-        callable(source) and not hasattr(source, "obs_to_tensor"),
+        callable(source) or hasattr(source, "predict"),
         "a teacher is a Stable-Baselines3 model, a path, a fuzzy-gym agent or a function from an "
         f"observation to an action, not a {type(source).__name__}",
     )
@@ -140,6 +158,7 @@ def _find_in_model(model: Any) -> _Found:
     refuse_own_acting(model, ["predict"])
     found = _Found(model.policy, type(model).__name__.replace("QRDQN", "QR-DQN"), is_network=True)
     found.gamma, found.statistics = getattr(model, "gamma", None), model.get_vec_normalize_env()
+    found.recorded_return = RecordedReturn.of(info["r"] for info in model.ep_info_buffer or ())
     if model.env is not None and not getattr(model.env.unwrapped, "closed", False):
         found.trained_in = model.env
     # A loaded model has lost its VecNormalize, but an on-policy one still shows that it had one.
@@ -152,6 +171,7 @@ def _find_in_model(model: Any) -> _Found:
 def _find_on_disk(path: Path, needs_env: bool) -> _Found:
     file, run = find_model(path)
     found = _read_own_file(file) if is_archive(file) else _read_sb3_file(file, run)
+    found.provenance = Provenance.of_file(file)
     if run and needs_env and found.trained_in is None:
         found.trained_in = recipe_of_run(run)
     if path.is_dir() and file.name == "best_model.zip":
@@ -176,6 +196,7 @@ def _read_sb3_file(path: Path, run: ZooRun | None) -> _Found:
     saved = read_sb3_zip(path)
     found = _Found(saved.policy, saved.family, is_network=True)
     found.gamma, found.normalized = saved.gamma, saved.normalized
+    found.recorded_return = saved.recorded_return
     if run:
         found.statistics = run.statistics
         found.normalized = bool(saved.normalized) if run.normalized is None else run.normalized

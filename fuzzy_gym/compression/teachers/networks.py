@@ -13,6 +13,7 @@ from fuzzy_gym.compression.teachers.layers import Layer
 from fuzzy_gym.compression.teachers.normalization import Statistics
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.tasks.actors import Sight
 
 # Bounds the memory that hidden layers take when a whole table is asked for at once.
 _ROWS_AT_ONCE = 4096
@@ -46,7 +47,7 @@ class Preprocessor:
             states = np.rint(features).clip(space.low, space.high)
             flags = [states[:, [i]] == np.arange(top + 1) for i, top in enumerate(space.high)]
             return np.hstack(flags).astype(np.float32)
-        values = features.reshape(-1, *space.shape)
+        values = features.reshape(-1, *space.shape).astype(space.dtype)  # as a VecEnv's buffer does
         return self._normalize(values) if self._normalize else np.asarray(values, np.float32)
 
 
@@ -92,22 +93,14 @@ class NetworkTeacher(Teacher):
     def n_parameters(self) -> int:
         return self.networks.n_parameters
 
-    def act(self, features: np.ndarray) -> np.ndarray:
-        outputs, space = self._outputs(features), self.action_space
-        if space.kind == "discrete":
-            return outputs.argmax(axis=1)
-        if space.kind != "box":
-            chosen = [logits.argmax(axis=1) for logits in self._by_dimension(outputs)]
-            return space.unflatten(np.stack(chosen, axis=1))
-        low, high = self._bounds
-        if self.networks.squashed:
-            outputs = low + 0.5 * (np.tanh(outputs) + 1.0) * (high - low)
-        return np.minimum(np.maximum(outputs, low), high).reshape(-1, *space.shape)
-
-    def scores(self, features: np.ndarray) -> np.ndarray:
-        digits = self._choices.digits
-        dimensions = self._by_dimension(self._outputs(features))
-        return reduce(np.add, (own[:, digits[:, i]] for i, own in enumerate(dimensions)))
+    def _rows(self, sight: Sight) -> np.ndarray:
+        outputs, space = self._outputs(sight.features), self.action_space
+        if space.kind == "multi_binary" and outputs.shape[1] == space.size:  # the logits of 1
+            return np.stack([np.zeros_like(outputs), outputs], axis=-1).reshape(len(outputs), -1)
+        if space.kind == "box" and self.networks.squashed:
+            low, high = self._bounds
+            return low + 0.5 * (np.tanh(outputs) + 1.0) * (high - low)
+        return outputs
 
     def actor_probabilities(
         self, features: np.ndarray, edges: np.ndarray | None = None
@@ -145,13 +138,6 @@ class NetworkTeacher(Teacher):
         if len(features) > _ROWS_AT_ONCE:
             return np.concatenate([self._outputs(x) for x in _batches(features, _ROWS_AT_ONCE)])
         return self.networks.output(self.networks.body(self.preprocess(features)))
-
-    def _by_dimension(self, outputs: np.ndarray) -> list[np.ndarray]:
-        """Each action dimension's logits. A binary one may have a single output, that of 1."""
-        space = self.action_space
-        if space.kind == "multi_binary" and outputs.shape[1] == space.size:
-            return list(np.stack([np.zeros_like(outputs.T), outputs.T], axis=-1))
-        return np.split(outputs, np.cumsum(space.high.astype(int) + 1)[:-1], axis=1)
 
     def _to_unit(self, actions: np.ndarray) -> np.ndarray:
         low, high = self.action_space.low, self.action_space.high

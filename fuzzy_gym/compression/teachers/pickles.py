@@ -44,10 +44,17 @@ class Record:
         """As `__setitem__`."""
 
 
+class _Queue(list[Any]):
+    def __init__(self, items: Any = (), maxlen: Any = None) -> None:
+        super().__init__(items)
+
+
 class _RecordingUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
         if (module, name) == ("collections", "OrderedDict"):
             return dict
+        if (module, name) == ("collections", "deque"):
+            return _Queue
         return type("Record", (Record,), {"module": module, "name": name})
 
 

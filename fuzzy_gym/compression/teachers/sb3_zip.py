@@ -30,6 +30,7 @@ from fuzzy_gym.compression.teachers.pickles import (
     to_plain,
     to_space,
 )
+from fuzzy_gym.compression.teachers.records import RecordedReturn
 from fuzzy_gym.runtime.errors import FuzzyGymError
 
 MAX_ZIP_BYTES = 1 << 30
@@ -61,6 +62,7 @@ class SavedModel:
     family: str
     gamma: float | None
     normalized: bool | None
+    recorded_return: RecordedReturn | None
 
 
 def read_sb3_zip(path: Path) -> SavedModel:
@@ -84,7 +86,15 @@ def read_sb3_zip(path: Path) -> SavedModel:
         off_policy = "buffer_size" in data
         normalized = None if off_policy else data.get("_last_original_obs") is not None
         gamma = float(to_array(_decode(data["gamma"]))) if "gamma" in data else None
-        return SavedModel(policy, _family(policy_class, data), gamma, normalized)
+        return SavedModel(policy, _family(policy_class, data), gamma, normalized, _record(data))
+
+
+def _record(data: dict[str, Any]) -> RecordedReturn | None:
+    try:
+        episodes = _decode(data["ep_info_buffer"])
+        return RecordedReturn.of(float(to_array(episode["r"])) for episode in episodes)
+    except Exception:  # it does not decide how the teacher acts, so any damage is passed over
+        return None
 
 
 def _member(path: Path, name: str) -> bytes:

@@ -35,7 +35,7 @@ def test_a_function_of_a_structured_observation_is_clipped():
     np.testing.assert_array_equal(actions, np.float32([[0.5], [2]]), strict=True)
 
 
-@pytest.mark.parametrize("answer", [2, 0.5, np.nan, None, "left", [0, 1], (np.array(1), None)])
+@pytest.mark.parametrize("answer", [2, 0.5, np.nan, None, "left", [0, 1]])
 def test_an_answer_that_is_no_action_is_named(answer):
     teacher = load_teacher(lambda obs: answer, "CartPole-v1")
     with pytest.raises(FuzzyGymError, match=r"not in the action space|one action"):

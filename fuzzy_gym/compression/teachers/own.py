@@ -1,15 +1,13 @@
-"""Teachers that are not neural networks: our own policies, and functions."""
+"""Our own policies as teachers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fuzzy_gym.compression.teachers.base import Teacher
-from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.runtime.heads import Probabilities, Scores
+from fuzzy_gym.runtime.heads import Choice, Probabilities, Scores
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.actors import Sight
 
 # Keeps the logit of an action that is never taken finite, and on the scale of the others.
 _LEAST_PROBABILITY = 1e-6
@@ -26,8 +24,25 @@ class PolicyTeacher(Teacher):
     def n_parameters(self) -> int:
         return sum(numbers.codes.size for numbers in self.policy.constants().values())
 
+    def step(self, sight: Sight) -> np.ndarray:
+        return self.policy.act(sight.features.astype(np.float32), sight.masks)
+
     def act(self, features: np.ndarray) -> np.ndarray:
-        return self.policy.act(features)
+        return self.step(self._glance(features))
+
+    def _rows(self, sight: Sight) -> np.ndarray:
+        head = self.policy.head
+        if self.action_space.kind == "box":
+            return self.step(sight).reshape(len(sight.features), -1)
+        if not isinstance(head, Choice):
+            return self._one_hot(self.step(sight))
+        joint = self.scores(sight.features.astype(np.float32))
+        if sight.masks is not None:
+            joint = np.where(head.allowed(sight.masks), joint, -np.inf)
+        # A level scores as the best joint action that has it.
+        joint = joint.reshape(-1, *head.counts)
+        axes = set(range(1, joint.ndim))
+        return np.hstack([joint.max(axis=tuple(axes - {own})) for own in sorted(axes)])
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         head = self.policy.head
@@ -61,46 +76,3 @@ class PolicyTeacher(Teacher):
         if self.action_space.kind != "box":
             return values
         return values[:, head.index(self.action_space.unflatten(self._flat_actions(actions)))]
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class FunctionTeacher(Teacher):
-    """Calls `function` on one raw observation at a time. Box actions are clipped to the bounds."""
-
-    function: Callable[[Any], Any]
-
-    @property
-    def n_parameters(self) -> None:
-        return None
-
-    def act(self, features: np.ndarray) -> np.ndarray:
-        space = self.action_space
-        answers = [self.function(_scalars(self.observation_space.unflatten(x))) for x in features]
-        actions = np.array([self._as_numbers(answer) for answer in answers]).reshape(-1, space.size)
-        inside = actions.clip(space.low, space.high)
-        valid = np.isfinite(actions) if space.kind == "box" else actions == np.rint(inside)
-        if not valid.all():
-            row = valid.all(axis=1).argmin()
-            raise FuzzyGymError(
-                f"the teacher answered {answers[row]!r:.80} to the observation {features[row]}, "
-                "which is not in the action space"
-            )
-        return space.unflatten(inside)
-
-    def _as_numbers(self, answer: Any) -> np.ndarray:
-        shape = self.action_space.shape
-        try:
-            return np.asarray(answer, dtype=np.float64).reshape(self.action_space.size)
-        except (TypeError, ValueError) as error:
-            raise FuzzyGymError(
-                f"a teacher must return one action of shape {shape}, not {answer!r:.80}"
-            ) from error
-
-
-def _scalars(value: Any) -> Any:
-    """Discrete values as scalars, which can key a dict, as an environment would give them."""
-    if isinstance(value, dict):
-        return {key: _scalars(member) for key, member in value.items()}
-    if isinstance(value, tuple):
-        return tuple(_scalars(member) for member in value)
-    return value[()]
