@@ -14,8 +14,8 @@ from numpy.lib import format as npy
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.files import atomic_write
+from fuzzy_gym.runtime.migrations import FORMAT_VERSION, migrate, require_readable
 
-FORMAT_VERSION = 1
 MANIFEST = "fuzzy-gym.json"
 MAX_MANIFEST_BYTES = 2**25
 MAX_ARRAY_BYTES = 2**31
@@ -62,7 +62,7 @@ def write_archive(file: File, tree: dict[str, Any]) -> None:
 
 
 def read_archive(file: File) -> dict[str, Any]:
-    """The saved tree, with lists for its tuples. The path may leave out `.zip`."""
+    """The tree in today's format, with lists for its tuples. The path may leave out `.zip`."""
     if not isinstance(file, str | os.PathLike):
         return _read(file, "the stream")
     with find_archive(file).open("rb") as stream:
@@ -133,11 +133,8 @@ def _read_tree(archive: zipfile.ZipFile) -> dict[str, Any]:
     with archive.open(MANIFEST) as manifest:
         tree = json.loads(manifest.read(manifest_bytes))
     version = tree["format"]
-    require(
-        version == FORMAT_VERSION,
-        f"its format version is {version!r:.20} and this release reads {FORMAT_VERSION}; "
-        "upgrade fuzzy-gym",
-    )
+    require_readable(version)
+    del tree["format"]
 
     def decode(value: Any, depth: int) -> Any:
         require(depth <= _MAX_DEPTH, "its manifest is nested too deeply")
@@ -150,7 +147,7 @@ def _read_tree(archive: zipfile.ZipFile) -> dict[str, Any]:
             return _read_array(archive, members.pop(value[_ARRAY_KEY]))
         return {key: decode(item, depth + 1) for key, item in value.items()}
 
-    return {key: decode(value, 0) for key, value in tree.items() if key != "format"}
+    return migrate({key: decode(value, 0) for key, value in tree.items()}, version)
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:

@@ -10,9 +10,12 @@ from numpy.typing import ArrayLike
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.numbers import Component, Numbers, require_shape
 from fuzzy_gym.runtime.parts import require_sizes
-from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.runtime.spaces import NO_BOUND, Space
 
 MAX_ACTIONS = 4096
+# Bounds say nothing of the actions' size if they are wider than this, or than this many times
+# the range that is used.
+_WIDEST_SCALED, _MOST_UNUSED = 2000.0, 20.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,10 +25,6 @@ class Head(Component):
     def __post_init__(self) -> None:
         require(not self.space.parts, f"{self.space.kind} actions are not supported")
         if self.space.kind == "box":
-            require(
-                np.isfinite([self.space.low, self.space.high]).all(),
-                "Box actions need finite bounds; declare them in the environment",
-            )
             require(
                 np.dtype(self.space.dtype).kind == "f",
                 "Box actions must be floating-point; use MultiDiscrete for whole numbers",
@@ -39,14 +38,36 @@ class Head(Component):
         """The deterministic action, of shape (..., *space.shape)."""
         raise NotImplementedError
 
+    def sample(
+        self,
+        outputs: np.ndarray,
+        rng: np.random.Generator,
+        masks: ArrayLike | None = None,
+        noise: bool = False,
+    ) -> np.ndarray:
+        """Only probabilities give more than one action to draw from."""
+        return self.act(outputs, masks)
+
+    def mass(self, outputs: np.ndarray, actions: ArrayLike) -> np.ndarray:
+        """The probability that `sample` gives each action, or one in its bin."""
+        own = self.space.flatten(self.act(outputs))
+        return np.isclose(own, self.space.flatten(actions), rtol=1e-6).all(axis=-1)
+
 
 @dataclass(frozen=True, eq=False)
 class Continuous(Head):
-    """One output for each action dimension; -1 and 1 mean its bounds, and it is clipped there."""
+    """One output for each action dimension, clipped to whichever bounds the action has.
+
+    If `scaled`, and every bound is finite, outputs of -1 and 1 mean the bounds. Otherwise outputs
+    are in the action's own units. Either way the action is `middle + radius * output`.
+    """
+
+    scaled: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.space.kind == "box", "continuous outputs need Box actions")
+        require(isinstance(self.scaled, bool), "scaled must be true or false")
 
     @property
     def n_outputs(self) -> int:
@@ -54,19 +75,34 @@ class Continuous(Head):
 
     @cached_property
     def rescales(self) -> bool:
-        return bool(np.any(self.space.low != -1) or np.any(self.space.high != 1))
+        return self.scaled and _has_finite_bounds(self.space) and not self._has_unit_bounds
 
     @cached_property
     def middle(self) -> np.ndarray:
-        return (self.space.high + self.space.low) / 2
+        space = self.space
+        return (space.high + space.low) / 2 if self.rescales else np.zeros(space.size)
 
     @cached_property
     def radius(self) -> np.ndarray:
-        return (self.space.high - self.space.low) / 2
+        space = self.space
+        return (space.high - space.low) / 2 if self.rescales else np.ones(space.size)
+
+    @cached_property
+    def limits(self) -> np.ndarray:
+        """The outputs (2, dimensions) past which the action is clipped; infinite if it is not."""
+        bounds = np.array([self.space.low, self.space.high])
+        if self.rescales:
+            return np.ones_like(bounds) * [[-1], [1]]
+        return np.where(np.abs(bounds) < NO_BOUND, bounds, [[-np.inf], [np.inf]])
 
     def constants(self) -> dict[str, Numbers]:
-        bounds = {"action_low": self.space.low, "action_high": self.space.high}
-        return {name: Numbers.exact(bound) for name, bound in bounds.items() if self.rescales}
+        if self._has_unit_bounds:
+            return {}
+        low, high = self.space.low, self.space.high
+        if not self.rescales:
+            finite = (bound[np.isfinite(bound)] for bound in self.limits)
+            low, high = (bound[:1] if len(set(bound)) == 1 else bound for bound in finite)
+        return {"action_low": Numbers.exact(low), "action_high": Numbers.exact(high)}
 
     def to_outputs(self, actions: np.ndarray) -> np.ndarray:
         """The outputs (n, dimensions) that give these actions."""
@@ -76,13 +112,84 @@ class Continuous(Head):
     def act(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
         if masks is not None:
             raise FuzzyGymError("action masks need discrete actions")
-        space = self.space
+        space, (low, high) = self.space, self._finite_bounds
         if self.rescales:
             outputs = self.middle + self.radius * outputs
-        actions = np.minimum(np.maximum(outputs, space.low), space.high).astype(space.dtype)
+        actions = np.minimum(np.maximum(outputs, low), high).astype(space.dtype)
         return (
             actions if len(space.shape) == 1 else actions.reshape(actions.shape[:-1] + space.shape)
         )
+
+    @property
+    def _has_unit_bounds(self) -> bool:
+        return bool(np.all(self.space.low == -1) and np.all(self.space.high == 1))
+
+    @cached_property
+    def _finite_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        largest = float(min(np.finfo(self.space.dtype).max, np.finfo(np.float32).max))
+        return self.space.low.clip(-largest, largest), self.space.high.clip(-largest, largest)
+
+
+@dataclass(frozen=True, eq=False)
+class SeparateScores(Head):
+    """A set of scores for each dimension of a discrete action, which chooses alone.
+
+    A dimension's first value scores 0 and has no output. The first of equal scores wins.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.space.kind != "box", "separate scores need discrete actions")
+        require(
+            max(self.counts) <= MAX_ACTIONS,
+            f"an action dimension has {max(self.counts):,} values, past the limit of "
+            f"{MAX_ACTIONS:,}",
+        )
+
+    @cached_property
+    def counts(self) -> tuple[int, ...]:
+        return tuple(int(count) for count in self.space.high - self.space.low + 1)
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        """The lengths of the runs of `scores` that compete."""
+        return self.counts
+
+    @property
+    def n_outputs(self) -> int:
+        return sum(self.counts) - len(self.counts)
+
+    def scores(self, outputs: np.ndarray) -> np.ndarray:
+        """Each dimension's scores end to end, as the flags of a mask are."""
+        scores = np.zeros((*outputs.shape[:-1], sum(self.counts)))
+        scores[..., self._scored] = outputs
+        return scores
+
+    def allowed(self, masks: ArrayLike) -> np.ndarray:
+        """A flag for each of `scores`."""
+        flags = _flags(masks, self.counts)
+        require(flags[..., self._slots].any(axis=-1).all(), "the action mask allows no action")
+        return flags
+
+    def choose(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
+        """The position of the best value in each dimension, (..., dimensions)."""
+        scores = self.scores(outputs)
+        if masks is not None:
+            scores = np.where(self.allowed(masks), scores, -np.inf)
+        return scores.take(self._slots, -1).argmax(-1)
+
+    def act(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
+        return self.space.unflatten(self.space.low + self.choose(outputs, masks))
+
+    @cached_property
+    def _slots(self) -> np.ndarray:
+        """Positions in `scores`, (dimensions, most values). Short rows repeat their last."""
+        counts = np.array(self.counts)[:, None]
+        return counts.cumsum(0) - counts + np.minimum(np.arange(counts.max()), counts - 1)
+
+    @cached_property
+    def _scored(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(sum(self.counts)), self._slots[:, 0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +201,10 @@ class Choice(Head):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(
+            _has_finite_bounds(self.space),
+            "Box actions need finite bounds here; declare them in the environment",
+        )
         require(
             self.n_actions <= MAX_ACTIONS,
             f"{self.space.size} action dimensions make {self.n_actions:,} joint actions, past the "
@@ -122,6 +233,11 @@ class Choice(Head):
     @property
     def n_outputs(self) -> int:
         return self.n_actions
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        """The lengths of the runs of `scores` that compete."""
+        return (self.n_actions,)
 
     @cached_property
     def digits(self) -> np.ndarray:
@@ -153,9 +269,7 @@ class Choice(Head):
 
     def allowed(self, masks: ArrayLike) -> np.ndarray:
         """Joint masks (..., actions) from sb3-contrib's: each dimension's flags, end to end."""
-        flags = np.atleast_1d(np.asarray(masks, dtype=bool))
-        expected = sum(self.counts)
-        require(flags.shape[-1] == expected, f"a mask needs {expected} flags, not {flags.shape}")
+        flags = _flags(masks, self.counts)
         starts = np.cumsum((0, *self.counts[:-1]))
         allowed = np.asarray(flags[..., starts + self.digits].all(axis=-1))
         require(allowed.any(axis=-1).all(), "the action mask allows no action")
@@ -252,6 +366,10 @@ class Probabilities(Choice):
         mass = np.where(mass.any(axis=-1, keepdims=True), mass, allowed)
         return mass / mass.sum(axis=-1, keepdims=True)
 
+    def mass(self, outputs: np.ndarray, actions: ArrayLike) -> np.ndarray:
+        chosen = self.index(actions)[..., None] == np.arange(self.n_actions)
+        return (self.probabilities(outputs) * chosen).sum(axis=-1)
+
     def sample(
         self,
         outputs: np.ndarray,
@@ -269,3 +387,30 @@ class Probabilities(Choice):
         edges = self.edges.values
         values = rng.uniform(edges[dimensions, bins], edges[dimensions, bins + 1])
         return self.space.unflatten(values.clip(self.space.low, self.space.high))
+
+
+def student_head(
+    space: Space, actions: np.ndarray | None = None
+) -> Continuous | Scores | SeparateScores:
+    """The head with the fewest outputs that can give every action of a space.
+
+    `actions`, a sample of the teacher's, show whether a Box's bounds are a useful scale.
+    """
+    if space.kind != "box":
+        return Scores(space, first_is_zero=True) if space.size == 1 else SeparateScores(space)
+    widest = _WIDEST_SCALED
+    if actions is not None:
+        widest = _MOST_UNUSED * float(np.ptp(actions.reshape(len(actions), -1), axis=0).max())
+    return Continuous(
+        space, scaled=space.bounded and bool(np.max(space.high - space.low) <= widest)
+    )
+
+
+def _has_finite_bounds(space: Space) -> bool:
+    return bool(np.isfinite([space.low, space.high]).all())
+
+
+def _flags(masks: ArrayLike, counts: tuple[int, ...]) -> np.ndarray:
+    flags, expected = np.atleast_1d(np.asarray(masks, dtype=bool)), sum(counts)
+    require(flags.shape[-1] == expected, f"a mask needs {expected} flags, not {flags.shape}")
+    return flags

@@ -1,7 +1,9 @@
 """Arrays in the narrow types that policies are stored in."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -76,6 +78,10 @@ class Numbers(Part):
         dtype = np.min_scalar_type(whole.max(initial=0))
         return cls(dtype.name, whole.astype(dtype))
 
+    def holding(self, values: ArrayLike) -> "Numbers":
+        """Other values, rounded to this format."""
+        return Numbers.of(values, self.format)
+
     @cached_property
     def values(self) -> np.ndarray:
         """Decoded: float64, or int64 for indices."""
@@ -97,12 +103,39 @@ class Numbers(Part):
 
 @dataclass(frozen=True, eq=False)
 class Component(Part):
-    """A partition, a table or a head."""
+    """A stage of a policy: layers, a partition, a table or a head."""
+
+    # The fields whose numbers a search may move, a little, and still have a valid policy.
+    tuned: ClassVar[tuple[str, ...]] = ()
 
     def constants(self) -> dict[str, Numbers]:
         """Every array that the deterministic action needs from this component."""
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in own.items() if isinstance(value, Numbers)}
+        return self._arrays([field.name for field in fields(self)])
+
+    def tunable(self) -> dict[str, Numbers]:
+        return self._arrays(self.tuned)
+
+    def retuned(self, values: Mapping[str, ArrayLike]) -> Self:
+        """With new values for any of `tunable`, each rounded to the format that it has."""
+        own = self.tunable()
+        new = own | {name: own[name].holding(values[name]) for name in own if name in values}
+        changes: dict[str, Any] = {}
+        for field in self.tuned:
+            arrays = tuple(new[name] for name in self._arrays([field]))
+            if arrays:
+                changes[field] = arrays if isinstance(getattr(self, field), tuple) else arrays[0]
+        return self if new == own else replace(self, **changes)
+
+    def _arrays(self, names: Sequence[str]) -> dict[str, Numbers]:
+        """The members of a tuple `weights` are called `weights_1`, `weights_2` and so on."""
+        found = {}
+        for name in names:
+            value = getattr(self, name)
+            if isinstance(value, tuple):
+                found |= {f"{name}_{number}": item for number, item in enumerate(value, 1)}
+            else:
+                found[name] = value
+        return {name: value for name, value in found.items() if isinstance(value, Numbers)}
 
 
 def require_shape(name: str, numbers: Numbers, *shape: int) -> None:

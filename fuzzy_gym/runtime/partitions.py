@@ -223,6 +223,8 @@ class Memberships(Representatives):
 
     fuzzifier: Numbers  # (1,)
 
+    tuned = ("centers", "scale")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_shape("fuzzifier", self.fuzzifier, 1)

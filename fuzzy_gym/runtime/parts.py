@@ -15,6 +15,10 @@ class Part:
     def __init_subclass__(cls) -> None:
         Part._kinds[cls.__name__] = cls
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickled for worker processes without its caches."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     def to_tree(self) -> dict[str, Any]:
         own = {field.name: _to_tree(getattr(self, field.name)) for field in fields(self)}
         return {"part": type(self).__name__, **own}

@@ -1,6 +1,7 @@
-"""The one policy type: observation -> partition -> table -> head -> action."""
+"""The one policy type: observation -> [layers] -> partition -> table -> head -> action."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -11,8 +12,9 @@ from numpy.typing import ArrayLike
 from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.fused import Reader, fused_reader
-from fuzzy_gym.runtime.heads import Head, Probabilities
-from fuzzy_gym.runtime.numbers import Numbers
+from fuzzy_gym.runtime.heads import Head
+from fuzzy_gym.runtime.layers import Layers
+from fuzzy_gym.runtime.numbers import Component, Numbers
 from fuzzy_gym.runtime.partitions import Boxes, Memberships, NearestFew, Partition, Whole
 from fuzzy_gym.runtime.parts import Part
 from fuzzy_gym.runtime.spaces import Space
@@ -30,10 +32,18 @@ class Policy(Part):
     partition: Partition
     table: Table
     head: Head
+    layers: Layers | None = None
 
     def __post_init__(self) -> None:
         partition, table, features = self.partition, self.table, self.observation_space.size
         require(isinstance(self.observation_space, Space), "a policy needs an observation space")
+        if self.layers is not None:
+            require(self.layers.n_features == features, "the layers do not fit the observations")
+            require(
+                isinstance(partition, Whole) or not self.layers.weights,
+                "a network's layers are followed by one cell",
+            )
+            features = self.layers.n_outputs
         require(partition.n_features == features, "the partition does not fit the observations")
         require(
             table.size == (partition.n_cells, self.head.n_outputs),
@@ -53,10 +63,33 @@ class Policy(Part):
     def action_space(self) -> Space:
         return self.head.space
 
+    @property
+    def components(self) -> dict[str, Component]:
+        """The stages that it has, in the order in which they run, by field name."""
+        names = ("layers", "partition", "table", "head")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def named(
+        self, features: Sequence[str] | None = None, actions: Sequence[str] | None = None
+    ) -> "Policy":
+        """With names for its inputs and actions, which rules, plots and C then use."""
+        head = replace(self.head, space=self.action_space.named(actions))
+        return replace(self, observation_space=self.observation_space.named(features), head=head)
+
+    def tunable(self) -> dict[str, Numbers]:
+        """The arrays that a search may move, by name."""
+        parts = self.components.values()
+        return {name: numbers for part in parts for name, numbers in part.tunable().items()}
+
+    def retuned(self, values: Mapping[str, ArrayLike]) -> "Policy":
+        """With new values for any of `tunable`, each rounded to the format that it has."""
+        parts: dict[str, Any] = {name: one.retuned(values) for name, one in self.components.items()}
+        return replace(self, **parts)
+
     def constants(self) -> dict[str, Numbers]:
         """Every array that the deterministic action needs: what an export holds."""
-        every = self.partition.constants() | self.table.constants() | self.head.constants()
-        return {name: numbers for name, numbers in every.items() if numbers.nbytes}
+        every = (item for part in self.components.values() for item in part.constants().items())
+        return {name: numbers for name, numbers in every if numbers.nbytes}
 
     @property
     def nbytes(self) -> int:
@@ -101,9 +134,7 @@ class Policy(Part):
     ) -> np.ndarray:
         """Draw from a table of probabilities. Other policies have one action to give."""
         outputs = self.outputs(self.observation_space.flatten(observation))
-        if isinstance(self.head, Probabilities):
-            return self.head.sample(outputs, rng, action_masks, noise)
-        return self.head.act(outputs, action_masks)
+        return self.head.sample(outputs, rng, action_masks, noise)
 
     def log_prob(self, observation: Any, action: ArrayLike) -> np.ndarray:
         """The log-probability of the action, or of its bin where Box actions are binned.
@@ -111,23 +142,14 @@ class Policy(Part):
         A deterministic policy gives 0 for its own action and -inf for any other.
         """
         outputs = self.outputs(self.observation_space.flatten(observation))
-        if isinstance(self.head, Probabilities):
-            chosen = self.head.index(action)[..., None] == np.arange(self.head.n_actions)
-            mass = (self.head.probabilities(outputs) * chosen).sum(axis=-1)
-        else:
-            own = self.action_space.flatten(self.head.act(outputs))
-            mass = np.isclose(own, self.action_space.flatten(action), rtol=1e-6).all(axis=-1)
         with np.errstate(divide="ignore"):
-            return np.log(mass, dtype=np.float64)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Pickled for worker processes without its caches."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+            return np.log(self.head.mass(outputs, action), dtype=np.float64)
 
     @cached_property
     def _read(self) -> Reader:
-        partition, table = self.partition, self.table
-        return fused_reader(partition, table) or (lambda x: table.read(partition.locate(x)))
+        layers, partition, table = self.layers, self.partition, self.table
+        read = fused_reader(partition, table) or (lambda x: table.read(partition.locate(x)))
+        return read if layers is None else lambda features: read(layers.apply(features))
 
     @cached_property
     def _batch_size(self) -> int:

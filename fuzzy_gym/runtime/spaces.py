@@ -1,7 +1,8 @@
 """Gymnasium's spaces, described without Gymnasium."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,8 @@ FINITE_KINDS = ("discrete", "multi_discrete", "multi_binary")
 COMPOSITE_KINDS = ("dict", "tuple")
 # Larger features are clamped, so that float32 arithmetic on a device cannot overflow.
 FEATURE_LIMIT = 2.0**50
+# A bound this far out stands for none, as float32's largest number does in many environments.
+NO_BOUND = 1e30
 _SQUARED_LIMIT = np.float32(FEATURE_LIMIT**2)
 
 
@@ -22,7 +25,8 @@ class Space(Part):
     """A space as a flat list of features, in the order of `gymnasium.spaces.flatten`.
 
     A discrete value takes one slot. `low` and `high` are flat and inclusive. A `dict` or `tuple`
-    has `parts` and the shape of its features; a `dict` has `keys` too.
+    has `parts` and the shape of its features; a `dict` has `keys` too. `labels`, if any, are the
+    user's names for the features, and may be any text.
     """
 
     kind: str
@@ -32,6 +36,7 @@ class Space(Part):
     high: np.ndarray
     parts: tuple["Space", ...] = ()
     keys: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         kinds = ("box", *FINITE_KINDS, *COMPOSITE_KINDS)
@@ -48,6 +53,14 @@ class Space(Part):
         require(bool(self.parts) == (self.kind in COMPOSITE_KINDS), "a dict or tuple needs parts")
         require(len(self.keys) == len(self.parts) * (self.kind == "dict"), "a dict needs keys")
         require(all(isinstance(key, str) for key in self.keys), "a dict's keys must be text")
+        require(
+            isinstance(self.labels, tuple) and all(isinstance(name, str) for name in self.labels),
+            f"names must be text, not {self.labels!r:.80}",
+        )
+        require(
+            len(self.labels) in (0, self.size),
+            f"{len(self.labels)} names were given for {self.size} values: {self.labels!r:.200}",
+        )
         if self.parts:
             sizes = sum(part.size for part in self.parts)
             require(sizes == self.size, "a space's parts do not fit its shape")
@@ -62,17 +75,30 @@ class Space(Part):
         return math.prod(self.shape)
 
     @cached_property
+    def bounded(self) -> bool:
+        return bool(np.abs([self.low, self.high]).max() < NO_BOUND)
+
+    @cached_property
     def discrete(self) -> np.ndarray:
         """For each feature, whether it takes whole values from a finite set."""
         if self.parts:
             return np.concatenate([part.discrete for part in self.parts])
         return np.full(self.size, self.kind in FINITE_KINDS)
 
+    def named(self, names: Sequence[str] | None) -> "Space":
+        """With a name for each feature. None leaves it as it is."""
+        if names is None:
+            return self
+        require(not isinstance(names, str), f"names must be a list, not the text {names!r:.80}")
+        return replace(self, labels=tuple(names))
+
     def names(self, prefix: str = "obs") -> list[str]:
-        """How Python would index each feature."""
+        """The user's name for each feature, or else how Python would index it."""
+        if self.labels:
+            return list(self.labels)
         if not self.parts:
             return [prefix + "".join(f"[{i}]" for i in index) for index in np.ndindex(self.shape)]
-        members = zip(self._labels, self.parts, strict=True)
+        members = zip(self._subscripts, self.parts, strict=True)
         return [name for label, part in members for name in part.names(f"{prefix}[{label!r}]")]
 
     def flatten(self, value: Any) -> np.ndarray:
@@ -100,14 +126,14 @@ class Space(Part):
         return dict(zip(self.keys, members, strict=True)) if self.keys else members
 
     @property
-    def _labels(self) -> tuple[str, ...] | range:
+    def _subscripts(self) -> tuple[str, ...] | range:
         return self.keys or range(len(self.parts))
 
     def _flatten(self, value: Any) -> np.ndarray:
         try:
             if self.parts:
                 require(len(value) == len(self.parts), f"it has {len(value)} members")
-                members = zip(self._labels, self.parts, strict=True)
+                members = zip(self._subscripts, self.parts, strict=True)
                 return np.concatenate([part._flatten(value[key]) for key, part in members], -1)
             array = np.asarray(value, dtype=np.float32)
         except (LookupError, TypeError, ValueError) as error:

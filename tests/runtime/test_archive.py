@@ -59,8 +59,8 @@ def test_an_object_array_is_refused(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    with pytest.raises(FuzzyGymError, match=r"version is 2.*upgrade"):
-        read_archive(handmade(tmp_path / "a.zip", npy(np.ones(1)), version=2))
+    with pytest.raises(FuzzyGymError, match=r"version is 3.*upgrade"):
+        read_archive(handmade(tmp_path / "a.zip", npy(np.ones(1)), version=3))
 
 
 def test_an_array_that_claims_terabytes_is_refused(tmp_path):

@@ -29,6 +29,8 @@ class Mixture(CellTable):
     sharpness: Numbers  # (components, axes): one over the standard deviation
     rows: Numbers | None = None  # (components, outputs)
 
+    tuned = ("log_weights", "rows")
+
     def __post_init__(self) -> None:
         components, axes = self.means.shape[0], len(self.cell_shape + self.action_shape)
         require_sizes("the table's shape", *self.cell_shape, *self.action_shape, components)

@@ -15,6 +15,8 @@ from fuzzy_gym.runtime.tables.base import CellTable, Table, blend, require_few_e
 class Dense(CellTable):
     values: Numbers  # (cells, outputs)
 
+    tuned = ("values",)
+
     def __post_init__(self) -> None:
         require_shape("values", self.values, *self.size)
 
@@ -33,6 +35,8 @@ class Sparse(CellTable):
     n_cells: int
     cells: Numbers  # (kept,)
     values: Numbers  # (kept + 1, outputs)
+
+    tuned = ("values",)
 
     def __post_init__(self) -> None:
         require_sizes("the table's size", *self.size)
@@ -57,6 +61,8 @@ class LowRank(CellTable):
     n_outputs: int
     left: Numbers  # (rows, rank)
     right: Numbers  # (columns, rank)
+
+    tuned = ("left", "right")
 
     def __post_init__(self) -> None:
         require_sizes("the table's size", self.n_outputs, *self.left.shape, *self.right.shape)
@@ -84,6 +90,8 @@ class Sloped(Table):
     values: Numbers  # (cells, outputs)
     slopes: Numbers  # (cells, outputs, d)
     fade: Numbers | None = None  # (1,)
+
+    tuned = ("values", "slopes")
 
     def __post_init__(self) -> None:
         require_shape("values", self.values, *self.size)

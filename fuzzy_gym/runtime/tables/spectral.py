@@ -25,6 +25,8 @@ class Spectral(CellTable):
     indices: Numbers
     coefficients: Numbers
 
+    tuned = ("coefficients",)
+
     def __post_init__(self) -> None:
         require_sizes("the table's shape", *self.shape, self.n_outputs, len(self.shape))
         require(len(self.shape) <= 32, "a table has at most 32 axes")

@@ -1,0 +1,63 @@
+"""A small network in front of the partition."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.numbers import Component, Numbers, require_indices, require_shape
+from fuzzy_gym.runtime.parts import require_sizes
+
+
+@dataclass(frozen=True, eq=False)
+class Layers(Component):
+    """ReLU layers, each `max(0, weights @ x + biases)`, on features in their own units.
+
+    It hands on the last layer's units and then, with `bypass`, the features that it read. It reads
+    those at the positions `inputs`, or all of them. With no layers it only picks features.
+    """
+
+    n_features: int
+    weights: tuple[Numbers, ...]  # each (units, units or features before)
+    biases: tuple[Numbers, ...]  # each (units,)
+    bypass: bool = False
+    inputs: Numbers | None = None
+
+    tuned = ("weights", "biases")
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.bypass, bool), "bypass must be true or false")
+        require(self.weights or self.bypass, "with no layers and no bypass, nothing is handed on")
+        require(len(self.weights) == len(self.biases), "each layer needs weights and biases")
+        require_sizes("the feature count", self.n_features)
+        if self.inputs is not None:
+            require_indices("inputs", self.inputs, self.n_features)
+        require_sizes("the layers' widths", *self.widths)
+        for layer, (before, units) in enumerate(zip(self.widths, self.widths[1:], strict=False)):
+            require_shape("weights", self.weights[layer], units, before)
+            require_shape("biases", self.biases[layer], units)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The number of features read, then of units in each layer."""
+        read = self.n_features if self.inputs is None else self.inputs.shape[0]
+        return read, *(weights.shape[0] for weights in self.weights)
+
+    @property
+    def n_outputs(self) -> int:
+        return self.widths[-1] * bool(self.weights) + self.widths[0] * self.bypass
+
+    def apply(self, features: np.ndarray) -> np.ndarray:
+        """(..., n_features) to (..., n_outputs)."""
+        units = read = features if self.inputs is None else features.take(self.inputs.values, -1)
+        for matrix, biases in self._affine:
+            units = units.dot(matrix)
+            units += biases
+            np.maximum(units, 0.0, out=units)
+        return np.concatenate([units, read], -1) if self.bypass and self.weights else units
+
+    @cached_property
+    def _affine(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        pairs = zip(self.weights, self.biases, strict=True)
+        return [(weights.values.T.copy(), biases.values) for weights, biases in pairs]
