@@ -30,8 +30,8 @@ from stable_baselines3.common.policies import BasePolicy
 from fuzzy_gym import load_policy
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.compression.teachers.sb3_zip import read_sb3_zip
-from fuzzy_gym.compression.teachers.zoo import find_model
 from fuzzy_gym.export import render_header
+from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.tasks.episodes import Act, Arena
 from fuzzy_gym.tasks.seeds import Seeds
 
@@ -76,7 +76,7 @@ class Case:
 
     def __init__(self, source: Path, folder: Path, scratch: Path) -> None:
         self.teacher, self.policy = load_teacher(source), load_policy(folder)
-        self.network = read_sb3_zip(find_model(source)[0]).policy
+        self.network = read_sb3_zip(find_model(source).file).policy
         self.arena, self.scratch = Arena(self.teacher.env.make), scratch
         self.name = f"{self.teacher.family} {self.teacher.env.name}"
         (scratch / "policy.h").write_text(render_header(self.policy))

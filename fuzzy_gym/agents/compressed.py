@@ -17,7 +17,6 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.episodes import Arena, Episodes
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.source import EnvSource, env_source
-from fuzzy_gym.trained import locate
 
 
 def compress(
@@ -50,7 +49,6 @@ def compress(
     from fuzzy_gym.compression.teachers import load_teacher
 
     request = Request.from_options(**options)
-    teacher = locate(teacher) if isinstance(teacher, str) else teacher
     loaded = load_teacher(teacher, env, env_kwargs=env_kwargs, vec_normalize=vec_normalize)
     result = compress_teacher(loaded, request, _printer(verbose))
     agent = CompressedAgent(result.policy, seed=request.seed)

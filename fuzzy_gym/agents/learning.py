@@ -10,7 +10,6 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
 
 from fuzzy_gym.agents.base import POLICY_NAME, PolicyAgent, Tree, saved_array
-from fuzzy_gym.agents.interrupts import deferred_interrupt
 from fuzzy_gym.agents.masking import mask_evaluations
 from fuzzy_gym.agents.normalization import mean_and_deviation
 from fuzzy_gym.agents.settings import Settings
@@ -18,6 +17,7 @@ from fuzzy_gym.agents.stepping import Stepper
 from fuzzy_gym.distributional.choice import new_random_state
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Scores
+from fuzzy_gym.runtime.interrupts import deferred_interrupt
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.spaces import from_gymnasium
 

@@ -8,7 +8,6 @@ from typing import Any
 from fuzzy_gym.cli.arguments import add_criteria, add_environment
 from fuzzy_gym.compression.options import Criteria
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.trained import locate
 
 
 def main(argv: list[str]) -> int:
@@ -77,11 +76,11 @@ def _parser() -> argparse.ArgumentParser:
         epilog="With --against, exits 0 on a pass and 1 on any other verdict or none.",
     )
     add = parser.add_argument
-    add("file", type=locate, metavar="FILE", help="any file that fuzzy-gym saved, or its folder")
+    add("file", metavar="FILE", help="any file that fuzzy-gym saved, or its folder")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--episodes", type=int, default=100, metavar="N", help="(%(default)s)")
     mode("--replay", type=int, nargs="+", metavar="SEED", help="play just these episodes")
-    mode("--against", type=locate, metavar="TEACHER", help="certify against this teacher")
+    mode("--against", metavar="TEACHER", help="certify against this teacher")
     add("--seed", type=int, default=0, help="chooses the episodes (%(default)s)")
     add("--stochastic", action="store_true", help="sample from a table of probabilities")
     add("--json", action="store_true", help="print the result as JSON")

@@ -2,8 +2,6 @@
 
 import argparse
 
-from fuzzy_gym.trained import locate
-
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
@@ -11,7 +9,6 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument(
         "file",
-        type=locate,
         metavar="FILE",
         help="any file that fuzzy-gym saved, or a shipped agent such as afcdrl/CartPole-v1",
     )

@@ -9,6 +9,7 @@ from importlib.metadata import version
 import gymnasium
 
 from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.runtime.interrupts import sigterm_as_interrupt
 
 COMMANDS = {
     "train": "train an agent with RL Zoo",
@@ -33,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1]).command
     try:
-        return import_module(f"fuzzy_gym.cli.{command}").main(arguments[1:])
+        with sigterm_as_interrupt():
+            return import_module(f"fuzzy_gym.cli.{command}").main(arguments[1:])
     except (FuzzyGymError, OSError, gymnasium.error.Error) as error:
         print(f"fuzzy-gym {command}: error: {error}", file=sys.stderr)
         return BAD_INPUT

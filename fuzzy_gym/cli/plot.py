@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.trained import locate
+from fuzzy_gym.runtime.locating import find_model
 
 
 def main(argv: list[str]) -> int:
@@ -14,7 +14,6 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument(
         "file",
-        type=locate,
         metavar="FILE",
         help="any file or run folder that fuzzy-gym saved, or a shipped agent such as "
         "afcdrl/CartPole-v1",
@@ -43,10 +42,9 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
 
     from fuzzy_gym.agents import load_agent
-    from fuzzy_gym.compression.teachers.zoo import find_model
     from fuzzy_gym.reports.overview import plot
 
-    file, _ = find_model(args.file)
+    file = find_model(args.file).file
     out = args.out or Path(f"{file.stem}.png")
     require(args.overwrite or not out.exists(), f"{out} exists; pass --overwrite or another --out")
     options = {name: getattr(args, name) for name in ("features", "at", "episodes", "seed")}

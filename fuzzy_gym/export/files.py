@@ -4,9 +4,9 @@ from os import PathLike
 from pathlib import Path
 
 from fuzzy_gym.export.header import render_header
-from fuzzy_gym.runtime.archive import find_archive
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.files import write_text
+from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.recipe import EnvRecipe
 from fuzzy_gym.tasks.saved import open_saved
@@ -38,7 +38,7 @@ def export_file(
 
     A file at `out` with other contents is replaced only with `overwrite`.
     """
-    source, target = find_archive(file), Path(out)
+    source, target = find_model(file).file, Path(out)
     require(not target.is_dir(), f"{out} is a folder; name a file, such as {target / 'policy.h'}")
     require(
         not (target.exists() and target.samefile(source)),

@@ -14,6 +14,7 @@ from numpy.lib import format as npy
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.files import atomic_write
+from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.migrations import FORMAT_VERSION, migrate, require_readable
 
 MANIFEST = "fuzzy-gym.json"
@@ -62,21 +63,11 @@ def write_archive(file: File, tree: dict[str, Any]) -> None:
 
 
 def read_archive(file: File) -> dict[str, Any]:
-    """The tree in today's format, with lists for its tuples. The path may leave out `.zip`."""
+    """The tree in today's format, with lists for its tuples. A path goes to `find_model`."""
     if not isinstance(file, str | os.PathLike):
         return _read(file, "the stream")
-    with find_archive(file).open("rb") as stream:
+    with find_model(file).file.open("rb") as stream:
         return _read(stream, str(file))
-
-
-def find_archive(path: str | os.PathLike[str]) -> Path:
-    """The file that a path means: itself, with `.zip`, or the one in a compress or zoo folder."""
-    given = Path(path)
-    trained = given / f"{given.resolve().name.rpartition('_')[0]}.zip"
-    for candidate in (given, _with_zip(given), given / "policy.zip", trained):
-        if candidate.is_file():
-            return candidate
-    raise FileNotFoundError(f"no saved policy at {path}")
 
 
 def is_archive(path: str | os.PathLike[str]) -> bool:

@@ -14,4 +14,4 @@ def locate(name: str | Path) -> Path:
     path = Path(name)
     if path.exists() or Path(f"{path}.zip").exists():
         return path
-    return shipped().get(path.as_posix(), path)
+    return shipped().get(path.as_posix().removesuffix(".zip"), path)

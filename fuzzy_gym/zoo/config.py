@@ -2,7 +2,6 @@
 
 import difflib
 import inspect
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,11 +10,11 @@ from types import ModuleType
 from typing import Any
 
 import rl_zoo3
-import yaml
 from rl_zoo3.exp_manager import ExperimentManager
 
 from fuzzy_gym.agents.base import POLICY_NAME, require_table_policy
 from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.yaml_files import read_yaml
 from fuzzy_gym.zoo.registry import LEARNERS
 
 # The keys that the zoo uses itself. It hands every other one to the algorithm.
@@ -33,27 +32,6 @@ ZOO_KEYS = (
 )
 NOISE_KEYS = ("noise_type", "noise_std")
 COUNT_KEYS = ("n_timesteps", "n_envs", "frame_stack")
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads 1e-3 as a number, which YAML 1.1 does not, and refuses a key given twice."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return node
-
-
-_Loader.add_implicit_resolver(
-    "!exponent", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
-_Loader.add_constructor("!exponent", lambda _, node: _number(node.value))
 
 
 def default_config(algo: str) -> Path:
@@ -90,13 +68,7 @@ def offered(entry: dict[str, Any], env_id: str, path: Path) -> Iterator[str]:
 
 def _read_entry(path: Path, env_id: str) -> dict[str, Any]:
     """The entry that the zoo would choose."""
-    try:
-        with path.open("rb") as file:
-            entries = yaml.load(file, _Loader)
-    except yaml.YAMLError as error:
-        raise FuzzyGymError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(entries, dict):
-        raise FuzzyGymError(f"{path} must map environment ids to their hyperparameters")
+    entries = read_yaml(path).data
     fallback = "atari" if ExperimentManager.is_atari(env_id) else "default"
     name = env_id if env_id in entries else fallback
     if name != env_id:

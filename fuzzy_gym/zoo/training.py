@@ -10,8 +10,7 @@ import optuna
 from filelock import FileLock
 from rl_zoo3.train import train as zoo_train
 
-from fuzzy_gym.runtime.archive import find_archive
-from fuzzy_gym.trained import locate
+from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.zoo import DEFAULT_ENVIRONMENT, config, registry, scripts
 
 
@@ -26,7 +25,7 @@ def train(options: argparse.Namespace, zoo_flags: list[str]) -> None:
     argv: list[object] = ["--algo", options.algo, "--env", env_id, "-f", options.log_folder]
     argv += scripts.flag("--gym-packages", options.gym_packages)
     if options.trained_agent:
-        argv += ["-i", find_archive(locate(options.trained_agent))]
+        argv += ["-i", find_model(options.trained_agent, prefer_trained=True).file]
     if options.storage:
         argv += ["--storage", options.storage]
     with ExitStack() as stack:

@@ -21,8 +21,8 @@ from rl_zoo3.enjoy import enjoy as zoo_enjoy
 
 from fuzzy_gym.agents import ALGORITHMS, load_agent
 from fuzzy_gym.agents.masking import ObeyMasks
-from fuzzy_gym.runtime.archive import find_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.recipe import Env, EnvRecipe
 from fuzzy_gym.trained import shipped
@@ -61,7 +61,7 @@ def enjoy(file: Path | None, options: argparse.Namespace, zoo_flags: list[str]) 
             return
         else:
             file = _shipped_instead(options.folder, algo, env_id)
-    with _staged(find_archive(file), env_id, options.env_kwargs) as staged_flags:
+    with _staged(find_model(file).file, env_id, options.env_kwargs) as staged_flags:
         _launch([*staged_flags, *zoo_flags], options.video)
 
 

@@ -18,6 +18,7 @@ from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
 from fuzzy_gym.tasks.spaces import from_gymnasium
+from fuzzy_gym.yaml_files import read_yaml
 from fuzzy_gym.zoo import config, registry
 from tests.agents.toys import Gate, Line
 
@@ -100,7 +101,7 @@ def test_every_shipped_entry_is_valid(algo):
 
 @pytest.mark.parametrize("algo", [name for name in rl_zoo3.ALGOS if name not in ALGORITHMS])
 def test_the_checks_pass_every_entry_of_the_zoos_own(algo):
-    entries = yaml.load(config.default_config(algo).read_text(), config._Loader)
+    entries = read_yaml(config.default_config(algo)).data
     assert "default" in entries
     for entry in entries.values():
         config._check_entry(algo, entry)
@@ -141,12 +142,12 @@ def test_yaml_as_people_type_it(typed):
         (CLEAN + "  n_clusters: 9\n", [], "'n_clusters' is given twice"),
         (CLEAN.replace("  n_c", "\tn_c"), [], "line 6"),
         (CLEAN.replace("  ", ""), [], "indent"),
-        (CLEAN.replace("1000", "1,000"), [], "n_timesteps must be a whole number"),
-        (CLEAN.replace("0.001", "0,001"), [], "learning_rate must be a number"),
+        (CLEAN.replace("1000", "1,000"), [], "write 1,000 as"),
+        (CLEAN.replace("0.001", "0,001"), [], "write 0,001 as"),
         (CLEAN.replace("Table", "Mlp"), [], "must be 'TablePolicy'"),
         (CLEAN.replace("Fuzzy", "fuzzy") + "default: {}", [], "write it as 'FuzzySurface-v0'"),
         (CLEAN, ["--env", "CartPole-v1"], "no entry for CartPole-v1"),
-        ("", [], "must map environment ids"),
+        ("", [], "must hold keys and values"),
         (CLEAN, ["--env", "FuzySurface-v0"], "Did you mean: `FuzzySurface`"),
         (CLEAN, ["--algo", "fcdlr"], "unknown algorithm 'fcdlr'"),
         (CLEAN, ["--algo", "compressed"], "fuzzy-gym compress"),

@@ -6,10 +6,11 @@ from typing import Any
 import gymnasium as gym
 
 from fuzzy_gym.compression.teachers.damage import every_value
-from fuzzy_gym.compression.teachers.zoo import PythonObject, ZooRun
+from fuzzy_gym.compression.teachers.zoo import ZooRun
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.tasks.recipe import EnvRecipe
 from fuzzy_gym.tasks.source import EnvSource, env_source
+from fuzzy_gym.yaml_files import PythonObject
 
 _VERSION = "-v"
 _USUAL_WRAPPERS = ("PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "Monitor")

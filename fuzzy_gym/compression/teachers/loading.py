@@ -19,9 +19,10 @@ from fuzzy_gym.compression.teachers.networks import NetworkTeacher, Preprocessor
 from fuzzy_gym.compression.teachers.normalization import Statistics
 from fuzzy_gym.compression.teachers.own import PolicyTeacher
 from fuzzy_gym.compression.teachers.records import Provenance, RecordedReturn
-from fuzzy_gym.compression.teachers.zoo import ZooRun, find_model
+from fuzzy_gym.compression.teachers.zoo import ZooRun, read_run
 from fuzzy_gym.runtime.archive import is_archive, read_archive
 from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy, policy_in
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.tasks.recipe import recipe_in
@@ -135,7 +136,7 @@ def _provenance(found: _Found) -> Provenance:
 
 def _find(source: Any, needs_env: bool) -> _Found:
     if isinstance(source, str | os.PathLike):
-        return _find_on_disk(Path(source).expanduser(), needs_env)
+        return _find_on_disk(source, needs_env)
     if isinstance(source, Policy):
         return _Found(source, "Policy")
     if hasattr(source, "to_policy"):
@@ -168,13 +169,14 @@ def _find_in_model(model: Any) -> _Found:
     return found
 
 
-def _find_on_disk(path: Path, needs_env: bool) -> _Found:
-    file, run = find_model(path)
+def _find_on_disk(path: str | os.PathLike[str], needs_env: bool) -> _Found:
+    model = find_model(path, prefer_trained=True)
+    file, run = model.file, read_run(model)
     found = _read_own_file(file) if is_archive(file) else _read_sb3_file(file, run)
     found.provenance = Provenance.of_file(file)
     if run and needs_env and found.trained_in is None:
         found.trained_in = recipe_of_run(run)
-    if path.is_dir() and file.name == "best_model.zip":
+    if Path(path).expanduser().is_dir() and file.name == "best_model.zip":
         found.notes.append("The run has no final model, so best_model.zip is the teacher.")
     return found
 

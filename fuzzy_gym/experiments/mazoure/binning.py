@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.colors import LogNorm
 from scipy.stats import entropy
 
-from fuzzy_gym import trained
 from fuzzy_gym.compression.students.tables.tabulation import bin_bounds
 from fuzzy_gym.compression.teachers import Teacher, load_teacher
 from fuzzy_gym.experiments.run import Results, Run, gather, spread
@@ -81,7 +80,7 @@ def _trial(run: Run, seed: int) -> Results:
         grids = {kind: fit_grid(points, BINS, share) for kind, share in UNIFORM_SHARES.items()}
         results[name] = {kind: _cells_in_use(grid, points) for kind, grid in grids.items()}
 
-    teacher = load_teacher(trained.locate(run.source or DEFAULT_TEACHER), ENV_ID)
+    teacher = load_teacher(run.source or DEFAULT_TEACHER, ENV_ID)
     require(teacher.observation_space.size == 2, "the teacher must see position and velocity only")
     rollouts, episodes = _episodes(run)
     fresh = Seeds("evaluation", seed).take(episodes)
