@@ -2,16 +2,19 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from fuzzy_gym.agents.masking import flat_masks
 from fuzzy_gym.runtime.archive import File, read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Head
@@ -33,6 +36,8 @@ class PolicyAgent(BaseAlgorithm):
         recipe: How to rebuild the environment, or None where data alone cannot.
     """
 
+    policy_name: ClassVar[str] = POLICY_NAME  # the constructor's first argument
+
     def __init__(
         self,
         policy: str,
@@ -45,7 +50,7 @@ class PolicyAgent(BaseAlgorithm):
         device: Any = "auto",
     ) -> None:
         """`device` is taken because the zoo passes it. Tables are always on the CPU."""
-        require_table_policy(policy)
+        self.require_policy_name(policy)
         require(
             seed is None or (isinstance(seed, int | np.integer) and 0 <= seed < 2**32),
             f"the seed must be a whole number from 0 to 2**32 - 1, not {seed!r}",
@@ -86,6 +91,10 @@ class PolicyAgent(BaseAlgorithm):
     ) -> Self:
         """The saved agent, with no environment. Call `_adopt_spaces(policy)` on it."""
 
+    @classmethod
+    def require_policy_name(cls, name: object) -> None:
+        require(name == cls.policy_name, f"the policy must be {cls.policy_name!r}, not {name!r}")
+
     @property
     def policy(self) -> Policy:  # type: ignore[override]
         return self.to_policy()
@@ -99,6 +108,9 @@ class PolicyAgent(BaseAlgorithm):
         action_masks: ArrayLike | None = None,
     ) -> tuple[np.ndarray, None]:
         """Act on one observation or a batch. Masks follow sb3-contrib's convention."""
+        if action_masks is not None:
+            batch = self.policy.observation_space.flatten(observation).shape[:-1]
+            action_masks = flat_masks(action_masks, batch, self.policy.action_space)
         if deterministic:
             return self.policy.predict(observation, action_masks=action_masks)
         return self.policy.sample(observation, self._sampling_rng, action_masks=action_masks), None
@@ -124,25 +136,60 @@ class PolicyAgent(BaseAlgorithm):
             self._last_obs = None
         self._attach(vectorized)
 
-    def save(self, path: File) -> None:  # type: ignore[override]
-        """Write one zip, atomically. A path with no suffix gains `.zip`."""
-        write_archive(path, self._tree())
+    def save(
+        self,
+        path: File,  # type: ignore[override]
+        exclude: Iterable[str] | None = None,
+        include: Iterable[str] | None = None,
+    ) -> None:
+        """Write one zip, atomically and without pickle.
+
+        Args:
+            path: A stream or a path, which gains `.zip` if it has no suffix. A file that is there
+                keeps its mode, and a link is followed.
+            exclude: Attributes to leave out, which `load` then gives their defaults: settings,
+                `seed`, `num_timesteps` or `_last_obs`. What shapes the policy is always saved.
+            include: "replay_buffer" saves that too, and "env" has `load` rebuild the environment.
+
+        Raises:
+            FuzzyGymError: If `include` names an attribute that only pickle could save.
+            PermissionError: If the file is write-protected.
+        """
+        tree, included = self._tree(), set(include or ())
+        self._select(tree["agent"], set(exclude or ()) - included, included)
+        write_archive(path, tree)
 
     @classmethod
     def load(  # type: ignore[override]
         cls,
         path: File,
         env: GymEnv | str | None = None,
-        device: Any = "auto",
+        device: torch.device | str = "auto",
         custom_objects: Tree | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
         **kwargs: Any,
     ) -> Self:
         """Load a saved agent. Nothing in the file is executed.
 
-        Keywords replace saved settings, and an unknown one is an error. `custom_objects` does
-        the same but, as in Stable-Baselines3, may name things that this agent does not have.
+        Args:
+            path: A stream, a file, a run's or `compress`'s folder, or a shipped agent's name.
+            env: The environment to go on learning in. `predict` needs none.
+            device: Ignored: policies are always on the CPU.
+            custom_objects: As `kwargs`, but it may name things that this agent does not have.
+            print_system_info: Print this system's versions. A file records none.
+            force_reset: If false, `learn(reset_num_timesteps=False)` goes on from the saved
+                observation, so `env` must be where the saved agent left it.
+            **kwargs: Keywords of the constructor, in place of the saved ones.
+
+        Raises:
+            FuzzyGymError: For a damaged file, another class's, an environment with other spaces,
+                an unknown keyword, or one that would change the policy's shape.
         """
-        return cls._from_tree(read_archive(path), str(path), env, custom_objects, **kwargs)
+        tree = cls._read(path)
+        return cls._from_tree(
+            tree, str(path), env, custom_objects, print_system_info, force_reset, **kwargs
+        )
 
     def get_parameters(self) -> Tree:
         """A copy of everything that `save` writes."""
@@ -155,12 +202,16 @@ class PolicyAgent(BaseAlgorithm):
         if isinstance(load_path_or_dict, dict):
             tree, name = copy.deepcopy(load_path_or_dict), "the parameters"
         else:
-            tree, name = read_archive(load_path_or_dict), str(load_path_or_dict)
+            tree, name = self._read(load_path_or_dict), str(load_path_or_dict)
         policy, own = self._own_policy_in(tree, name), self.policy
         require_same_layout("observations", policy.observation_space, own.observation_space)
         require_same_layout("actions", policy.action_space, own.action_space)
         with malformed_as_error(name):
             self._set_contents(policy, tree["agent"])
+
+    @classmethod
+    def _read(cls, path: File) -> Tree:
+        return read_archive(path)
 
     @classmethod
     def _from_tree(
@@ -169,14 +220,21 @@ class PolicyAgent(BaseAlgorithm):
         name: str,
         env: GymEnv | str | None = None,
         custom_objects: Tree | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
         **kwargs: Any,
     ) -> Self:
+        if print_system_info:
+            print("== CURRENT SYSTEM INFO ==")
+            get_system_info()
         policy = cls._own_policy_in(tree, name)
         with malformed_as_error(name):
             agent = cls._from_contents(policy, tree["agent"], custom_objects or {}, **kwargs)
         agent.recipe = recipe_in(tree)
+        if env is None and agent.recipe and tree["agent"].get("with_env"):
+            env, force_reset = agent.recipe.make(), True
         if env is not None:
-            agent.set_env(env)
+            agent.set_env(env, force_reset)
             # Not the saved seed, which would replay the episodes that the agent began with.
             agent.set_random_seed(kwargs.get("seed"))
         return agent
@@ -202,6 +260,18 @@ class PolicyAgent(BaseAlgorithm):
             "environment": self.recipe and self.recipe.to_tree(),
             "agent": {"class": self._saved_as().__name__, **self._contents()},
         }
+
+    def _select(self, contents: Tree, excluded: set[str], included: set[str]) -> None:
+        """Change `contents` as `save` was asked to. An override takes out the names it knows."""
+        if "env" in included and self.env is not None:
+            require(self.recipe, "cannot include env: data alone cannot rebuild it")
+            contents["with_env"] = True
+        always = {"env", "policy", "observation_space", "action_space", "device", *contents}
+        for name in sorted(included - always):
+            require(
+                not hasattr(self, name),
+                f"cannot include {name}: these files hold no pickles. Save it on its own",
+            )
 
     def _adopt_spaces(self, policy: Policy) -> None:
         self.observation_space = to_gymnasium(policy.observation_space)
@@ -241,10 +311,6 @@ class PolicyAgent(BaseAlgorithm):
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self._vec_normalize_env = unwrap_vec_normalize(env)
         self.recipe = EnvRecipe.from_env(env)
-
-
-def require_table_policy(policy: object) -> None:
-    require(policy == POLICY_NAME, f"the policy must be {POLICY_NAME!r}, not {policy!r}")
 
 
 def saved_class(tree: Tree, name: str) -> str:

@@ -1,5 +1,6 @@
 """The training loop that every learning agent shares."""
 
+import os
 import time
 from abc import abstractmethod
 from typing import Any, ClassVar, Self
@@ -9,15 +10,18 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
 
-from fuzzy_gym.agents.base import POLICY_NAME, PolicyAgent, Tree, saved_array
-from fuzzy_gym.agents.masking import mask_evaluations
+from fuzzy_gym.agents.base import PolicyAgent, Tree, saved_array
+from fuzzy_gym.agents.masking import flat_masks, mask_evaluations
 from fuzzy_gym.agents.normalization import mean_and_deviation
 from fuzzy_gym.agents.settings import Settings
-from fuzzy_gym.agents.stepping import Stepper
+from fuzzy_gym.agents.stepping import Stepper, features_of
+from fuzzy_gym.agents.tidying import tidy_steps
 from fuzzy_gym.distributional.choice import new_random_state
+from fuzzy_gym.runtime.archive import File, read_archive
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.interrupts import deferred_interrupt
+from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.spaces import from_gymnasium
 
@@ -52,7 +56,7 @@ class LearningAgent(PolicyAgent):
         self.lr_schedule = self.settings.schedule()
         self._follow_schedules()
         self.uses_masks = False
-        self._cut_short = False
+        self._has_episodes = False
         self._policy: Policy | None = None
         self._saved_statistics: np.ndarray | None = None
         self.rng = np.random.default_rng()
@@ -122,12 +126,23 @@ class LearningAgent(PolicyAgent):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
-        """Train, logging every `log_interval` episodes. An interruption keeps what was learned."""
+        """Train. Ctrl-C and SIGTERM finish the step, then raise KeyboardInterrupt.
+
+        Args:
+            total_timesteps: Steps to take, over all environments.
+            callback: Called after each step. Its locals hold the `actions` that the environments
+                got, and their `new_obs`, `rewards`, `dones` and `infos`.
+            log_interval: Episodes between logs; None for no logs.
+            tb_log_name: The run's name in TensorBoard; the class's by default.
+            reset_num_timesteps: If false, carry on the count, the schedules and the episodes.
+            progress_bar: Show one.
+
+        Raises:
+            FuzzyGymError: For a NaN or infinite observation or reward, before it is learned.
+        """
         require(self.env is not None, "learning needs an environment: pass env= to load")
         assert self.env is not None
-        if self._cut_short:  # the environments may be a step ahead of what the agent saw
-            self._last_obs = None
-        fresh_episodes = reset_num_timesteps or self._last_obs is None
+        fresh_episodes = reset_num_timesteps or self._last_obs is None or not self._has_episodes
         total_timesteps, callback = self._setup_learn(
             int(total_timesteps),
             callback,
@@ -135,21 +150,26 @@ class LearningAgent(PolicyAgent):
             tb_log_name or type(self).__name__,
             progress_bar,
         )
-        self._cut_short = True
-        stepper = Stepper(self.env, self.space, self.head, self._last_obs)
+        # `_last_obs` is None whenever a failure would leave the environments in need of a reset.
+        first, self._last_obs = self._last_obs, None
+        stepper = Stepper(self.env, self.space, self.head, first)
+        self._last_obs = first
         self.uses_masks = stepper.masked
         mask_evaluations(callback)
         if fresh_episodes:
             self._start_episodes()
+            self._has_episodes = True
         self._follow_schedules()
         callback.on_training_start(locals(), globals())
         callback.on_rollout_start()
-        with self._without_rendering(), deferred_interrupt() as interrupted:
+        with self._without_rendering(), tidy_steps(self.env), deferred_interrupt() as interrupted:
             while self.num_timesteps < total_timesteps and not interrupted:
-                actions = self._act(stepper.features, stepper.masks)
-                transitions, (new_obs, rewards, dones, infos) = stepper.step(actions)
-                self._last_obs, self._policy = new_obs, None
+                numbers = self._act(stepper.features, stepper.masks)
+                self._last_obs = None
+                transitions, (new_obs, rewards, dones, infos) = stepper.step(numbers)
+                self._policy = None
                 self._observe(*transitions)
+                self._last_obs = new_obs
                 self.num_timesteps += self.n_envs
                 self._follow_schedules()
                 if ended := sum(dones.tolist()):
@@ -159,7 +179,7 @@ class LearningAgent(PolicyAgent):
                         self.dump_logs()
                 callback.update_locals(
                     {
-                        "actions": actions,
+                        "actions": stepper.actions,
                         "new_obs": new_obs,
                         "rewards": rewards,
                         "dones": dones,
@@ -168,7 +188,6 @@ class LearningAgent(PolicyAgent):
                 )
                 if not callback.on_step():
                     break
-        self._cut_short = False
         self._finish_learning()
         self._policy = None
         callback.on_rollout_end()
@@ -208,6 +227,8 @@ class LearningAgent(PolicyAgent):
         if not deterministic:
             explores = self._sampling_rng.random((*scores.shape[:-1], 1)) < self.exploration_rate
             scores = np.where(explores, self._sampling_rng.random(scores.shape), scores)
+        if action_masks is not None:
+            action_masks = flat_masks(action_masks, scores.shape[:-1], self.head.space)
         return self.head.act(scores, action_masks), None
 
     def q_values(self, observation: Any) -> np.ndarray:
@@ -270,7 +291,32 @@ class LearningAgent(PolicyAgent):
             "seed": self.seed,
             "rng": self.rng.bit_generator.state,
             "random_state": self.random_state,
+            "last_observations": self._last_features,
         }
+
+    def _select(self, contents: Tree, excluded: set[str], included: set[str]) -> None:
+        saved = {*self.settings.names(), "num_timesteps", "_last_obs"}
+        super()._select(contents, excluded, included - saved)
+        for name in excluded.difference(self.settings.structural):
+            contents["settings"].pop(name, None)
+        if "num_timesteps" in excluded:
+            contents["progress"] = [0, 0, 0]
+        if "seed" in excluded:
+            contents["seed"] = None
+        if "_last_obs" in excluded:
+            contents["last_observations"] = None
+
+    @property
+    def _last_features(self) -> np.ndarray | None:
+        if self._last_obs is None:
+            return None
+        return features_of(self.space, self._last_obs, self.n_envs)
+
+    @classmethod
+    def _read(cls, path: File) -> Tree:
+        if isinstance(path, str | os.PathLike):
+            path = find_model(path, prefer_trained=True).file
+        return read_archive(path)
 
     def _set_contents(self, policy: Policy, contents: Tree) -> None:
         saved = self.settings_class.from_tree(contents["settings"])
@@ -287,7 +333,7 @@ class LearningAgent(PolicyAgent):
         changes = {name: custom_objects[name] for name in names if name in custom_objects} | kwargs
         settings = cls.settings_class.from_tree(contents["settings"]).changed(changes)
         keywords = {name: getattr(settings, name) for name in names} | {"seed": contents["seed"]}
-        agent = cls(POLICY_NAME, None, _init_setup_model=False, **(keywords | common))
+        agent = cls(cls.policy_name, None, _init_setup_model=False, **(keywords | common))
         agent._adopt_spaces(policy)
         agent._describe_spaces()
         agent._setup_model()
@@ -299,6 +345,10 @@ class LearningAgent(PolicyAgent):
         if contents["normalization"] is not None:
             statistics = contents["normalization"]
             agent._saved_statistics = saved_array(statistics, np.float64, 2, agent.n_features)
+        if (last := contents.get("last_observations")) is not None:
+            agent.n_envs = len(last)
+            last = saved_array(last, np.float32, len(last), agent.n_features)
+            agent._last_obs = agent.space.unflatten(last)
         if common.get("seed") is None:
             agent.rng.bit_generator.state = contents["rng"]
             agent.random_state = saved_array(contents["random_state"], np.uint64, 1)

@@ -3,13 +3,26 @@
 A forbidden action is never tried, so its value means nothing and may well be the highest.
 """
 
+import math
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback, EventCallback
 
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.runtime.spaces import Space
+
+
+def flat_masks(masks: ArrayLike, batch: tuple[int, ...], actions: Space) -> np.ndarray:
+    """Masks (*batch, flags), or (flags,) for all. As for MaskablePPO, only their order counts."""
+    flags = np.asarray(masks, dtype=bool)
+    width = int(np.sum(actions.high - actions.low + 1)) if actions.kind != "box" else None
+    if width and flags.size == math.prod(batch) * width:
+        return flags.reshape(*batch, width)
+    return flags.ravel() if flags.size == width else flags
 
 
 def mask_evaluations(callback: BaseCallback | None) -> None:

@@ -1,6 +1,5 @@
 """The hyperparameters that every learning agent has: checked once, and saved without pickle."""
 
-import difflib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -9,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from fuzzy_gym.agents.keywords import require_known
 from fuzzy_gym.runtime.errors import FuzzyGymError
 
 Schedule = Callable[[float], float]
@@ -18,17 +18,7 @@ SCHEDULE_POINTS = np.linspace(0.0, 1.0, 201)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Settings:
-    """Each field is a keyword of the agent's constructor and a key of its YAML.
-
-    Attributes:
-        gamma: The discount.
-        learning_rate: The step size, from 0 to 1: a number, "lin_0.1" for one that falls to 0,
-            or a function of the remaining progress, which goes from 1 to 0.
-        exploration_initial_eps: The chance of a random action at the start.
-        exploration_final_eps: The same chance once `exploration_fraction` of the run is over.
-        exploration_fraction: The share of the run over which the chance falls.
-        n_action_levels: Levels for each dimension of a Box action, the extremes included.
-    """
+    """Each field is a key of the YAML and a keyword of the constructor, which documents it."""
 
     gamma: float = 0.99
     learning_rate: float | str | Schedule = "lin_0.3"
@@ -58,12 +48,12 @@ class Settings:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
-        cls._check_names(keywords)
+        require_known(keywords, cls.names())
         return cls(**keywords)
 
     def changed(self, keywords: Mapping[str, Any]) -> Self:
         """A copy with other values, for an agent that has already been trained."""
-        self._check_names(keywords)
+        require_known(keywords, self.names())
         changed = replace(self, **keywords)
         for name in self.structural:
             saved, wanted = getattr(self, name), getattr(changed, name)
@@ -115,20 +105,10 @@ class Settings:
 
     @classmethod
     def from_tree(cls, tree: Mapping[str, Any]) -> Self:
-        rate = tree["learning_rate"]
+        rate = tree.get("learning_rate")
         if isinstance(rate, np.ndarray):
             return cls.from_keywords({**tree, "learning_rate": _Interpolated(rate)})
         return cls.from_keywords(tree)
-
-    @classmethod
-    def _check_names(cls, keywords: Mapping[str, Any]) -> None:
-        for name in keywords:
-            if name not in cls.names():
-                close = difflib.get_close_matches(name, cls.names(), n=1)
-                hint = f"Did you mean {close[0]!r}? " if close else ""
-                raise FuzzyGymError(
-                    f"unknown setting {name!r}. {hint}The settings are {', '.join(cls.names())}."
-                )
 
     def _sampled_schedule(self) -> np.ndarray:
         schedule = self.schedule()

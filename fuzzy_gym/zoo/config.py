@@ -12,7 +12,6 @@ from typing import Any
 import rl_zoo3
 from rl_zoo3.exp_manager import ExperimentManager
 
-from fuzzy_gym.agents.base import POLICY_NAME, require_table_policy
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.yaml_files import read_yaml
 from fuzzy_gym.zoo.registry import LEARNERS
@@ -45,7 +44,7 @@ def hyperparameters(
     """The file's entry for one environment, with `changes` made, checked."""
     entry = {**_read_entry(path, env_id), **changes}
     if algo in LEARNERS:
-        entry.setdefault("policy", POLICY_NAME)
+        entry.setdefault("policy", LEARNERS[algo].policy_name)
         if entry.pop("normalize", False):
             # The zoo keeps only the final statistics, which would not suit earlier checkpoints.
             print(f"Leaving out normalize: {algo} scales features and returns itself")
@@ -110,7 +109,7 @@ def _check_entry(algo: str, entry: Mapping[str, Any]) -> None:
     if not isinstance(entry.get("env_kwargs", {}), dict):
         raise FuzzyGymError("env_kwargs must be indented 'key: value' lines")
     if settings:
-        require_table_policy(entry["policy"])
+        LEARNERS[algo].require_policy_name(entry["policy"])
         settings(**{key: entry[key] for key in settings.names() if key in entry})
 
 

@@ -1,16 +1,18 @@
-"""The agent that finds its own representatives while it learns."""
+"""`AdaptiveFCDRL`: when it acts, replays and chooses new representatives."""
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+import torch
 from stable_baselines3.common.type_aliases import GymEnv
 
-from fuzzy_gym.agents.adaptive_model import Model, refit
-from fuzzy_gym.agents.adaptive_settings import AdaptiveSettings, defaults_for
+from fuzzy_gym.agents.adaptive.model import Model, refit
+from fuzzy_gym.agents.adaptive.settings import FOLLOW_OBSERVATIONS, AdaptiveSettings, defaults_for
 from fuzzy_gym.agents.base import Tree, malformed_as_error, saved_array
+from fuzzy_gym.agents.keywords import arguments, checked
 from fuzzy_gym.agents.learning import LearningAgent
+from fuzzy_gym.agents.settings import Schedule
 from fuzzy_gym.distributional import acting, deviations, residual
 from fuzzy_gym.distributional.replay import NOTHING, Replay
 from fuzzy_gym.distributional.residual import STRETCH, Rule
@@ -35,11 +37,52 @@ UPDATES_PER_SHAPE = {"fuzzy": 16, "tabular": 4}
 class AdaptiveFCDRL(LearningAgent):
     """Fuzzy distributional Q-learning from replay, on representatives that follow the policy.
 
-    See `AdaptiveSettings` for the keywords. The defaults are meant for any task with up to about
-    eight features, whatever their units.
+    The defaults are meant for any task with up to about eight features, whatever their units.
+    Those in brackets hold where the observations are discrete and each state has its own cell.
+
+    Args:
+        policy: "TablePolicy".
+        env: An id, an environment or a VecEnv. If it has `action_masks()`, they are obeyed.
+        gamma: The discount, from 0 to 1.
+        learning_rate: The step size, from 0 to 1: a number, "lin_0.1" for one that falls to 0, or
+            a function of the remaining progress, which goes from 1 to 0.
+        exploration_initial_eps: The chance of a random action at the start: 0.3 (0.4).
+        exploration_final_eps: The same chance after `exploration_fraction`: 0.01 (0.05).
+        exploration_fraction: The share of the run over which the chance falls: 0.33 (0.9).
+        n_action_levels: Levels for each dimension of a Box action, the extremes included.
+        n_clusters: The most representatives.
+        n_neighbors: How many of them share a state. By default 3 for each feature, from 8 to 24.
+        refit_until: The share of the run after which the representatives stay where they are.
+        relevance: Distances weigh each feature by its effect on Q, to this power. Raise
+            it from 0 if some features may be noise.
+        slope_gain: How fast slopes learn beside values. 0 keeps every cell flat.
+        sharing: The share of each update that the other actions receive: 0.8 (0).
+        trace_decay: Lambda. 0 gives one-step targets.
+        off_policy_trace: A further factor on the trace at an action that is not greedy: 0 is
+            Watkins's Q(lambda) and 1 is Peng's. By default features / 8, at most 0.9 (0).
+        updates_per_step: Transitions replayed for each step of an environment.
+        recency: A replayed state's age is the buffer's length times a uniform number to this
+            power. 1 replays all states alike. By default 3 (1).
+        buffer_size: The most states that replay remembers.
+        learning_starts: Random steps before the first representatives are chosen.
+        longest_hold: The most steps that a random action is held for. 1 is epsilon-greedy.
+        n_atoms: The atoms of `return_distribution`.
+        stats_window_size: The episodes that logged means are taken over.
+        tensorboard_log: A folder for TensorBoard's logs.
+        verbose: 1 prints progress.
+        seed: Decides the agent and the environment's episodes.
+        device: Ignored: tables are always on the CPU.
 
     Attributes:
-        replay_buffer: The remembered states. As in Stable-Baselines3, `save` leaves it out.
+        replay_buffer: The remembered states. As in Stable-Baselines3, `save` leaves it out
+            unless `include` names it.
+
+    Raises:
+        FuzzyGymError: For an unknown keyword, a value out of range, or spaces past the limits.
+
+    Example:
+        >>> model = AdaptiveFCDRL("TablePolicy", "Pendulum-v1", seed=0).learn(20_000)
+        >>> model.save("agent.zip")
     """
 
     settings_class = AdaptiveSettings
@@ -48,9 +91,42 @@ class AdaptiveFCDRL(LearningAgent):
     _reward_range: np.ndarray
     _feature_range: np.ndarray
 
-    def __init__(self, policy: str, env: GymEnv | str | None, **keywords: Any) -> None:
-        self._given = set(keywords)
-        super().__init__(policy, env, **keywords)
+    @checked
+    def __init__(
+        self,
+        policy: str,
+        env: GymEnv | str | None,
+        *,
+        gamma: float = AdaptiveSettings.gamma,
+        learning_rate: float | str | Schedule = AdaptiveSettings.learning_rate,
+        exploration_initial_eps: float | None = None,
+        exploration_final_eps: float | None = None,
+        exploration_fraction: float | None = None,
+        n_action_levels: int = AdaptiveSettings.n_action_levels,
+        n_clusters: int = AdaptiveSettings.n_clusters,
+        n_neighbors: int | None = None,
+        refit_until: float = AdaptiveSettings.refit_until,
+        relevance: float = AdaptiveSettings.relevance,
+        slope_gain: float = AdaptiveSettings.slope_gain,
+        sharing: float | None = None,
+        trace_decay: float = AdaptiveSettings.trace_decay,
+        off_policy_trace: float | None = None,
+        updates_per_step: float = AdaptiveSettings.updates_per_step,
+        recency: float | None = None,
+        buffer_size: int = AdaptiveSettings.buffer_size,
+        learning_starts: int = AdaptiveSettings.learning_starts,
+        longest_hold: int = AdaptiveSettings.longest_hold,
+        n_atoms: int = AdaptiveSettings.n_atoms,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        given = arguments(locals())
+        self._left_open = {name for name in FOLLOW_OBSERVATIONS if given[name] is None}
+        super().__init__(**{name: given[name] for name in given.keys() - self._left_open})
 
     def save_replay_buffer(self, path: File) -> None:
         """Write the remembered states, atomically and without pickle."""
@@ -65,17 +141,7 @@ class AdaptiveFCDRL(LearningAgent):
         tree = read_archive(path)
         require("replay" in tree, f"{path} holds no replay buffer; save_replay_buffer writes one")
         with malformed_as_error(str(path)):
-            replay = self.replay_buffer.refilled(tree["replay"], self._model.finder)
-        arrivals = replay.arrivals[: replay.size()]
-        for terminated, seen in enumerate(self._reward_range):
-            rewards = arrivals["reward"][arrivals["terminated"] == terminated]
-            seen[:] = rewards.min(initial=seen[0]), rewards.max(initial=seen[1])
-        self._n_states_before = max(self._n_states() - replay.size(), 0)
-        features = replay.states.inputs[: replay.size(), self._model.slope_slots]
-        for seen, column in zip(self._feature_range, features.T, strict=True):
-            seen[:] = column.min(initial=seen[0]), column.max(initial=seen[1])
-        self.replay_buffer = replay
-        self._start_episodes()
+            self._refill(tree["replay"])
 
     def to_policy(self) -> Policy:
         partition = self._model.partition
@@ -94,7 +160,7 @@ class AdaptiveFCDRL(LearningAgent):
         self._refuse_what_is_too_large()
         suited = defaults_for(self.n_features, self._tabular)
         self.settings = replace(
-            settings, **{name: suited[name] for name in suited.keys() - self._given}
+            settings, **{name: suited[name] for name in suited.keys() & self._left_open}
         )
         self._follow_schedules()
         if self._tabular:
@@ -110,6 +176,19 @@ class AdaptiveFCDRL(LearningAgent):
         self._n_fitted = 0  # the states that the buffer had taken at the last fit
         self._steps_waiting, self._updates_owed, self._shapes_owed = 0, 0.0, 0.0
         self._error = 0.0
+
+    def _refill(self, saved: Tree) -> None:
+        replay = self.replay_buffer.refilled(saved, self._model.finder)
+        arrivals = replay.arrivals[: replay.size()]
+        for terminated, seen in enumerate(self._reward_range):
+            rewards = arrivals["reward"][arrivals["terminated"] == terminated]
+            seen[:] = rewards.min(initial=seen[0]), rewards.max(initial=seen[1])
+        self._n_states_before = max(self._n_states() - replay.size(), 0)
+        features = replay.states.inputs[: replay.size(), self._model.slope_slots]
+        for seen, column in zip(self._feature_range, features.T, strict=True):
+            seen[:] = column.min(initial=seen[0]), column.max(initial=seen[1])
+        self.replay_buffer = replay
+        self._start_episodes()
 
     def _refuse_what_is_too_large(self) -> None:
         settings = self.settings
@@ -249,6 +328,11 @@ class AdaptiveFCDRL(LearningAgent):
             "n_fitted": self._n_fitted,
         }
 
+    def _select(self, contents: Tree, excluded: set[str], included: set[str]) -> None:
+        super()._select(contents, excluded, included - {"replay_buffer"})
+        if "replay_buffer" in included:
+            contents["state"]["replay"] = self.replay_buffer.to_tree(self.n_features)
+
     def _restore(self, state: Tree) -> None:
         model = Model.from_tree(state["model"], self.n_features, self.n_actions)
         reward_range = saved_array(state["reward_range"], np.float64, 2, 2)
@@ -258,3 +342,5 @@ class AdaptiveFCDRL(LearningAgent):
         self._model, self.replay_buffer = model, self.replay_buffer.relocated(model.finder)
         self._reward_range, self._n_states_before, self._n_fitted = reward_range, n_before, n_fitted
         self._feature_range = feature_range
+        if "replay" in state:
+            self._refill(state["replay"])

@@ -1,4 +1,4 @@
-"""The four agents of Malle (2021): one learner, with different ways to read and write its table."""
+"""The learner behind the thesis's four algorithms."""
 
 import math
 import warnings
@@ -7,15 +7,10 @@ from typing import ClassVar
 import numpy as np
 
 from fuzzy_gym.agents.base import Tree, saved_array
-from fuzzy_gym.agents.evaluated import chooser_for
 from fuzzy_gym.agents.learning import LearningAgent
-from fuzzy_gym.agents.partitioning import Partitioner, reader_for
-from fuzzy_gym.agents.thesis_settings import (
-    CellSettings,
-    FuzzySettings,
-    SlopeSettings,
-    ThesisSettings,
-)
+from fuzzy_gym.agents.thesis.evaluated import chooser_for
+from fuzzy_gym.agents.thesis.partitioning import Partitioner, reader_for
+from fuzzy_gym.agents.thesis.settings import ThesisSettings
 from fuzzy_gym.distributional import mixture
 from fuzzy_gym.distributional.choice import held_random_actions
 from fuzzy_gym.runtime.errors import require
@@ -94,7 +89,8 @@ class ThesisAgent(LearningAgent):
             next_actions = np.zeros_like(actions)
             if not terminated.all():  # a policy need not be defined where episodes end
                 next_actions[~terminated] = self._evaluated(next_features[~terminated], self.rng)
-            next_masks = np.ones_like(next_masks)
+            if self.uses_masks:  # the policy names the next action, so no mask is needed
+                next_masks = np.ones_like(next_masks)
         steps = (features, actions, rewards, next_features, terminated, next_masks, next_actions)
         if self._warm_up is None:
             self._planned, self._planned_for = self._update(steps, self.step_size), next_features
@@ -216,28 +212,3 @@ class ThesisAgent(LearningAgent):
         actions = np.concatenate([steps[1], steps[6][steps[6] != mixture.GREEDY]])
         require(np.all((actions >= 0) & (actions < self.n_actions)), "a saved action is malformed")
         return steps
-
-
-class CDRL(ThesisAgent):
-    """Algorithm 1: each state reads and writes one cell. See `CellSettings` for the keywords."""
-
-    settings_class = CellSettings
-
-
-class FCDRL(ThesisAgent):
-    """Algorithm 2: reads and writes by memberships. See `FuzzySettings` for the keywords."""
-
-    settings_class = FuzzySettings
-
-
-class GFCDRL(ThesisAgent):
-    """Algorithm 3: as `FCDRL`, but reads with Shepard's slopes between the representatives."""
-
-    settings_class = SlopeSettings
-
-
-class FastFCDRL(ThesisAgent):
-    """Algorithm 4: as `FCDRL`, but with larger steps for states between representatives."""
-
-    settings_class = FuzzySettings
-    writes_fast = True

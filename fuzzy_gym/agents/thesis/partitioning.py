@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fuzzy_gym.agents.thesis_settings import (
+from fuzzy_gym.agents.thesis.settings import (
     DEFAULT_CLUSTERS,
     CellSettings,
     SlopeSettings,

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from fuzzy_gym.agents.adaptive_settings import MAX_NEIGHBORS, AdaptiveSettings
+from fuzzy_gym.agents.adaptive.settings import MAX_NEIGHBORS, AdaptiveSettings
 from fuzzy_gym.agents.base import Tree, saved_array
 from fuzzy_gym.distributional import deviations, residual
 from fuzzy_gym.distributional.deviations import UNIT_ATOMS, Deviations

@@ -14,31 +14,20 @@ _LIMITS = {
     "n_atoms": 10_001,
     "longest_hold": LONGEST_HOLD,
 }
+_TABULAR_DEFAULTS = {
+    "off_policy_trace": 0.0,
+    "sharing": 0.0,
+    "recency": 1.0,
+    "exploration_initial_eps": 0.4,
+    "exploration_final_eps": 0.05,
+    "exploration_fraction": 0.9,
+}
+FOLLOW_OBSERVATIONS = tuple(_TABULAR_DEFAULTS)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class AdaptiveSettings(Settings):
-    """See `Settings` for the rest, and `defaults_for` for defaults that follow the observations.
-
-    Attributes:
-        n_clusters: The most representatives.
-        n_neighbors: How many of them share a state. By default 3 for each feature, from 8 to 24.
-        refit_until: The share of the run after which the representatives stay where they are.
-        relevance: Distances weigh each feature by its effect on Q, to this power. Raise
-            it from 0 if some features may be noise.
-        slope_gain: How fast slopes learn beside values. 0 keeps every cell flat.
-        sharing: The share of each update that the other actions receive.
-        trace_decay: Lambda. 0 gives one-step targets.
-        off_policy_trace: A further factor on the trace at an action that is not greedy: 0 is
-            Watkins's Q(lambda) and 1 is Peng's.
-        updates_per_step: Transitions replayed for each step of an environment.
-        recency: A replayed state's age is the buffer's length times a uniform number to this
-            power. 1 replays all states alike.
-        buffer_size: The most states that replay remembers.
-        learning_starts: Random steps before the first representatives are chosen.
-        longest_hold: The most steps that a random action is held for. 1 is epsilon-greedy.
-        n_atoms: The atoms of `return_distribution`.
-    """
+    """`defaults_for` has the defaults that follow the observations."""
 
     learning_rate: float | str | Schedule = "lin_0.3"
     exploration_initial_eps: float = 0.3
@@ -102,11 +91,4 @@ def defaults_for(n_features: int, tabular: bool) -> dict[str, Any]:
     """
     if not tabular:
         return {"off_policy_trace": min(n_features / 8, AdaptiveSettings.off_policy_trace)}
-    return {
-        "off_policy_trace": 0.0,
-        "sharing": 0.0,
-        "recency": 1.0,
-        "exploration_initial_eps": 0.4,
-        "exploration_final_eps": 0.05,
-        "exploration_fraction": 0.9,
-    }
+    return _TABULAR_DEFAULTS

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.agents.thesis_settings import UNSAVED
+from fuzzy_gym.agents.thesis.settings import UNSAVED
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.partitions import Lattice

@@ -16,21 +16,7 @@ UNSAVED = "not saved"
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ThesisSettings(Settings):
-    """
-    Attributes:
-        n_clusters: Representatives to fit. By default 100, or as many as there are states.
-        centers: The representatives (cells, features), in place of fitted ones.
-        feature_scale: What to multiply each feature by before measuring distances. By default
-            one over its spread in the data, or among `centers`.
-        learning_starts: Exploring steps that the partition is fitted on, and which are then
-            learned from. By default 100 for each representative.
-        n_atoms: Atoms in each return distribution.
-        v_min: With `v_max`, a fixed range for the atoms. By default it grows with the returns.
-        v_max: See `v_min`.
-        evaluated_policy: Learn this policy's returns in place of the best policy's. A function
-            from one observation to an action, a model with `predict`, or an array of action
-            probabilities: (actions,), or (states, actions) for discrete observations.
-    """
+    """What the four agents share."""
 
     n_clusters: int | None = None
     centers: Any = None
@@ -97,13 +83,7 @@ class ThesisSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CellSettings(ThesisSettings):
-    """
-    Attributes:
-        partition: "uniform" or "quantile" bins, "kmeans" cells, or one cell for each "discrete"
-            state. "auto" takes uniform bins if `n_bins` is given, else discrete states where the
-            observations are such, else k-means.
-        n_bins: Bins along each feature; 10 by default.
-    """
+    """`CDRL`'s."""
 
     partition: str = "auto"
     n_bins: int | None = None
@@ -129,10 +109,7 @@ class CellSettings(ThesisSettings):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FuzzySettings(ThesisSettings):
-    """
-    Attributes:
-        fuzzifier: m in Eq. 2.5, above 1. By default min(1.75, 1 + 1 / features).
-    """
+    """`FCDRL`'s and `FastFCDRL`'s."""
 
     fuzzifier: float | None = None
 
@@ -155,11 +132,7 @@ class FuzzySettings(ThesisSettings):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SlopeSettings(FuzzySettings):
-    """
-    Attributes:
-        corrected_slopes: Recover the whole of a linear slope. Eq. 3.6 alone finds about
-            1 / features of it, and so overshoots less beside a cliff in the values.
-    """
+    """`GFCDRL`'s."""
 
     corrected_slopes: bool = True
 
