@@ -13,6 +13,7 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
     def __init__(self, env: gym.Env[Any, Any], n_stack: int) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, n_stack=n_stack)
         super().__init__(env)
+        self.n_stack = n_stack
         space: Any = env.observation_space
         self._stack: StackedObservations[Any] = StackedObservations(1, n_stack, space)
         self.observation_space = self._stack.stacked_observation_space

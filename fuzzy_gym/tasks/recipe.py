@@ -1,17 +1,19 @@
 """Describing an environment as data, so that a saved file can rebuild it."""
 
+import inspect
+import os
 import re
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
-import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.tasks import arguments
 
 Env = gym.Env[Any, Any]
 
@@ -37,92 +39,156 @@ WATCHERS = frozenset(
 )
 # Their running statistics are not among their arguments.
 LEARNING_WRAPPERS = frozenset({"NormalizeObservation", "NormalizeReward"})
+# These do not record their arguments as Gymnasium's wrappers do.
+_ARGUMENTS_AS_ATTRIBUTES = ("sb3_contrib.common.wrappers.", "rl_zoo3.wrappers")
+_FRAME_STACK = "fuzzy_gym.tasks.frame_stack.FrameStack"
+_NO_LIMIT = {"max_episode_steps": -1}
+_KNOWN_MODULES = ("gymnasium", "fuzzy_gym", "functools", "__main__")
 _EXTRAS = ("box2d", "mujoco")
+
+
+class UnknownEnvError(FuzzyGymError):
+    """Gymnasium does not know an id. `env_id` is the `module:Id` to ask for, if a file tells."""
+
+    env_id: str | None = None
+
+
+class _Layer(NamedTuple):
+    """A wrapper's dotted class path, and its arguments if they are known."""
+
+    path: str
+    kwargs: dict[str, Any] | None
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
 
 
 @dataclass(frozen=True)
 class EnvRecipe:
-    """`gym.make(id, **kwargs)`, then `wrappers` from the inside out, then frame stacking."""
+    """`gym.make(id, **kwargs)`, then `wrappers` from the inside out, then frame stacking.
+
+    `module` is thought to register the id. It comes from a file, so it is only ever suggested.
+    """
 
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[tuple[str, dict[str, Any]], ...] = ()  # dotted class path and arguments
     frame_stack: int = 1
+    module: str | None = field(default=None, compare=False)
 
     @classmethod
     def from_env(cls, env: Any) -> "EnvRecipe | None":
         """The recipe of a live Env or VecEnv; None if data alone cannot rebuild it."""
-        if isinstance(env, gym.Env):
-            return cls._from_spec(env.spec)
         try:
             inner, frame_stack = unwrap_vector(env)
         except FuzzyGymError:
             return None
-        recipe = cls._from_spec(inner.get_attr("spec", 0)[0])
-        return recipe and replace(recipe, frame_stack=frame_stack)
-
-    @classmethod
-    def _from_spec(cls, spec: EnvSpec | None) -> "EnvRecipe | None":
+        single = inner if isinstance(inner, gym.Env) else vars(inner).get("envs", [None])[0]
+        if single is None:
+            spec, layers = _remote_layers(inner)
+        else:
+            spec, layers = single.unwrapped.spec, _layers(single)
         if spec is None or spec.id not in gym.registry:
             return None
         registered = gym.registry[spec.id]
+        added = _added_layers(layers, registered)
+        if added is None:
+            return None
         kwargs = {
             name: value
             for name, value in spec.kwargs.items()
             if name != "render_mode" and repr(value) != repr(registered.kwargs.get(name, ...))
         }
-        if spec.max_episode_steps != registered.max_episode_steps:
-            kwargs["max_episode_steps"] = spec.max_episode_steps or -1
-        wrappers = []
-        for wrapper in spec.additional_wrappers[len(registered.additional_wrappers) :]:
-            path = wrapper.entry_point.replace(":", ".")
-            if wrapper.name in WATCHERS:
-                continue
-            if wrapper.kwargs is None or not _is_trusted(path):
-                return None
-            wrappers.append((path, wrapper.kwargs))
-        return cls(spec.id, kwargs, tuple(wrappers)) if _is_data([kwargs, wrappers]) else None
+        limit = added.pop(0).kwargs if added and added[0].name == "TimeLimit" else _NO_LIMIT
+        if limit != {"max_episode_steps": registered.max_episode_steps or -1}:
+            kwargs |= limit or {}
+        del added[: sum(own.name not in WATCHERS for own in registered.additional_wrappers)]
+        if frame_stack == 1 and added and added[-1].path == _FRAME_STACK:
+            frame_stack = (added.pop().kwargs or {})["n_stack"]
+        wrappers = tuple((path, own) for path, own in added if own is not None)
+        if not limit or len(wrappers) < len(added) or not all(_is_trusted(p) for p, _ in added):
+            return None
+        recipe = cls(spec.id, kwargs, wrappers, frame_stack, _users_module(registered))
+        return recipe if recipe.to_tree() else None
 
-    def to_tree(self) -> dict[str, Any]:
-        return dict(vars(self))
+    def to_tree(self) -> dict[str, Any] | None:
+        """For a file, less any password or key. None if it has a value that no file can hold."""
+        try:
+            return dict(vars(self)) | {
+                "kwargs": arguments.encode(self.kwargs),
+                "wrappers": [[path, arguments.encode(own)] for path, own in self.wrappers],
+            }
+        except TypeError:
+            return None
 
     @classmethod
     def from_tree(cls, tree: Any) -> "EnvRecipe":
-        """A `module:` prefix on the id is dropped: a file may not choose what is imported."""
+        """A `module:` prefix on the id becomes `module`: a file may not choose what is imported."""
         try:
-            wrappers = tuple((str(path), dict(kwargs)) for path, kwargs in tree["wrappers"])
-            name = tree["id"].rpartition(":")[2]
-            return cls(name, dict(tree["kwargs"]), wrappers, int(tree["frame_stack"]))
+            decode = arguments.decode
+            wrappers = tuple((str(path), dict(decode(own))) for path, own in tree["wrappers"])
+            prefix, _, name = tree["id"].rpartition(":")
+            module = prefix or tree.get("module") or ""
+            module = module if all(map(str.isidentifier, module.split("."))) else None
+            kwargs = dict(decode(tree["kwargs"]))
+            return cls(name, kwargs, wrappers, int(tree["frame_stack"]), module)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise FuzzyGymError(f"the saved environment is malformed: {error}") from error
 
+    def shown(self) -> str:
+        """The id and its arguments, for what is passed around. Text values never appear."""
+        return f"{self.id} with {arguments.listed(self.kwargs)}" if self.kwargs else self.id
+
+    def shown_kwargs(self) -> dict[str, str]:
+        """Each argument as `shown` gives it."""
+        return {name: arguments.shown(value) for name, value in self.kwargs.items()}
+
     def spec(self) -> EnvSpec:
+        """Imports the id's `module:` prefix, or for an unknown id those in FUZZY_GYM_IMPORT."""
         module, _, name = self.id.rpartition(":")
+        trusted = "" if name in gym.registry else os.environ.get("FUZZY_GYM_IMPORT", "")
         try:
-            if module:
-                import_users_module(module)
+            for own in [module] if module else trusted.replace(",", " ").split():
+                import_users_module(own)
             return gym.spec(name)
         except (ImportError, gym.error.Error) as error:
-            raise FuzzyGymError(
-                f"cannot find the environment {self.id!r}: {error} "
-                "(name one of your own as --env module:Id)"
-            ) from error
+            if module or not self.module:
+                raise UnknownEnvError(
+                    f"cannot find the environment {self.id!r}: {error} "
+                    "(name one of your own as --env module:Id)"
+                ) from error
+            unknown = UnknownEnvError(
+                f"the environment {name!r} comes from the module {self.module}, and what a file "
+                f"names is never imported. If you trust it, add --env {self.module}:{name}, or "
+                f"name it once for every command: export FUZZY_GYM_IMPORT={self.module}"
+            )
+            unknown.env_id = f"{self.module}:{name}"
+            raise unknown from error
 
     def make(self, spec: EnvSpec | None = None, **kwargs: Any) -> Env:
         """Build it. `spec` stands in for the registry, which worker processes do not inherit."""
-        spec = spec or self.spec()
+        spec, kwargs = spec or self.spec(), self.kwargs | kwargs
+        secrets = [name for name, value in kwargs.items() if arguments.is_withheld(value)]
+        require(
+            not secrets,
+            f"{self.id} was made with a password or key, which is never saved. Give it again: "
+            f"--env-kwargs {' '.join(f'{name}:VALUE' for name in secrets)}",
+        )
         try:
-            env = gym.make(spec, **{"disable_env_checker": True, **self.kwargs, **kwargs})
-            for path, arguments in self.wrappers:
+            env = gym.make(spec, **{"disable_env_checker": True, **kwargs})
+            for path, own in self.wrappers:
                 if path.rpartition(".")[2] not in WATCHERS:
-                    env = _wrapper_class(path)(env, **arguments)
+                    env = _wrapper_class(path)(env, **own)
             return stacked(env, self.frame_stack)
         except gym.error.DependencyNotInstalled as error:
             extras = [extra for extra in _EXTRAS if extra in str(spec.entry_point)]
             fix = f"install fuzzy-gym's `{extras[0]}` extra" if extras else str(error)
             raise FuzzyGymError(f"{self.id} needs a package that is missing: {fix}") from error
         except (AssertionError, ImportError, TypeError, ValueError) as error:
-            raise FuzzyGymError(f"cannot make {self.id}: {error}") from error
+            # Gymnasium appends every argument's value.
+            cause = str(error).partition(" was raised from the environment creator")[0]
+            raise FuzzyGymError(f"cannot make {self.id}: {cause}") from error
 
 
 def recipe_in(tree: dict[str, Any]) -> EnvRecipe | None:
@@ -141,10 +207,17 @@ def import_users_module(name: str) -> None:
 def unwrap_vector(env: Any) -> tuple[Any, int]:
     """The innermost VecEnv and its frame count. Normalisation belongs to the agent."""
     frame_stack = 1
-    while hasattr(env, "venv"):
+    while "venv" in vars(env):
         name = type(env).__name__
         if name == "VecFrameStack":
-            frame_stack *= env.stacked_obs.n_stack
+            parts = getattr(env.stacked_obs, "sub_stacked_observations", {"": env.stacked_obs})
+            require(
+                frame_stack == 1
+                and not any(p.channels_first and len(p.stacked_shape) > 1 for p in parts.values()),
+                "only one VecFrameStack, along the last axis, can be rebuilt; pass a function "
+                "that makes one wrapped environment",
+            )
+            frame_stack = env.stacked_obs.n_stack
         else:
             require(
                 name == "VecNormalize" or name in WATCHERS,
@@ -179,11 +252,61 @@ def _wrapper_class(path: str) -> Any:
     return found
 
 
-def _is_data(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_data(item) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return all(_is_data(item) for item in value)
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf"
-    return value is None or isinstance(value, bool | int | float | str)
+def _layers(env: Any) -> list[_Layer]:
+    """From the inside out. `env.spec` would not tell where a `TimeLimit` stands."""
+    layers = []
+    while isinstance(env, gym.Wrapper):
+        kind = type(env)
+        layers.append(_Layer(f"{kind.__module__}.{kind.__name__}", _arguments_of(env)))
+        env = env.env
+    return layers[::-1]
+
+
+def _arguments_of(wrapper: Any) -> dict[str, Any] | None:
+    held = vars(wrapper)
+    if type(wrapper).__module__.startswith(_ARGUMENTS_AS_ATTRIBUTES):
+        names = list(inspect.signature(type(wrapper)).parameters)[1:]
+        found = {name: held[key] for name in names for key in (name, f"_{name}") if key in held}
+        return found if len(found) == len(names) else None
+    if type(wrapper) is gym.wrappers.TimeLimit:  # people change it after `gym.make`
+        return {"max_episode_steps": wrapper._max_episode_steps}
+    saved = held.get("_saved_kwargs")
+    return saved and {name: value for name, value in saved.items() if name != "env"}
+
+
+def _remote_layers(vector: Any) -> tuple[EnvSpec | None, list[_Layer]]:
+    """Of an environment in another process, from its spec and the order that `str` shows."""
+    spec = vector.get_attr("spec", 0)[0]
+    names = vector.env_method("__str__", indices=0)[0].split("<")[-3:0:-1]
+    # An entry point that calls `gym.make` itself leaves the inner id in the spec.
+    if spec is None or max(names.count("TimeLimit"), names.count("OrderEnforcing")) > 1:
+        return None, []
+    recorded, layers = list(spec.additional_wrappers), []
+    for name in names:
+        if recorded and recorded[0].name == name:
+            own = recorded.pop(0)
+            layers.append(_Layer(own.entry_point.replace(":", "."), own.kwargs))
+        else:
+            limit = {"max_episode_steps": spec.max_episode_steps}
+            layers.append(_Layer(f"gymnasium.wrappers.{name}", limit))
+    return spec, layers
+
+
+def _added_layers(layers: list[_Layer], registered: EnvSpec) -> list[_Layer] | None:
+    """Those that matter outside of what the entry point returns; None if that cannot be told."""
+    creator = registered.entry_point
+    creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    if not isinstance(creator, type) or issubclass(creator, gym.Wrapper):
+        # It may apply wrappers of its own, around which `gym.make` puts OrderEnforcing.
+        marks = [i for i, layer in enumerate(layers) if layer.name == "OrderEnforcing"]
+        if not (marks and registered.order_enforce):
+            return None
+        layers = layers[marks[-1] :]
+    return [layer for layer in layers if layer.name not in WATCHERS]
+
+
+def _users_module(registered: EnvSpec) -> str | None:
+    creator = registered.entry_point
+    module = creator.partition(":")[0] if isinstance(creator, str) else None
+    module = module or getattr(creator, "__module__", "__main__")
+    return None if module.partition(".")[0] in _KNOWN_MODULES else module

@@ -1,6 +1,7 @@
 """What compression may ask of any teacher."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
@@ -15,6 +16,22 @@ from fuzzy_gym.tasks.actors import Actor, Sight
 from fuzzy_gym.tasks.source import EnvSource
 
 
+@dataclass
+class Memory:
+    """What a network keeps of one episode."""
+
+    steps: int = 0
+    state: Any = None
+
+
+def advance(memories: Sequence[Memory | None]) -> np.ndarray | None:
+    """Count a step. Returns how many came before it in each episode, or None outside episodes."""
+    known = [own for own in memories if own is not None]
+    for own in known:
+        own.steps += 1
+    return np.array([own.steps - 1 for own in known]) if known else None
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Teacher(Actor):
     """An agent and the environment that it acts in.
@@ -24,6 +41,7 @@ class Teacher(Actor):
     refuses them. Joint actions are numbered in C order over the action's dimensions.
 
     `notes` are sentences for the report. A teacher that `uses_masks` was trained with them.
+    Its environment stacks `frames` observations along their last axis, oldest first.
     """
 
     env: EnvSource
@@ -34,7 +52,8 @@ class Teacher(Actor):
     notes: tuple[str, ...] = ()
     gamma: float | None = None
     uses_masks: bool = False
-    recorded_return: RecordedReturn | None = None
+    frames: int = 1
+    recorded_return: RecordedReturn | None = None  # kept only if `doubt` should compare with it
     feature_names: tuple[str, ...] | None = None
     action_names: tuple[str, ...] | None = None
 
@@ -55,6 +74,21 @@ class Teacher(Actor):
     @property
     def adviser(self) -> "Adviser":
         return Adviser(self)
+
+    def doubt(self, returns: np.ndarray) -> str | None:
+        """Given its returns in some episodes, why it may have been misread, if there is a sign.
+
+        No verdict may then be given: a student easily matches a crippled teacher.
+        """
+        record = self.recorded_return
+        if record is None or not record.is_far_above(np.asarray(returns, float)):
+            return None
+        return (
+            f"The teacher returns {np.mean(returns):.4g} here but {record.mean:.4g} at the end of "
+            "its training, so it may have been trained on normalised observations. Give its "
+            "statistics with --vec-normalize FILE, or say that it had none with "
+            "--vec-normalize none."
+        )
 
     def advise(self, sight: Sight) -> np.ndarray:
         """Rows (n, k) for a student to learn from.

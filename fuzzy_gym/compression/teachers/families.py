@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from sb3_contrib.ars.policies import ARSPolicy
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.crossq.policies import CrossQPolicy
 from sb3_contrib.qrdqn.policies import QRDQNPolicy
 from sb3_contrib.tqc.policies import TQCPolicy
@@ -33,21 +34,18 @@ ACTING_METHODS = (
     "_get_action_dist_from_latent",
     "get_action_dist_params",
     "extract_features",
+    "_process_sequence",
     "obs_to_tensor",
     "unscale_action",
 )
-PASS_A_FUNCTION = (
-    "Pass a function from one raw observation to an action instead, which normalises the "
-    "observation first if the model needs that."
-)
 
 
-def refuse_recurrent(dotted_name: str) -> None:
-    if dotted_name.startswith("sb3_contrib.common.recurrent."):
-        raise FuzzyGymError(
-            "the teacher is recurrent, and a small policy has no memory to copy that into. "
-            "Train an MlpPolicy on stacked frames (the zoo's frame_stack) and compress that."
-        )
+def is_maskable(policy: Any) -> bool:
+    return isinstance(policy, MaskableActorCriticPolicy)
+
+
+def is_recurrent(policy: Any) -> bool:
+    return isinstance(policy, RecurrentActorCriticPolicy)
 
 
 def refuse_images(space: spaces.Space) -> None:
@@ -59,28 +57,23 @@ def refuse_images(space: spaces.Space) -> None:
         )
 
 
-def refuse_own_acting(owner: Any, methods: Iterable[str] = ACTING_METHODS) -> None:
-    """A subclass that acts in its own way would be misread by looking at its layers."""
-    for name in methods:
-        method = getattr(owner, name, None)
-        if method is not None and not getattr(method, "__module__", "").startswith(LIBRARIES):
-            raise FuzzyGymError(
-                f"{type(owner).__name__} has its own {name}(), so its layers do not say how it "
-                f"acts. {PASS_A_FUNCTION}"
-            )
-
-
-def extract_networks(policy: Any) -> Networks:
-    """A snapshot: later training of `policy` does not change it."""
-    for ancestor in type(policy).__mro__:
-        refuse_recurrent(f"{ancestor.__module__}.{ancestor.__name__}")
+def require_usable(policy: Any) -> None:
     refuse_images(policy.observation_space)
-    refuse_own_acting(policy)
     if not all(torch.isfinite(parameter).all() for parameter in policy.parameters()):
         raise FuzzyGymError(
             "the teacher has NaN or infinite weights: its training diverged. "
             "Use an earlier checkpoint."
         )
+
+
+def extract_networks(policy: Any, predictor: Any) -> Networks | None:
+    """A snapshot, which later training does not change. None if the layers may not tell all."""
+    actors = [getattr(policy, name, None) for name in ("actor", "q_net", "quantile_net")]
+    actors += [policy] * isinstance(policy, ARSPolicy)
+    if any(_overrides(owner, ACTING_METHODS) for owner in (policy, predictor, *actors)) or any(
+        _overrides(actor, ["forward"]) for actor in actors
+    ):
+        return None
     if isinstance(policy, ActorCriticPolicy | MaskableActorCriticPolicy):
         return _actor_critic(policy)
     if isinstance(policy, DQNPolicy):
@@ -94,7 +87,12 @@ def extract_networks(policy: Any) -> Networks:
         return _deterministic(policy.actor, policy.actor.mu, _critics(policy))
     if isinstance(policy, ARSPolicy):
         return _deterministic(policy, policy.action_net, None)
-    raise FuzzyGymError(f"{type(policy).__name__} is not a known kind of policy. {PASS_A_FUNCTION}")
+    return None
+
+
+def _overrides(owner: Any, names: Iterable[str]) -> bool:
+    methods = [getattr(owner, name) for name in names if hasattr(owner, name)]
+    return not all(getattr(own, "__module__", "").startswith(LIBRARIES) for own in methods)
 
 
 def _actor_critic(policy: Any) -> Networks:
@@ -109,18 +107,31 @@ def _actor_critic(policy: Any) -> Networks:
     elif isinstance(policy.action_space, spaces.Box):
         constant = _to_array(policy.log_std.exp())
         deviation = Affine(np.zeros((hidden.latent_dim_pi, len(constant)), np.float32), constant)
+    acting = [extractor, getattr(hidden, "policy_net", hidden), policy.action_net]
+    body, memory = Chain([_to_layer(extractor), hidden_layer]), None
+    if is_recurrent(policy):
+        acting.append(policy.lstm_actor)
+        body, memory = Chain([hidden_layer]), _lstm(_to_layer(extractor), policy.lstm_actor)
     return Networks(
-        body=Chain([_to_layer(extractor), hidden_layer]),
+        memory=memory,
+        body=body,
         output=_to_layer(policy.action_net),
-        n_parameters=_count(extractor, getattr(hidden, "policy_net", hidden), policy.action_net),
+        n_parameters=_count(*acting),
         meaning="logits" if deviation is None else "actions",
         deviation=deviation,
         squashed=policy.squash_output,
     )
 
 
+def _lstm(extractor: Layer, lstm: nn.LSTM) -> layers.Lstm:
+    gates = []
+    for from_input, from_hidden, *biases in lstm.all_weights:
+        weights = _to_array(torch.hstack([from_input, from_hidden]).T)
+        gates.append(Affine(weights, sum(map(_to_array, biases), np.zeros(1, np.float32))))
+    return layers.Lstm(extractor, gates, lstm.hidden_size)
+
+
 def _q_network(network: Any, hidden: nn.Module, *last: Layer) -> Networks:
-    refuse_own_acting(network, (*ACTING_METHODS, "forward"))
     return Networks(
         body=_to_layer(network.features_extractor),
         output=Chain([_to_layer(hidden), *last]),
@@ -131,7 +142,6 @@ def _q_network(network: Any, hidden: nn.Module, *last: Layer) -> Networks:
 
 def _soft_actor(policy: Any) -> Networks:
     actor = policy.actor
-    refuse_own_acting(actor, (*ACTING_METHODS, "forward"))
     if actor.use_sde:
         deviation = _state_dependent_deviation(actor)
     else:
@@ -148,7 +158,6 @@ def _soft_actor(policy: Any) -> Networks:
 
 
 def _deterministic(actor: Any, hidden: nn.Sequential, critics: Critics | None) -> Networks:
-    refuse_own_acting(actor, (*ACTING_METHODS, "forward"))
     return Networks(
         body=_to_layer(actor.features_extractor),
         output=_to_layer(hidden[:-1] if actor.squash_output else hidden),

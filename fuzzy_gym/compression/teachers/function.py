@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from fuzzy_gym.compression.teachers.base import Teacher
+from fuzzy_gym.compression.teachers.found import Found, Setting
+from fuzzy_gym.compression.teachers.records import Provenance
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.tasks.actors import Sight
 
@@ -126,7 +128,20 @@ class FunctionTeacher(Teacher):
         return action
 
 
-def function_in(source: Any) -> tuple[Callable[..., Any], frozenset[str]]:
+def find(source: Any) -> Found:
+    name = getattr(source, "__name__", type(source).__name__)
+    return Found("function", Provenance(name), partial(build, source))
+
+
+def build(source: Any, setting: Setting, **fields: Any) -> FunctionTeacher:
+    function, keywords = _function_in(source)
+    masks = "action_masks" in keywords
+    return FunctionTeacher(
+        function=function, keywords=keywords, uses_masks=masks, **setting.fields(), **fields
+    )
+
+
+def _function_in(source: Any) -> tuple[Callable[..., Any], frozenset[str]]:
     """What to call, and which of `predict`'s keywords it takes."""
     function = getattr(source, "predict", source)
     if function is source and getattr(source, "__name__", None) != "predict":

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 Layer = Callable[[Any], np.ndarray]
 
@@ -61,6 +62,28 @@ class MeanOfQuantiles:
     def __call__(self, quantiles: np.ndarray) -> np.ndarray:
         per_quantile = quantiles.shape[1] // self.n_quantiles
         return quantiles.reshape(-1, self.n_quantiles, per_quantile).mean(axis=1)
+
+
+@dataclass(frozen=True)
+class Lstm:
+    """`before`, then stacked LSTM cells. Each cell's `gates` take its input and last output."""
+
+    before: Layer
+    gates: Sequence[Affine]
+    width: int
+
+    def blank(self) -> np.ndarray:
+        """One episode's state at its start: each cell's output and contents."""
+        return np.zeros((len(self.gates), 2, self.width), np.float32)
+
+    def __call__(self, inputs: Any, states: np.ndarray) -> np.ndarray:
+        """Advances `states` (n, cells, 2, width) in place."""
+        values = self.before(inputs)
+        for gates, state in zip(self.gates, states.transpose(1, 2, 0, 3), strict=True):
+            admit, keep, news, emit = np.split(gates(np.hstack([values, state[0]])), 4, axis=1)
+            state[1] = expit(keep) * state[1] + expit(admit) * np.tanh(news)
+            state[0] = values = expit(emit) * np.tanh(state[1])
+        return values
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from typing import Any, Literal
 import numpy as np
 from scipy.special import ndtr, softmax
 
-from fuzzy_gym.compression.teachers.base import Teacher
-from fuzzy_gym.compression.teachers.layers import Layer
-from fuzzy_gym.compression.teachers.normalization import Statistics
-from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.compression.teachers.base import Memory, Teacher, advance
+from fuzzy_gym.compression.teachers.layers import Layer, Lstm
+from fuzzy_gym.compression.teachers.normalization import Normalizer
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.tasks.actors import Sight
 
@@ -19,36 +18,25 @@ from fuzzy_gym.tasks.actors import Sight
 _ROWS_AT_ONCE = 4096
 
 
+@dataclass(frozen=True)
 class Preprocessor:
     """Raw features to a network's input: normalised, and discrete values one-hot."""
 
-    def __init__(self, space: Space, statistics: Statistics | None, key: str | None = None) -> None:
-        self._space = space
-        self._parts = {
-            name: Preprocessor(part, statistics, name)
-            for name, part in zip(space.keys, space.parts, strict=True)
-        }
-        self._ends = np.cumsum([part.size for part in space.parts])
-        self._normalize = statistics.normalizer(key, space.shape) if statistics else None
-        if statistics and key is None:
-            boxes = {name for name, part in self._parts.items() if part._space.kind == "box"}
-            require(
-                set(statistics.moments) <= ({None} if space.kind == "box" else boxes),
-                "the VecNormalize statistics are for another kind of observation. "
-                "Give the statistics saved with this teacher.",
-            )
+    normalizer: Normalizer
 
-    def __call__(self, features: np.ndarray) -> Any:
-        space = self._space
-        if self._parts:
-            pieces = zip(self._parts.items(), np.split(features, self._ends[:-1], 1), strict=True)
-            return {name: part(piece) for (name, part), piece in pieces}
-        if space.kind in ("discrete", "multi_discrete"):
-            states = np.rint(features).clip(space.low, space.high)
-            flags = [states[:, [i]] == np.arange(top + 1) for i, top in enumerate(space.high)]
-            return np.hstack(flags).astype(np.float32)
-        values = features.reshape(-1, *space.shape).astype(space.dtype)  # as a VecEnv's buffer does
-        return self._normalize(values) if self._normalize else np.asarray(values, np.float32)
+    def __call__(self, features: np.ndarray, steps: np.ndarray | None = None) -> Any:
+        return _encoded(self.normalizer.space, self.normalizer(features, steps))
+
+
+def _encoded(space: Space, features: np.ndarray) -> Any:
+    if space.parts:
+        pieces = np.split(features, np.cumsum([part.size for part in space.parts])[:-1], axis=1)
+        return dict(zip(space.keys, map(_encoded, space.parts, pieces), strict=True))
+    if space.kind in ("discrete", "multi_discrete"):
+        states = np.rint(features).clip(space.low, space.high)
+        flags = [states[:, [i]] == np.arange(top + 1) for i, top in enumerate(space.high)]
+        return np.hstack(flags).astype(np.float32)
+    return np.asarray(features, np.float32).reshape(-1, *space.shape)
 
 
 @dataclass(frozen=True)
@@ -72,7 +60,7 @@ class Networks:
     """`output(body(x))` has the given `meaning`; "scores" rank actions and say nothing more.
 
     Actions are a Gaussian's mean, with `deviation(body(x))` where the actor is stochastic. They
-    are `squashed` into their bounds by tanh, or else clipped.
+    are `squashed` into their bounds by tanh, or else clipped. `memory` comes before `body`.
     """
 
     body: Layer
@@ -82,6 +70,7 @@ class Networks:
     deviation: Layer | None = None
     squashed: bool = False
     critics: Critics | None = None
+    memory: Lstm | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -93,8 +82,16 @@ class NetworkTeacher(Teacher):
     def n_parameters(self) -> int:
         return self.networks.n_parameters
 
+    @property
+    def has_memory(self) -> bool:
+        return self.networks.memory is not None
+
+    def begin(self, seed: int) -> Memory:
+        memory = self.networks.memory
+        return Memory(state=memory and memory.blank())
+
     def _rows(self, sight: Sight) -> np.ndarray:
-        outputs, space = self._outputs(sight.features), self.action_space
+        outputs, space = self._outputs(sight), self.action_space
         if space.kind == "multi_binary" and outputs.shape[1] == space.size:  # the logits of 1
             return np.stack([np.zeros_like(outputs), outputs], axis=-1).reshape(len(outputs), -1)
         if space.kind == "box" and self.networks.squashed:
@@ -110,6 +107,7 @@ class NetworkTeacher(Teacher):
             return softmax(self.scores(features).astype(np.float64), axis=1)
         if networks.deviation is None:
             return super().actor_probabilities(features, edges)
+        features = self._glance(features).features
         thresholds = self._before_bounding(self._inner_edges(edges))
         joint = []
         for batch in _batches(features, _ROWS_AT_ONCE):
@@ -134,10 +132,18 @@ class NetworkTeacher(Teacher):
         space = self.action_space
         return space.low.astype(space.dtype), space.high.astype(space.dtype)
 
-    def _outputs(self, features: np.ndarray) -> np.ndarray:
-        if len(features) > _ROWS_AT_ONCE:
-            return np.concatenate([self._outputs(x) for x in _batches(features, _ROWS_AT_ONCE)])
-        return self.networks.output(self.networks.body(self.preprocess(features)))
+    def _outputs(self, sight: Sight) -> np.ndarray:
+        networks, steps = self.networks, advance(sight.memories)
+        if steps is None:
+            batches = map(self.preprocess, _batches(sight.features, _ROWS_AT_ONCE))
+            return np.concatenate([networks.output(networks.body(own)) for own in batches])
+        inputs = self.preprocess(sight.features, steps)
+        if networks.memory:
+            states = np.stack([own.state for own in sight.memories])
+            inputs = networks.memory(inputs, states)
+            for own, state in zip(sight.memories, states, strict=True):
+                own.state = state
+        return networks.output(networks.body(inputs))
 
     def _to_unit(self, actions: np.ndarray) -> np.ndarray:
         low, high = self.action_space.low, self.action_space.high

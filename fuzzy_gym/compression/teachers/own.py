@@ -1,16 +1,25 @@
 """Our own policies as teachers."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from fuzzy_gym.compression.teachers.base import Teacher
+from fuzzy_gym.compression.teachers.found import Found, Setting
+from fuzzy_gym.compression.teachers.records import Provenance
+from fuzzy_gym.compression.teachers.zoo import read_run
+from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.heads import Choice, Probabilities, Scores
-from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.runtime.locating import SavedModel
+from fuzzy_gym.runtime.policy import Policy, policy_in
 from fuzzy_gym.tasks.actors import Sight
+from fuzzy_gym.tasks.recipe import EnvRecipe, recipe_in
 
 # Keeps the logit of an action that is never taken finite, and on the scale of the others.
 _LEAST_PROBABILITY = 1e-6
+_WITHOUT_VALUES = ("CompressedAgent", "Policy")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -76,3 +85,44 @@ class PolicyTeacher(Teacher):
         if self.action_space.kind != "box":
             return values
         return values[:, head.index(self.action_space.unflatten(self._flat_actions(actions)))]
+
+
+def find_live(source: Any) -> Found:
+    """A `Policy`, or an agent with `to_policy`."""
+    policy = source if isinstance(source, Policy) else source.to_policy()
+    family = type(source).__name__
+    gamma = getattr(getattr(source, "settings", None), "gamma", None)
+    return Found(
+        family,
+        Provenance.of_weights(family, (own.values for own in policy.constants().values())),
+        partial(_build, policy, gamma),
+        lambda: getattr(source, "env", None) or getattr(source, "recipe", None),
+    )
+
+
+def find_file(model: SavedModel) -> Found:
+    tree, family, gamma = read_archive(model.file), "Policy", None
+    match tree.get("agent"):
+        case {"class": str(family), "settings": {"gamma": float(gamma) | int(gamma)}}:
+            pass
+        case {"class": str(family)}:
+            pass
+
+    def trained_in() -> EnvRecipe | None:
+        return recipe_in(tree) or ((run := read_run(model)) and run.recipe())
+
+    build = partial(_build, policy_in(tree, model.file), gamma)
+    return Found(family, Provenance.of_file(model.file), build, trained_in)
+
+
+def _build(policy: Policy, gamma: float | None, setting: Setting) -> PolicyTeacher:
+    setting.require_spaces(policy.observation_space, policy.action_space)
+    return PolicyTeacher(
+        policy=policy,
+        has_values=setting.found.family not in _WITHOUT_VALUES,
+        gamma=gamma,
+        uses_masks=True,
+        feature_names=policy.observation_space.labels or None,
+        action_names=policy.action_space.labels or None,
+        **setting.fields(),
+    )

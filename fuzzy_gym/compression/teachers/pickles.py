@@ -92,6 +92,14 @@ def to_array(value: Any) -> np.ndarray:
     return np.frombuffer(content, _to_dtype(dtype)).reshape(shape, order="F" if fortran else "C")
 
 
+def to_flat(value: Any) -> np.ndarray | None:
+    """A pickled observation or batch of them as one flat array, or None if there is none."""
+    if value is None:
+        return None
+    parts = [value[key] for key in sorted(value)] if isinstance(value, dict) else [value]
+    return np.concatenate([to_array(part).ravel() for part in parts])
+
+
 def to_plain(value: Any) -> Any:
     """Nested lists and dicts with NumPy's scalars turned into Python's."""
     if isinstance(value, dict):

@@ -10,23 +10,26 @@ import io
 import json
 import warnings
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
 from fuzzy_gym.compression.teachers.damage import reading
-from fuzzy_gym.compression.teachers.families import refuse_images, refuse_recurrent
+from fuzzy_gym.compression.teachers.families import refuse_images
 from fuzzy_gym.compression.teachers.pickles import (
     Record,
     class_name,
     read_pickle,
     to_array,
+    to_flat,
     to_plain,
     to_space,
 )
@@ -42,6 +45,7 @@ POLICY_MODULES = {
     "stable_baselines3.td3.policies": "TD3",
     "sb3_contrib.ars.policies": "ARS",
     "sb3_contrib.common.maskable.policies": "MaskablePPO",
+    "sb3_contrib.common.recurrent.policies": "RecurrentPPO",
     "sb3_contrib.crossq.policies": "CrossQ",
     "sb3_contrib.qrdqn.policies": "QR-DQN",
     "sb3_contrib.tqc.policies": "TQC",
@@ -55,7 +59,7 @@ LOAD_IT_YOURSELF = (
 
 
 @dataclass(frozen=True)
-class SavedModel:
+class Sb3Model:
     """`normalized` is None where the file cannot tell, as for every off-policy algorithm."""
 
     policy: BasePolicy
@@ -63,9 +67,10 @@ class SavedModel:
     gamma: float | None
     normalized: bool | None
     recorded_return: RecordedReturn | None
+    last_seen: np.ndarray | None = None  # the last raw observation of training, flat
 
 
-def read_sb3_zip(path: Path) -> SavedModel:
+def read_sb3_zip(path: Path) -> Sb3Model:
     with reading(path, "a Stable-Baselines3 agent", max_bytes=MAX_ZIP_BYTES):
         data = json.loads(_member(path, "data"))
         policy_class = _policy_class(_decode(data["policy_class"]))
@@ -75,6 +80,7 @@ def read_sb3_zip(path: Path) -> SavedModel:
         content = _member(path, "policy.pth")
         weights = _read_weights(content)
         _unshare_layers(weights, arguments)
+        _number_linear_layer(policy_class, weights)
         policy = _build(
             policy_class,
             observation_space,
@@ -86,15 +92,20 @@ def read_sb3_zip(path: Path) -> SavedModel:
         off_policy = "buffer_size" in data
         normalized = None if off_policy else data.get("_last_original_obs") is not None
         gamma = float(to_array(_decode(data["gamma"]))) if "gamma" in data else None
-        return SavedModel(policy, _family(policy_class, data), gamma, normalized, _record(data))
+        family, record = _family(policy_class, data), _aside(data, "ep_info_buffer", _record)
+        last_seen = _aside(data, "_last_original_obs", to_flat)
+        return Sb3Model(policy, family, gamma, normalized, record, last_seen)
 
 
-def _record(data: dict[str, Any]) -> RecordedReturn | None:
+def _aside(data: dict[str, Any], key: str, read: Callable[[Any], Any]) -> Any:
     try:
-        episodes = _decode(data["ep_info_buffer"])
-        return RecordedReturn.of(float(to_array(episode["r"])) for episode in episodes)
+        return read(_decode(data[key]))
     except Exception:  # it does not decide how the teacher acts, so any damage is passed over
         return None
+
+
+def _record(episodes: Any) -> RecordedReturn | None:
+    return RecordedReturn.of(float(to_array(episode["r"])) for episode in episodes)
 
 
 def _member(path: Path, name: str) -> bytes:
@@ -137,7 +148,6 @@ def _known_class(pickled: Any, modules: Any, base: type, role: str) -> type:
 
 
 def _policy_class(pickled: Any) -> type:
-    refuse_recurrent(class_name(pickled) or "")
     return _known_class(pickled, POLICY_MODULES, BasePolicy, "policy class")
 
 
@@ -189,6 +199,13 @@ def _unshare_layers(weights: dict[str, torch.Tensor], arguments: dict[str, Any])
                 weights[f"mlp_extractor.{copy}.{index}.{kind}"] = tensor
         else:
             weights[f"mlp_extractor.{network}.{int(index) + 2 * len(shared)}.{kind}"] = tensor
+
+
+def _number_linear_layer(policy_class: type, weights: dict[str, torch.Tensor]) -> None:
+    """ARS's linear policy was once a bare layer, and is now a sequence of one."""
+    if POLICY_MODULES[policy_class.__module__] == "ARS":
+        for key in {"action_net.weight", "action_net.bias"} & set(weights):
+            weights[key.replace(".", ".0.")] = weights.pop(key)
 
 
 def _build(

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.compression.teachers.damage import every_value
+from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.locating import SavedModel
-from fuzzy_gym.yaml_files import YamlFile, as_kind, python_value, read_yaml
+from fuzzy_gym.tasks.recipe import WATCHERS, EnvRecipe
+from fuzzy_gym.yaml_files import PythonObject, YamlFile, as_kind, python_value, read_yaml
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,26 @@ class ZooRun:
     wrappers: list[tuple[str, dict[str, Any]]]
     vec_wrappers: list[str]
     frame_stack: int
+    packages: list[str]
+
+    def recipe(self) -> EnvRecipe:
+        values = [*every_value(self.env_kwargs), *every_value([own for _, own in self.wrappers])]
+        needs_code = [value.tag for value in values if isinstance(value, PythonObject)]
+        needs_code += [name for name in self.vec_wrappers if not name.endswith(tuple(WATCHERS))]
+        require(
+            not needs_code,
+            f"the teacher's environment used {', '.join(needs_code)}, which cannot be rebuilt "
+            "from its folder. Build the environment in Python and pass it as `env`",
+        )
+        return EnvRecipe.from_tree(
+            {
+                "id": self.env_id,
+                "kwargs": self.env_kwargs,
+                "wrappers": [(_current_path(path), own) for path, own in self.wrappers],
+                "frame_stack": self.frame_stack,
+                "module": next((own for own in self.packages[::-1] if own != "fuzzy_gym"), None),
+            }
+        )
 
 
 def read_run(model: SavedModel) -> ZooRun | None:
@@ -46,6 +68,7 @@ def read_run(model: SavedModel) -> ZooRun | None:
         wrappers=_wrappers(config, "env_wrapper"),
         vec_wrappers=[name for name, _ in _wrappers(config, "vec_env_wrapper")],
         frame_stack=config.get("frame_stack", kind=int) or 1,
+        packages=[str(name) for name in arguments.get("gym_packages", kind=list) or []],
     )
 
 
@@ -75,3 +98,13 @@ def _wrappers(config: YamlFile, key: str) -> list[tuple[str, dict[str, Any]]]:
                 problem = f"{entry!r} is not a wrapper's name; check the indentation"
                 raise config.error(key, len(wrappers), problem=problem)
     return wrappers
+
+
+def _current_path(path: str) -> str:
+    """Older runs name wrappers by the modules that held them then."""
+    name = path.rpartition(".")[2]
+    if path.startswith(("gym.wrappers.", "gymnasium.wrappers.")):
+        return f"gymnasium.wrappers.{name}"
+    if path.startswith("utils.wrappers."):
+        return f"rl_zoo3.wrappers.{name}"
+    return path

@@ -19,8 +19,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from fuzzy_gym.compression.teachers import load_teacher
-from fuzzy_gym.compression.teachers.environments import successor
 from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.tasks.choosing import successor
 from fuzzy_gym.tasks.episodes import Arena
 from tests.compression.teachers.making import (
     edit_data,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
+from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -212,19 +212,19 @@ def test_an_own_extractor_works_live_and_is_refused_from_a_file(tmp_path):
         load_teacher(tmp_path / "agent.zip", Noise(SMALL))
 
 
-def test_a_policy_that_acts_in_its_own_way_is_refused():
+def test_a_policy_that_acts_in_its_own_way_is_asked_itself():
     class Contrary(ActorCriticPolicy):
         def _predict(self, observation, deterministic=False):
             return -super()._predict(observation, deterministic)
 
-    with pytest.raises(FuzzyGymError, match=r"Contrary has its own _predict.*Pass a function"):
-        load_teacher(make_model(PPO, Noise(), Contrary))
+    model, batch = make_model(PPO, Noise(SMALL), Contrary), observations(SMALL)
+    expected, _ = model.predict(batch, deterministic=True)
+    np.testing.assert_allclose(load_teacher(model).act(batch), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
     ("algorithm", "policy", "env", "cause"),
     [
-        (RecurrentPPO, "MlpLstmPolicy", Noise(), "recurrent.*frame_stack"),
         (MaskablePPO, "MlpPolicy", Noise(SMALL, THREE), "action_masks"),
         (PPO, "CnnPolicy", Noise(spaces.Box(0, 255, (1, 36, 36), np.uint8)), "image"),
         (PPO, "MlpPolicy", Noise(SMALL, spaces.Discrete(3, start=-1)), "start"),

@@ -1,0 +1,242 @@
+"""The teacher behind any `Graph`: ONNX, TorchScript, `torch.export` or a live module."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.special import logit
+
+from fuzzy_gym.compression.teachers.base import Memory, Teacher, advance
+from fuzzy_gym.compression.teachers.found import Setting
+from fuzzy_gym.compression.teachers.graphs import Graph, Port
+from fuzzy_gym.compression.teachers.normalization import Normalizer, find_normalizer
+from fuzzy_gym.compression.teachers.probing import made_up_features, play
+from fuzzy_gym.compression.teachers.wiring import Wire, choose_output, wire_inputs
+from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.tasks.actors import Sight
+
+OPTIONS = ("vec_normalize", "teacher_output", "action_scaling")
+SCALINGS = ("none", "rescale", "tanh")
+_SB3_WEIGHTS = ("latent_pi.", "mlp_extractor.", "mu.0.")
+_PROBES, _PROBE_STEPS = 7, 3
+_TRIAL_EPISODES = 8
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Feeds a graph by its `wires`, many rows `at_once` or one by one."""
+
+    graph: Graph
+    wires: Sequence[Wire]
+    at_once: bool = False
+
+    def begin(self) -> Memory:
+        """The state is the episode's own graph, if it needs one, and its arrays by output."""
+        blank = {
+            w.output: np.zeros(w.port.single or 1, w.port.dtype) for w in self.wires if w.output
+        }
+        own = self.graph.fresh()
+        return Memory(state=(None if own is self.graph else own, blank))
+
+    def __call__(self, sight: Sight, steps: np.ndarray | None) -> dict[str, np.ndarray]:
+        """Each output as rows (n, k). `sight.features` are as the graph takes them."""
+        count = len(sight.features)
+        steps = np.zeros(count) if steps is None else steps
+        if self.at_once:
+            return self._run(sight, steps, slice(count))
+        each = [self._run(sight, steps, slice(row, row + 1)) for row in range(count)]
+        return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+
+    def feeds(self, sight: Sight, steps: np.ndarray, rows: slice) -> list[np.ndarray]:
+        features, feeds = sight.features[rows], []
+        for wire in self.wires:
+            shape, axis = list(wire.port.single), wire.axis
+            if axis is not None:
+                shape[axis] = len(features)
+            match wire.role:
+                case "features":
+                    values = features[:, wire.columns]
+                case "state":
+                    values = np.concatenate(
+                        [m.state[1][wire.output] for m in sight.memories[rows]], axis
+                    )
+                case "masks" if sight.masks is not None:
+                    values = sight.masks[rows]
+                case "start":
+                    values = steps[rows] == 0
+                case "time":
+                    values = steps[rows]
+                case _:
+                    values = np.ones(shape)
+            feeds.append(values.astype(wire.port.dtype).reshape(shape))
+        return feeds
+
+    def _run(self, sight: Sight, steps: np.ndarray, rows: slice) -> dict[str, np.ndarray]:
+        memories = sight.memories[rows]
+        count = len(memories)
+        graph = (memories[0] and memories[0].state[0]) or self.graph
+        outputs = graph.run(self.feeds(sight, steps, rows))
+        for wire in self.wires:
+            if wire.output is not None:
+                states = np.split(np.atleast_1d(outputs[wire.output]), count, wire.axis or 0)
+                for memory, state in zip(memories, states, strict=True):
+                    memory.state[1][wire.output] = state
+        return {n: own.reshape(count, -1) for n, own in outputs.items() if own.size % count == 0}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class GraphTeacher(Teacher):
+    """`output` holds the action, with a `meaning` from `choose_output` and one of `SCALINGS`.
+
+    `other_scalings` are those that its form leaves open, which `doubt` tries.
+    """
+
+    runner: Runner
+    normalizer: Normalizer
+    output: str
+    meaning: str
+    remembers: bool
+    scaling: str = "none"
+    other_scalings: tuple[str, ...] = ()
+
+    @property
+    def n_parameters(self) -> int:
+        return self.runner.graph.n_parameters
+
+    @property
+    def has_memory(self) -> bool:
+        return self.remembers
+
+    def begin(self, seed: int) -> Memory:
+        return self.runner.begin()
+
+    def doubt(self, returns: np.ndarray) -> str | None:
+        """Plays a few episodes under each of `other_scalings`."""
+        ours = play(self, range(_TRIAL_EPISODES)) if self.other_scalings else None
+        for scaling in self.other_scalings:
+            gains = play(replace(self, scaling=scaling), range(_TRIAL_EPISODES)) - ours
+            if gains.mean() > 0.05 * abs(np.mean(returns)) + gains.std() / np.sqrt(len(gains)):
+                return (
+                    f"The teacher returns {gains.mean():.4g} more when its output is scaled to "
+                    "the action bounds, so its export may have left that step out. Pass "
+                    f"--action-scaling {scaling} to add it, or --action-scaling none if the "
+                    "output is the action."
+                )
+        return None
+
+    def _rows(self, sight: Sight) -> np.ndarray:
+        steps, space = advance(sight.memories), self.action_space
+        seen = sight._replace(features=self.normalizer(sight.features, steps))
+        rows = self.runner(seen, steps)[self.output]
+        # Scores may be -inf where the graph masks them itself.
+        invalid = np.isnan(rows) if self.meaning == "scores" else ~np.isfinite(rows)
+        if self.meaning == "actions" and space.kind != "box":
+            invalid |= (rows < space.low) | (rows > space.high)
+        if invalid.any():
+            row = invalid.any(axis=1).argmax()
+            raise FuzzyGymError(
+                f"the teacher answered {rows[row]} to the observation {sight.features[row]}, "
+                "which is not in the action space"
+            )
+        if self.meaning in ("chances", "logits"):
+            ones = rows if self.meaning == "logits" else logit(rows.clip(1e-6, 1 - 1e-6))
+            return np.stack([np.zeros_like(ones), ones], axis=-1).reshape(len(ones), -1)
+        if space.kind != "box":
+            return rows if self.meaning == "scores" else self._one_hot(rows)
+        if self.scaling == "none":
+            return rows
+        unit = np.tanh(rows) if self.scaling == "tanh" else rows
+        return space.low + 0.5 * (unit + 1) * (space.high - space.low)
+
+
+def build(graph: Graph, setting: Setting, file: Path | None = None, **fields: Any) -> GraphTeacher:
+    """Wire the graph up, and run it in batches if that gives what single rows give."""
+    normalizer = find_normalizer(setting, file=file) or Normalizer(setting.observations)
+    probes = normalizer(made_up_features(normalizer, _PROBES * _PROBE_STEPS))
+    try:
+        blank = graph.fresh().run([np.zeros(port.single, port.dtype) for port in graph.inputs])
+        outputs = [Port(name, values.shape) for name, values in blank.items()]
+        wires = wire_inputs(graph.inputs, outputs, setting)
+        runner = Runner(graph, wires)
+        samples, again = _sample(runner, probes), _sample(runner, probes)
+    except FuzzyGymError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2][:300]
+        raise FuzzyGymError(
+            f"the teacher fails on the {setting.observations.size} features of "
+            f"{setting.env.name}: {cause}"
+        ) from error
+    steady = {name for name in samples if np.array_equal(samples[name], again[name], True)}
+    states = {wire.output for wire in wires}
+    output, meaning = choose_output(samples, steady, states, setting)
+    require(
+        not np.isnan(samples[output]).all(),
+        "the teacher answers NaN to every observation: its training diverged. Use an earlier "
+        "checkpoint",
+    )
+    feeds = runner.feeds(Sight((), probes, None, [runner.begin()]), np.zeros(1), slice(1))
+    twins = [own for own in steady - states if samples[own].shape == samples[output].shape]
+    scaling, others = _scalings(graph, graph.ends_in_tanh(output, feeds), len(twins) > 1, setting)
+    inside = graph.fresh() is not graph
+    return GraphTeacher(
+        runner=runner if inside else _batched(runner, probes, output, samples[output]),
+        normalizer=normalizer,
+        output=output,
+        meaning=meaning,
+        remembers=inside or any(wire.role in ("state", "start", "time") for wire in wires),
+        scaling=scaling,
+        other_scalings=others,
+        uses_masks=any(wire.role == "masks" for wire in wires),
+        **setting.fields(),
+        **fields,
+    )
+
+
+def _sample(runner: Runner, probes: np.ndarray) -> dict[str, np.ndarray]:
+    """Every output through the first steps of some episodes."""
+    memories = [runner.begin() for _ in range(_PROBES)]
+    each = [
+        runner(Sight((), features, None, memories), advance(memories))
+        for features in np.split(probes, _PROBE_STEPS)
+    ]
+    return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+
+
+def _batched(runner: Runner, probes: np.ndarray, output: str, expected: np.ndarray) -> Runner:
+    slack = 1e-4 * np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=0)
+    for graph in runner.graph.batched([wire.axis for wire in runner.wires]):
+        quick = replace(runner, graph=graph, at_once=True)
+        with suppress(Exception):  # this form does not take batches after all
+            rows = _sample(quick, probes)[output]
+            if rows.shape == expected.shape and np.allclose(rows, expected, 0, slack, True):
+                return quick
+    return runner
+
+
+def _scalings(
+    graph: Graph, squashed: bool, has_twin: bool, setting: Setting
+) -> tuple[str, tuple[str, ...]]:
+    """The scaling to use, and others that are possible. A `twin` may be a mean's deviation."""
+    space, asked = setting.actions, setting.action_scaling
+    bounded = space.kind == "box" and space.bounded
+    if asked is not None:
+        require(asked in SCALINGS, f"action_scaling is one of {', '.join(SCALINGS)}, not {asked!r}")
+        require(bounded or asked == "none", f"action_scaling={asked} needs bounded Box actions")
+        return asked, ()
+    if not bounded:
+        return "none", ()
+    rescale = () if np.all(space.low == -1) and np.all(space.high == 1) else ("rescale",)
+    from_sb3 = any(part in name for name in graph.weight_names for part in _SB3_WEIGHTS)
+    if squashed and rescale and from_sb3:
+        setting.notes.append(
+            "Stable-Baselines3 exports this actor's actions in [-1, 1], so they are rescaled to "
+            "the action bounds, as its predict does."
+        )
+        return "rescale", ()
+    if squashed:
+        return "none", rescale
+    return "none", ("tanh", *rescale) if has_twin and not from_sb3 else ()

@@ -1,0 +1,126 @@
+"""The two halves of loading: what a source holds, and the environment that it is to act in."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import load_env_creator
+
+from fuzzy_gym.compression.teachers.base import Teacher
+from fuzzy_gym.compression.teachers.records import Provenance
+from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.tasks.source import EnvSource
+from fuzzy_gym.tasks.spaces import from_gymnasium, require_same_layout
+
+_USUAL_WRAPPERS = ("PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "Monitor")
+
+
+@dataclass(frozen=True)
+class Found:
+    """A source, read as far as it can be without its environment.
+
+    `trained_in` gives what `choose_env` takes as `saved`, when that is needed. `options`
+    are the keywords of `load_teacher` that apply to it.
+    """
+
+    family: str
+    provenance: Provenance
+    build: Callable[["Setting"], Teacher]
+    trained_in: Callable[[], Any] = lambda: None
+    options: tuple[str, ...] = ()
+
+
+@dataclass
+class Setting:
+    """What a teacher is built for. Building adds to `notes` what it applied or assumed."""
+
+    found: Found
+    env: EnvSource
+    observations: Space
+    actions: Space
+    wrappers: list[str]  # from the inside out, less those that `gym.make` adds
+    frames: int
+    has_masks: bool
+    asked: Any = None  # the caller's `env`
+    vec_normalize: Any = None
+    teacher_output: str | int | None = None
+    action_scaling: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, found: Found, env: EnvSource, **given: Any) -> "Setting":
+        with env.make() as example:
+            spaces = map(from_gymnasium, (example.observation_space, example.action_space))
+            layer, wrappers, frames = example, [], 1
+            while isinstance(layer, gym.Wrapper):
+                if layer is example and type(layer).__name__ == "FrameStack":
+                    frames = vars(layer).get("n_stack", 1)
+                elif not type(layer).__name__.endswith(_USUAL_WRAPPERS):
+                    wrappers.insert(0, type(layer).__name__)
+                layer = layer.env
+            has_masks = example.has_wrapper_attr("action_masks")
+            return cls(found, env, next(spaces), next(spaces), wrappers, frames, has_masks, **given)
+
+    def fields(self) -> dict[str, Any]:
+        """The arguments that every kind of `Teacher` takes."""
+        return {
+            "env": self.env,
+            "observation_space": self.observations,
+            "action_space": self.actions,
+            "family": self.found.family,
+            "provenance": self.found.provenance,
+            "frames": self.frames,
+            "notes": (*self.notes, self._input_note()),
+        }
+
+    def require_spaces(self, observations: Space, actions: Space) -> None:
+        """Refuse a teacher that was made for other spaces than the environment's."""
+        if observations.size != self.observations.size:
+            self.refuse_width(observations.size)
+        require_same_layout("observations", observations, self.observations)
+        require_same_layout("actions", actions, self.actions)
+        ours = self.actions
+        require(
+            np.allclose([actions.low, actions.high], [ours.low, ours.high]),
+            f"the teacher's actions run from {actions.low} to {actions.high} and the "
+            f"environment's from {ours.low} to {ours.high}; check the environment's wrappers",
+        )
+
+    def refuse_width(self, width: int) -> None:
+        given = self.observations.size
+        fix = "Check the environment, its arguments and its wrappers"
+        if setting := self._setting_that_gives(width):
+            fix = f"It gives {width} with --env-kwargs {setting}"
+        elif width > given and width % given == 0:
+            fix = f"If it was trained on {width // given} stacked frames, stack them in `env` too"
+        raise FuzzyGymError(
+            f"the teacher's observations are {width} wide, and {self.env.name} gives {given} "
+            f"features. {fix}"
+        )
+
+    def _setting_that_gives(self, width: int) -> str | None:
+        """Only Gymnasium's environments are tried: in another, a flag might start a machine."""
+        recipe = self.env.recipe
+        creator = recipe and gym.registry.get(recipe.id) and recipe.spec().entry_point
+        if not (recipe and isinstance(creator, str) and creator.startswith("gymnasium.envs.")):
+            return None
+        parameters = inspect.signature(load_env_creator(creator)).parameters.values()
+        for name, usual in ((own.name, own.default) for own in parameters):
+            if isinstance(usual, bool):
+                other = not recipe.kwargs.get(name, usual)
+                with recipe.make(**{name: other}) as env:
+                    if gym.spaces.flatdim(env.observation_space) == width:
+                        return f"{name}:{other}"
+        return None
+
+    def _input_note(self) -> str:
+        what, count = f"the raw observation of {self.env.name}", self.observations.size
+        if self.wrappers:
+            what = f"the observation of {self.env.name} under {' and then '.join(self.wrappers)}"
+        if self.frames > 1:
+            what += f", the last {self.frames} frames, oldest first and zero before the start"
+        return f"The student's input is {what} ({count} feature{'s' * (count != 1)})."
