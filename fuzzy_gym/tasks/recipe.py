@@ -1,7 +1,6 @@
 """Describing an environment as data, so that a saved file can rebuild it."""
 
 import inspect
-import os
 import re
 import sys
 from dataclasses import dataclass, field
@@ -45,6 +44,8 @@ _FRAME_STACK = "fuzzy_gym.tasks.frame_stack.FrameStack"
 _NO_LIMIT = {"max_episode_steps": -1}
 _KNOWN_MODULES = ("gymnasium", "fuzzy_gym", "functools", "__main__")
 _EXTRAS = ("box2d", "mujoco")
+# The user named these, so a recipe may take wrappers from them too.
+_named_modules: set[str] = set()
 
 
 class UnknownEnvError(FuzzyGymError):
@@ -136,6 +137,14 @@ class EnvRecipe:
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise FuzzyGymError(f"the saved environment is malformed: {error}") from error
 
+    def __getstate__(self) -> tuple[dict[str, Any], set[str]]:
+        """A worker process trusts the modules that its parent does."""
+        return vars(self), _named_modules
+
+    def __setstate__(self, state: tuple[dict[str, Any], set[str]]) -> None:
+        vars(self).update(state[0])
+        _named_modules.update(state[1])
+
     def shown(self) -> str:
         """The id and its arguments, for what is passed around. Text values never appear."""
         return f"{self.id} with {arguments.listed(self.kwargs)}" if self.kwargs else self.id
@@ -145,12 +154,11 @@ class EnvRecipe:
         return {name: arguments.shown(value) for name, value in self.kwargs.items()}
 
     def spec(self) -> EnvSpec:
-        """Imports the id's `module:` prefix, or for an unknown id those in FUZZY_GYM_IMPORT."""
+        """Imports the id's `module:` prefix."""
         module, _, name = self.id.rpartition(":")
-        trusted = "" if name in gym.registry else os.environ.get("FUZZY_GYM_IMPORT", "")
         try:
-            for own in [module] if module else trusted.replace(",", " ").split():
-                import_users_module(own)
+            if module:
+                import_users_module(module)
             return gym.spec(name)
         except (ImportError, gym.error.Error) as error:
             if module or not self.module:
@@ -161,7 +169,7 @@ class EnvRecipe:
             unknown = UnknownEnvError(
                 f"the environment {name!r} comes from the module {self.module}, and what a file "
                 f"names is never imported. If you trust it, add --env {self.module}:{name}, or "
-                f"name it once for every command: export FUZZY_GYM_IMPORT={self.module}"
+                f"name it once for every command: export FUZZY_GYM_PACKAGES={self.module}"
             )
             unknown.env_id = f"{self.module}:{name}"
             raise unknown from error
@@ -202,6 +210,7 @@ def import_users_module(name: str) -> None:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     import_module(name)
+    _named_modules.add(name)
 
 
 def unwrap_vector(env: Any) -> tuple[Any, int]:
@@ -238,7 +247,8 @@ def stacked(env: Env, n_stack: int) -> Env:
 
 def _is_trusted(path: str) -> bool:
     name = path.rpartition(".")[2]
-    return bool(_TRUSTED_WRAPPER.fullmatch(path)) and name not in LEARNING_WRAPPERS
+    named = any(path.startswith(f"{module}.") for module in _named_modules)
+    return bool(named or _TRUSTED_WRAPPER.fullmatch(path)) and name not in LEARNING_WRAPPERS
 
 
 def _wrapper_class(path: str) -> Any:
@@ -247,7 +257,8 @@ def _wrapper_class(path: str) -> Any:
     require(
         isinstance(found, type) and issubclass(found, gym.Wrapper),
         f"{path} is not a stateless wrapper from Gymnasium, Stable-Baselines3, RL Zoo or "
-        "fuzzy-gym. Build the environment in Python and pass it as `env`",
+        "fuzzy-gym. If it is yours, name its module in --env module:Id or FUZZY_GYM_PACKAGES, or "
+        "build the environment in Python and pass it as `env`",
     )
     return found
 
