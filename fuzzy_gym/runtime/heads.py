@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.runtime.numbers import Component, Numbers, require_shape
+from fuzzy_gym.runtime.numbers import Component, Numbers, collapsed, require_shape
 from fuzzy_gym.runtime.parts import require_sizes
 from fuzzy_gym.runtime.spaces import NO_BOUND, Space
 
@@ -22,6 +23,9 @@ _WIDEST_SCALED, _MOST_UNUSED = 2000.0, 20.0
 class Head(Component):
     space: Space
 
+    chooses: ClassVar[bool] = True  # among a list of actions, which a mask may shorten
+    samples: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         require(not self.space.parts, f"{self.space.kind} actions are not supported")
         if self.space.kind == "box":
@@ -33,6 +37,33 @@ class Head(Component):
     @property
     def n_outputs(self) -> int:
         raise NotImplementedError
+
+    def output_names(self) -> list[str]:
+        """What each output means, in words."""
+        raise NotImplementedError
+
+    @property
+    def legend(self) -> str:
+        """A sentence on how the outputs become an action."""
+        raise NotImplementedError
+
+    def in_own_units(self, terms: np.ndarray) -> np.ndarray:
+        """Rows (..., outputs, a constant and slopes) in the units of `output_names`."""
+        return terms
+
+    def to_positions(self, actions: np.ndarray) -> np.ndarray:
+        """Actions as a memory keeps them, (n, dimensions): a choice counts from its first value."""
+        return actions.reshape(len(actions), -1) - self.space.low
+
+    def position_name(self, dimension: int) -> str:
+        return _less(self.space.names("action")[dimension], self.space.low[dimension])
+
+    def decide(
+        self, outputs: np.ndarray, masks: ArrayLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The actions for a batch of outputs, and their positions."""
+        actions = self.act(outputs, masks)
+        return actions, self.to_positions(actions)
 
     def act(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
         """The deterministic action, of shape (..., *space.shape)."""
@@ -63,6 +94,8 @@ class Continuous(Head):
     """
 
     scaled: bool = True
+
+    chooses = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,9 +133,28 @@ class Continuous(Head):
             return {}
         low, high = self.space.low, self.space.high
         if not self.rescales:
-            finite = (bound[np.isfinite(bound)] for bound in self.limits)
-            low, high = (bound[:1] if len(set(bound)) == 1 else bound for bound in finite)
+            low, high = (collapsed(bound[np.isfinite(bound)]) for bound in self.limits)
         return {"action_low": Numbers.exact(low), "action_high": Numbers.exact(high)}
+
+    def output_names(self) -> list[str]:
+        return self.space.names("action")
+
+    @property
+    def legend(self) -> str:
+        return "The action is clipped to its bounds." * bool(np.isfinite(self.limits).any())
+
+    def in_own_units(self, terms: np.ndarray) -> np.ndarray:
+        terms = terms * self.radius[:, None]
+        terms[..., 0] += self.middle
+        return terms
+
+    def to_positions(self, actions: np.ndarray) -> np.ndarray:
+        return self.to_outputs(actions)
+
+    def position_name(self, dimension: int) -> str:
+        middle, radius = self.middle[dimension], self.radius[dimension]
+        name = _less(self.output_names()[dimension], middle)
+        return name if radius == 1 else f"{name} / {radius:g}"
 
     def to_outputs(self, actions: np.ndarray) -> np.ndarray:
         """The outputs (n, dimensions) that give these actions."""
@@ -158,6 +210,18 @@ class SeparateScores(Head):
     @property
     def n_outputs(self) -> int:
         return sum(self.counts) - len(self.counts)
+
+    def output_names(self) -> list[str]:
+        dimensions = zip(self.space.names("action"), self.space.low, self.counts, strict=True)
+        return [
+            f"score of {name} = {low + step:.0f}"
+            for name, low, count in dimensions
+            for step in range(1, count)
+        ]
+
+    @property
+    def legend(self) -> str:
+        return "Each dimension takes its value of highest score; its first value scores 0."
 
     def scores(self, outputs: np.ndarray) -> np.ndarray:
         """Each dimension's scores end to end, as the flags of a mask are."""
@@ -256,6 +320,17 @@ class Choice(Head):
     def constants(self) -> dict[str, Numbers]:
         return {} if self.box_levels is None else {"action_levels": self.box_levels}
 
+    def output_names(self) -> list[str]:
+        named = f"{', '.join(self.space.labels)} = " * bool(self.space.labels)
+        scored = self.actions[self.n_actions - self.n_outputs :]
+        return [f"score of {named}{action}" for action in scored]
+
+    @property
+    def legend(self) -> str:
+        if self.n_outputs == self.n_actions:
+            return "The highest score wins."
+        return f"Action {self.actions[0]} scores 0, and the highest score wins."
+
     def index(self, actions: ArrayLike) -> np.ndarray:
         """The number of the joint action that each action is, or is nearest to."""
         digits = self._digits_of(self.space.flatten(actions))
@@ -335,6 +410,8 @@ class Probabilities(Choice):
 
     edges: Numbers | None = None
 
+    samples = True
+
     def __post_init__(self) -> None:
         require((self.edges is not None) == (self.space.kind == "box"), "Box actions need edges")
         if self.edges is not None:
@@ -404,6 +481,10 @@ def student_head(
     return Continuous(
         space, scaled=space.bounded and bool(np.max(space.high - space.low) <= widest)
     )
+
+
+def _less(name: str, amount: float) -> str:
+    return f"({name} {'-' if amount > 0 else '+'} {abs(amount):g})" if amount else name
 
 
 def _has_finite_bounds(space: Space) -> bool:

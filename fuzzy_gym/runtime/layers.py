@@ -48,6 +48,11 @@ class Layers(Component):
     def n_outputs(self) -> int:
         return self.widths[-1] * bool(self.weights) + self.widths[0] * self.bypass
 
+    @property
+    def positions(self) -> np.ndarray:
+        """Those of the features that it reads."""
+        return np.arange(self.n_features) if self.inputs is None else self.inputs.values
+
     def apply(self, features: np.ndarray) -> np.ndarray:
         """(..., n_features) to (..., n_outputs)."""
         units = read = features if self.inputs is None else features.take(self.inputs.values, -1)
@@ -56,6 +61,16 @@ class Layers(Component):
             units += biases
             np.maximum(units, 0.0, out=units)
         return np.concatenate([units, read], -1) if self.bypass and self.weights else units
+
+    def term_sizes(self, features: np.ndarray) -> np.ndarray:
+        """For each output, the size of the terms behind it: what rounding errors are a share of."""
+        units = read = features.take(self.positions, -1)
+        sizes = np.abs(read)
+        for matrix, biases in self._affine:
+            sizes = np.hypot(np.sqrt(np.square(sizes, dtype=float) @ matrix**2), biases)
+            units = np.maximum(units @ matrix + biases, 0)
+            sizes = np.maximum(sizes, units)
+        return np.concatenate([sizes, np.abs(read)], -1) if self.bypass and self.weights else sizes
 
     @cached_property
     def _affine(self) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -13,57 +13,99 @@ from fuzzy_gym.runtime.parts import Part
 
 REAL_FORMATS = ("float8", "int8", "float16", "float32")
 INDEX_FORMATS = ("uint8", "uint16", "uint32")
+# Signed whole numbers, by their bits. Up to 8 are packed; int12 takes two bytes.
+WHOLE_FORMATS = {f"int{bits}": bits for bits in (2, 3, 4, 5, 6, 7, 8, 12, 16, 32)}
 
 # float8 is a sign, 4 exponent bits and 3 mantissa bits, with subnormals and no NaN.
 _EXPONENT, _MANTISSA = np.divmod(np.arange(128), 8)
 FLOAT8_MAGNITUDES = np.ldexp(_MANTISSA + 8.0 * (_EXPONENT > 0), np.maximum(_EXPONENT, 1) - 10)
-_INT8_EXPONENT_LIMIT = 100
+EXPONENT_LIMIT = 100
+
+
+def largest_code(format: str) -> int:
+    return int(2 ** (WHOLE_FORMATS[format] - 1) - 1)
+
+
+def fitting_exponents(magnitudes: ArrayLike, format: str) -> np.ndarray:
+    """The finest powers of two in which each magnitude rounds to a code of `format`."""
+    exponents = np.frexp(np.divide(magnitudes, largest_code(format) + 0.5))[1]
+    return exponents.clip(-EXPONENT_LIMIT, EXPONENT_LIMIT)
+
+
+def _storage(format: str) -> np.dtype:
+    if format in WHOLE_FORMATS:
+        return np.min_scalar_type(-largest_code(format))
+    require(format in REAL_FORMATS + INDEX_FORMATS, f"unknown format {format!r}")
+    return np.dtype("uint8" if format == "float8" else format)
 
 
 @dataclass(frozen=True, eq=False)
 class Numbers(Part):
-    """An array as it is stored. Every value is exact in float32.
+    """An array as it is stored.
 
-    `int8` codes mean `code * 2**exponent`, with one exponent for each position on the last axis.
+    Codes of the `WHOLE_FORMATS` mean `code * 2**(exponents + row_exponents)`. There is one of
+    `exponents` for each position on the last axis, or one for all; `row_exponents` has the shape
+    of the other axes. Either may be absent.
     """
 
     format: str
     codes: np.ndarray
     exponents: np.ndarray | None = None
+    row_exponents: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        require(self.format in REAL_FORMATS + INDEX_FORMATS, f"unknown format {self.format!r}")
-        dtype = "uint8" if self.format == "float8" else self.format
-        require(self.codes.dtype == dtype, f"{self.format} stored as {self.codes.dtype}")
-        require(self.codes.ndim > 0, "stored numbers need at least one axis")
-        require((self.exponents is None) == (self.format != "int8"), "only int8 has exponents")
-        if self.exponents is not None:
-            require(
-                self.exponents.dtype == np.int8
-                and self.exponents.shape == self.shape[-1:]
-                and np.all(np.abs(self.exponents.astype(int)) <= _INT8_EXPONENT_LIMIT),
-                "int8 numbers need one exponent for each position on the last axis",
-            )
-        require(np.isfinite(self.codes).all(), "a policy's numbers must be finite")
+        codes, format = self.codes, self.format
+        require(codes.dtype == _storage(format), f"{format} stored as {codes.dtype}")
+        require(codes.ndim > 0, "stored numbers need at least one axis")
+        require(np.isfinite(codes).all(), "a policy's numbers must be finite")
+        if not self.is_whole:
+            require(not self._scales, f"{format} has no exponents")
+            return
+        most = largest_code(format)
+        require(
+            -most - 1 <= codes.min(initial=0) and codes.max(initial=0) <= most,
+            f"{format} holds no code beyond {most}",
+        )
+        columns, rows = self.exponents, self.row_exponents
+        require(
+            all(scale.dtype == np.int8 for scale in self._scales)
+            and (columns is None or columns.shape in (self.shape[-1:], (1,)))
+            and (rows is None or rows.shape == self.shape[:-1])
+            and np.all(np.abs(self.powers) <= EXPONENT_LIMIT),
+            f"{format} numbers need one exponent for each position on the last axis",
+        )
 
     @classmethod
     def of(cls, values: ArrayLike, format: str = "float32") -> "Numbers":
         """Round to the nearest value that `format` holds, saturating at its ends."""
-        reals = np.atleast_1d(np.asarray(values, dtype=np.float64))
+        reals = _finite(values)
+        if format in WHOLE_FORMATS:
+            largest = np.abs(reals).max(axis=tuple(range(reals.ndim - 1)), initial=0.0)
+            return cls.on_grid(reals, format, fitting_exponents(largest, format))
         require(format in REAL_FORMATS, f"the format must be one of {REAL_FORMATS}, not {format!r}")
-        require(np.isfinite(reals).all(), "a policy's numbers must be finite")
         if format == "float8":
             halfway = (FLOAT8_MAGNITUDES[1:] + FLOAT8_MAGNITUDES[:-1]) / 2
             codes = np.searchsorted(halfway, np.abs(reals)) + 128 * (reals < 0)
             return cls(format, codes.astype(np.uint8))
-        if format == "int8":
-            largest = np.abs(reals).max(axis=tuple(range(reals.ndim - 1)), initial=0.0)
-            exponents = np.frexp(largest / 127.5)[1]
-            exponents = exponents.clip(-_INT8_EXPONENT_LIMIT, _INT8_EXPONENT_LIMIT)
-            rounded = np.rint(np.ldexp(reals, -exponents)).clip(-127, 127)
-            return cls(format, rounded.astype(np.int8), exponents.astype(np.int8))
         limit = float(np.finfo(format).max)
         return cls(format, reals.clip(-limit, limit).astype(format))
+
+    @classmethod
+    def on_grid(
+        cls,
+        values: ArrayLike,
+        format: str,
+        exponents: ArrayLike | None = None,
+        row_exponents: ArrayLike | None = None,
+    ) -> "Numbers":
+        """Round to a whole format with the given exponents, saturating at its ends."""
+        columns, rows = (
+            None if own is None else np.clip(own, -EXPONENT_LIMIT, EXPONENT_LIMIT).astype(np.int8)
+            for own in (exponents, row_exponents)
+        )
+        most = largest_code(format)
+        codes = np.rint(np.ldexp(_finite(values), -_powers(columns, rows))).clip(-most, most)
+        return cls(format, codes.astype(_storage(format)), columns, rows)
 
     @classmethod
     def exact(cls, values: ArrayLike) -> "Numbers":
@@ -78,9 +120,31 @@ class Numbers(Part):
         dtype = np.min_scalar_type(whole.max(initial=0))
         return cls(dtype.name, whole.astype(dtype))
 
-    def holding(self, values: ArrayLike) -> "Numbers":
-        """Other values, rounded to this format."""
+    def holding(self, values: ArrayLike, keep_exponents: bool = False) -> "Numbers":
+        """Other values, rounded to this format, in as many bytes."""
+        by_column = self.row_exponents is None and self.has_column_exponents
+        if self.is_whole and (keep_exponents or not by_column):
+            return Numbers.on_grid(values, self.format, self.exponents, self.row_exponents)
         return Numbers.of(values, self.format)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.format in WHOLE_FORMATS
+
+    @property
+    def has_column_exponents(self) -> bool:
+        return self.exponents is not None and self.exponents.shape == self.shape[-1:]
+
+    @property
+    def bits(self) -> int:
+        """What each code takes in an export."""
+        own = WHOLE_FORMATS.get(self.format, 8)
+        return own if own < 8 else 8 * self.codes.itemsize
+
+    @property
+    def powers(self) -> np.ndarray:
+        """The exponent of each code, in a shape that broadcasts to theirs."""
+        return _powers(self.exponents, self.row_exponents)
 
     @cached_property
     def values(self) -> np.ndarray:
@@ -90,7 +154,7 @@ class Numbers(Part):
         if self.format == "float8":
             return np.where(self.codes < 128, 1.0, -1.0) * FLOAT8_MAGNITUDES[self.codes % 128]
         reals = self.codes.astype(np.float64)
-        return reals if self.exponents is None else np.ldexp(reals, self.exponents)
+        return np.ldexp(reals, self.powers) if self._scales else reals
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -98,12 +162,33 @@ class Numbers(Part):
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + (0 if self.exponents is None else self.exponents.nbytes)
+        return -(-self.codes.size * self.bits // 8) + sum(scale.nbytes for scale in self._scales)
+
+    @property
+    def _scales(self) -> list[np.ndarray]:
+        return [own for own in (self.exponents, self.row_exponents) if own is not None]
+
+
+def _finite(values: ArrayLike) -> np.ndarray:
+    reals = np.atleast_1d(np.asarray(values, dtype=np.float64))
+    require(np.isfinite(reals).all(), "a policy's numbers must be finite")
+    return reals
+
+
+def _powers(columns: np.ndarray | None, rows: np.ndarray | None) -> np.ndarray:
+    powers = np.zeros(1, np.int32) if columns is None else columns.astype(np.int32)
+    return powers if rows is None else powers + rows[..., None]
+
+
+def collapsed(values: np.ndarray) -> np.ndarray:
+    """One value where all are alike, which is then all that an export holds."""
+    flat = np.ravel(values)
+    return flat[:1] if np.all(flat == flat[:1]) else flat
 
 
 @dataclass(frozen=True, eq=False)
 class Component(Part):
-    """A stage of a policy: layers, a partition, a table or a head."""
+    """A stage of a policy: memory, layers, a partition, a table or a head."""
 
     # The fields whose numbers a search may move, a little, and still have a valid policy.
     tuned: ClassVar[tuple[str, ...]] = ()
@@ -115,10 +200,11 @@ class Component(Part):
     def tunable(self) -> dict[str, Numbers]:
         return self._arrays(self.tuned)
 
-    def retuned(self, values: Mapping[str, ArrayLike]) -> Self:
+    def retuned(self, values: Mapping[str, ArrayLike], keep_exponents: bool = False) -> Self:
         """With new values for any of `tunable`, each rounded to the format that it has."""
         own = self.tunable()
-        new = own | {name: own[name].holding(values[name]) for name in own if name in values}
+        moved = own.keys() & values.keys()
+        new = own | {name: own[name].holding(values[name], keep_exponents) for name in moved}
         changes: dict[str, Any] = {}
         for field in self.tuned:
             arrays = tuple(new[name] for name in self._arrays([field]))
@@ -128,7 +214,7 @@ class Component(Part):
 
     def _arrays(self, names: Sequence[str]) -> dict[str, Numbers]:
         """The members of a tuple `weights` are called `weights_1`, `weights_2` and so on."""
-        found = {}
+        found: dict[str, Any] = {}
         for name in names:
             value = getattr(self, name)
             if isinstance(value, tuple):

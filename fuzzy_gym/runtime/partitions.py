@@ -7,7 +7,7 @@ after multiplying each feature by its `scale`.
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,8 @@ TINY_DISTANCE = 1e-30
 # Added to the nearest few's weights, so that equidistant neighbours share the point evenly.
 TINY_WEIGHT = 1e-9
 EVERY_CELL = slice(None)
+# In float32, squared distances within these shares of each other cannot be ranked, or weighted.
+_UNRANKABLE, _UNWEIGHABLE = 1e-5, 3e-3
 
 
 class Location(NamedTuple):
@@ -49,6 +51,9 @@ def require_few_cells(counts: tuple[int, ...], limit: int = MAX_CELLS) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Partition(Component):
+    adjective: ClassVar[str] = "grid"  # of its cells, for a reader
+    blends: ClassVar[bool] = False  # whether several cells answer at once
+
     @property
     def n_features(self) -> int:
         raise NotImplementedError
@@ -57,8 +62,31 @@ class Partition(Component):
     def n_cells(self) -> int:
         raise NotImplementedError
 
+    @property
+    def n_visited(self) -> int:
+        """The number of cells that `locate` looks at."""
+        return self.n_cells
+
+    @property
+    def origins(self) -> np.ndarray | None:
+        """The points (cells, d) from which a location's offsets count, if it has any."""
+        return None
+
+    @property
+    def landmarks(self) -> list[np.ndarray]:
+        """For each feature, the values at which it has a centre or an edge."""
+        return [np.empty(0)] * self.n_features
+
     def locate(self, features: np.ndarray) -> Location:
         raise NotImplementedError
+
+    def spread(self, count: int, rng: np.random.Generator) -> np.ndarray | None:
+        """Points (count, d) where its cells are; None if they are no place in particular."""
+        return None
+
+    def is_undecided(self, features: np.ndarray) -> np.ndarray:
+        """Whether rounding to float32 could change which cells answer, (n,)."""
+        return np.zeros(len(features), dtype=bool)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +105,10 @@ class Whole(Partition):
     @property
     def n_cells(self) -> int:
         return 1
+
+    @property
+    def origins(self) -> np.ndarray:
+        return np.zeros((1, self.size))
 
     def locate(self, features: np.ndarray) -> Location:
         return Location(EVERY_CELL, np.ones((*features.shape[:-1], 1)), features[..., None, :])
@@ -99,6 +131,10 @@ class Boxes(Partition):
     @property
     def n_cells(self) -> int:
         return math.prod(self.counts)
+
+    @property
+    def n_visited(self) -> int:
+        return 1
 
     @cached_property
     def strides(self) -> np.ndarray:
@@ -130,6 +166,9 @@ class Lattice(Boxes):
             "a lattice needs a first state for each feature",
         )
 
+    def spread(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self.starts + rng.integers(self.counts, size=(count, self.n_features))
+
     def bins(self, features: np.ndarray) -> np.ndarray:
         steps = np.rint(features) - np.array(self.starts)
         return steps.clip(0, np.array(self.counts) - 1).astype(np.int64)
@@ -157,6 +196,19 @@ class Grid(Boxes):
     def feature_edges(self) -> list[np.ndarray]:
         return np.split(self.edges.values, np.cumsum(np.array(self.counts) - 1)[:-1])
 
+    @property
+    def landmarks(self) -> list[np.ndarray]:
+        return self.feature_edges
+
+    def spread(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        points = np.zeros((count, self.n_features))
+        for axis, edges in enumerate(self.feature_edges):
+            if len(edges):
+                margin = np.ptp(edges) / len(edges) or 1
+                ends = [edges[0] - margin, *edges, edges[-1] + margin]
+                points[:, axis] = np.interp(rng.random(count), np.linspace(0, 1, len(ends)), ends)
+        return points
+
     def bins(self, features: np.ndarray) -> np.ndarray:
         bins = np.empty(features.shape, dtype=np.int64)
         for axis, edges in enumerate(self.feature_edges):
@@ -182,6 +234,19 @@ class Representatives(Partition):
     def n_cells(self) -> int:
         return self.centers.shape[0]
 
+    @property
+    def landmarks(self) -> list[np.ndarray]:
+        return list(self.centers.values.T)
+
+    def spread(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        first, second = rng.choice(self.centers.values, (2, count))
+        return first + rng.normal(0, 0.25, first.shape) * (second - first)
+
+    def _ties(self, features: np.ndarray, rank: int, gap: float) -> np.ndarray:
+        """Whether the nearest centre is within a share `gap` of the one at `rank`."""
+        squared = np.sort(self.measure(features)[1])
+        return squared[:, 0] > (1 - gap) * squared[:, rank]
+
     @cached_property
     def _metric(self) -> np.ndarray:
         return self.scale.values**2
@@ -196,6 +261,8 @@ class Representatives(Partition):
 class Voronoi(Representatives):
     """The cell of the nearest centre; the first, where several tie."""
 
+    adjective = "Voronoi"
+
     @cached_property
     def reach(self) -> tuple[Numbers, Numbers]:
         """Features are clamped to this vast box: beyond it float32 cannot rank the centres."""
@@ -207,6 +274,12 @@ class Voronoi(Representatives):
 
     def constants(self) -> dict[str, Numbers]:
         return super().constants() | dict(zip(("low", "high"), self.reach, strict=True))
+
+    def is_undecided(self, features: np.ndarray) -> np.ndarray:
+        if self.n_cells == 1:
+            return super().is_undecided(features)
+        low, high = self.reach
+        return self._ties(features.clip(low.values, high.values), 1, _UNRANKABLE)
 
     def cell(self, features: np.ndarray) -> np.ndarray:
         low, high = self.reach
@@ -224,6 +297,7 @@ class Memberships(Representatives):
     fuzzifier: Numbers  # (1,)
 
     tuned = ("centers", "scale")
+    adjective, blends = "fuzzy", True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -233,6 +307,10 @@ class Memberships(Representatives):
     @cached_property
     def m(self) -> float:
         return float(self.fuzzifier.values[0])
+
+    @property
+    def origins(self) -> np.ndarray:
+        return self.centers.values
 
     def locate(self, features: np.ndarray) -> Location:
         offsets, squared = self.measure(features)
@@ -250,12 +328,22 @@ class NearestFew(Representatives):
     high: Numbers
     n_neighbors: int
 
+    adjective, blends = "overlapping", True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_shape("low", self.low, self.n_features)
         require_shape("high", self.high, self.n_features)
         require_sizes("n_neighbors", self.n_neighbors)
         require(self.n_neighbors < self.n_cells, "there must be more centres than neighbours")
+
+    @property
+    def origins(self) -> np.ndarray:
+        return self.centers.values
+
+    def is_undecided(self, features: np.ndarray) -> np.ndarray:
+        clamped = features.clip(self.low.values, self.high.values)
+        return self._ties(clamped, self.n_neighbors, _UNWEIGHABLE)
 
     def locate(self, features: np.ndarray) -> Location:
         clamped = np.minimum(np.maximum(features, self.low.values), self.high.values)

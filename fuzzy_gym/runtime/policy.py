@@ -1,4 +1,4 @@
-"""The one policy type: observation -> [layers] -> partition -> table -> head -> action."""
+"""The one policy type: observation -> [memory] -> [layers] -> partition -> table -> head."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,30 +13,46 @@ from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.fused import Reader, fused_reader
 from fuzzy_gym.runtime.heads import Head
+from fuzzy_gym.runtime.integer.program import Program
+from fuzzy_gym.runtime.integer.scales import Scales
 from fuzzy_gym.runtime.layers import Layers
+from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.numbers import Component, Numbers
-from fuzzy_gym.runtime.partitions import Boxes, Memberships, NearestFew, Partition, Whole
+from fuzzy_gym.runtime.partitions import Partition, Whole
 from fuzzy_gym.runtime.parts import Part
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.runtime.tables import Dense, Sloped, Table
+from fuzzy_gym.runtime.tables import Table
 
 # Batches are split so that offsets from every centre take bounded memory.
 _BATCH_ENTRIES = 2**20
+_NEEDS_STATE = (
+    "this policy has memory, so it needs its state: start each episode with `action, state = "
+    "predict(observation, episode_start=True)`, and go on with `predict(observation, state)`"
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Policy(Part):
-    """Maps raw observations to actions, with NumPy alone."""
+    """Maps raw observations to actions, with NumPy alone.
+
+    Every stage holds numbers in the task's own units. With `scales` they are computed in
+    integers, bit for bit as the exported C computes them.
+    """
 
     observation_space: Space
     partition: Partition
     table: Table
     head: Head
     layers: Layers | None = None
+    memory: Memory | None = None
+    scales: Scales | None = None
 
     def __post_init__(self) -> None:
         partition, table, features = self.partition, self.table, self.observation_space.size
         require(isinstance(self.observation_space, Space), "a policy needs an observation space")
+        if self.memory is not None:
+            self.memory.require_fit(self.observation_space, self.head)
+            features = self.memory.n_outputs
         if self.layers is not None:
             require(self.layers.n_features == features, "the layers do not fit the observations")
             require(
@@ -50,14 +66,12 @@ class Policy(Part):
             f"a table of size {table.size} does not fit {partition.n_cells} cells and "
             f"{self.head.n_outputs} outputs",
         )
-        if isinstance(table, Sloped):
-            fits = table.slopes.shape[-1] == features and (
-                isinstance(partition, Memberships | NearestFew)
-                or (isinstance(partition, Whole) and table.fade is None)
-            )
-        else:
-            fits = isinstance(table, Dense) or isinstance(partition, Boxes)
-        require(fits, f"a {type(table).__name__} table cannot be read by this partition")
+        require(
+            table.fits(partition),
+            f"a {type(table).__name__} table cannot be read by this partition",
+        )
+        if self.program:
+            self.program.require_no_overflow()
 
     @property
     def action_space(self) -> Space:
@@ -66,8 +80,37 @@ class Policy(Part):
     @property
     def components(self) -> dict[str, Component]:
         """The stages that it has, in the order in which they run, by field name."""
-        names = ("layers", "partition", "table", "head")
+        names = ("memory", "layers", "partition", "table", "head")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    @property
+    def is_network(self) -> bool:
+        return self.layers is not None and bool(self.layers.weights)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.scales is not None
+
+    @cached_property
+    def program(self) -> Program | None:
+        """The integer arithmetic of an integer policy."""
+        return None if self.scales is None else Program(self, self.scales)
+
+    def in_floats(self) -> "Policy":
+        """The same numbers, computed in floating point."""
+        return self if self.scales is None else replace(self, scales=None)
+
+    @cached_property
+    def core(self) -> "Policy":
+        """What follows the memory, in floats: a policy over the features and remembered terms."""
+        if self.memory is None:
+            return self
+        space = self.memory.extended(self.observation_space, self.head)
+        return replace(self, observation_space=space, memory=None, scales=None)
+
+    def behind(self, memory: Memory, observation_space: Space) -> "Policy":
+        """The policy that has this one as its `core`."""
+        return replace(self, observation_space=observation_space, memory=memory, scales=None)
 
     def named(
         self, features: Sequence[str] | None = None, actions: Sequence[str] | None = None
@@ -83,33 +126,63 @@ class Policy(Part):
 
     def retuned(self, values: Mapping[str, ArrayLike]) -> "Policy":
         """With new values for any of `tunable`, each rounded to the format that it has."""
-        parts: dict[str, Any] = {name: one.retuned(values) for name, one in self.components.items()}
+        parts: dict[str, Any] = {
+            name: part.retuned(values, keep_exponents=self.is_integer)
+            for name, part in self.components.items()
+        }
         return replace(self, **parts)
 
     def constants(self) -> dict[str, Numbers]:
         """Every array that the deterministic action needs: what an export holds."""
-        every = (item for part in self.components.values() for item in part.constants().items())
+        parts = [self.program] if self.program else self.components.values()
+        every = (item for part in parts for item in part.constants().items())
         return {name: numbers for name, numbers in every if numbers.nbytes}
 
     @property
     def nbytes(self) -> int:
         return sum(numbers.nbytes for numbers in self.constants().values())
 
+    @property
+    def state_nbytes(self) -> int:
+        """The size of `policy_state_t` on a 32-bit chip; 0 without memory."""
+        return 0 if self.memory is None else self.memory.state_type(self.is_integer).itemsize
+
     @cached_property
     def rng(self) -> np.random.Generator:
         """The source of `predict`'s randomness. Pass your own to `sample` for repeatable draws."""
         return np.random.default_rng()
 
+    def saturated(self, features: np.ndarray) -> np.ndarray:
+        """Flags (..., d): the features that lie beyond the range of an integer policy's inputs."""
+        if self.scales is None:
+            return np.zeros(features.shape, dtype=bool)
+        return self.scales.saturated(features)
+
     def outputs(self, features: np.ndarray) -> np.ndarray:
         """The table's outputs (..., outputs) for flat features (..., d)."""
-        if features.ndim == 1 or len(features) <= self._batch_size:
-            return self._read(features)
-        batches = np.array_split(features, -(-len(features) // self._batch_size))
-        return np.concatenate([self.outputs(batch) for batch in batches])
+        if self.memory is not None:
+            raise FuzzyGymError(_NEEDS_STATE)
+        return self._outputs(features if self.scales is None else self.scales.encode(features))
 
     def act(self, features: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
-        """Deterministic actions for flat features."""
-        return self.head.act(self.outputs(features), masks)
+        """Deterministic actions for flat features. A policy with memory has `step` alone."""
+        return self._head.act(self.outputs(features), masks)
+
+    def initial_state(self, n: int) -> np.ndarray:
+        """The states (n, k) in which n episodes start: zeros. Without memory k is 0."""
+        return np.zeros((n, self.memory.state_size if self.memory else 0))
+
+    def step(
+        self, features: np.ndarray, state: np.ndarray, masks: ArrayLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Actions for flat features (n, d) of n episodes, and the states that follow `state`."""
+        if self.memory is None:
+            return self.act(features, masks), state
+        inputs = features if self.scales is None else self.scales.encode(features)
+        memory = (self.program and self.program.memory) or self.memory
+        extended, state = memory.advance(inputs, state)
+        actions, positions = self._head.decide(self._outputs(extended), masks)
+        return actions, memory.record(state, positions)
 
     def predict(
         self,
@@ -118,8 +191,29 @@ class Policy(Part):
         episode_start: Any = None,
         deterministic: bool = True,
         action_masks: ArrayLike | None = None,
-    ) -> tuple[np.ndarray, None]:
-        """Act on one raw observation or a batch, with Stable-Baselines3's signature."""
+    ) -> tuple[np.ndarray, tuple[np.ndarray] | None]:
+        """Act on one raw observation or a batch, with Stable-Baselines3's signature.
+
+        Args:
+            observation: As the environment gives it.
+            state: For a policy with memory, what the last call returned. It may be None only
+                where every episode starts.
+            episode_start: True, or a flag for each row, where an episode starts.
+            deterministic: False draws from a table of probabilities.
+            action_masks: Each action dimension's flags end to end, as in sb3-contrib.
+
+        Returns:
+            The actions, and the state for the next call: None without memory.
+
+        Raises:
+            FuzzyGymError: The observation is not finite or does not fit, or the state is missing.
+        """
+        if self.memory is not None:
+            features = self.observation_space.flatten(observation)
+            rows = features.reshape(-1, features.shape[-1])
+            state = self._resumed(state, episode_start, len(rows))
+            actions, state = self.step(rows, state, action_masks)
+            return actions.reshape(features.shape[:-1] + self.action_space.shape), (state,)
         if deterministic:
             return self.act(self.observation_space.flatten(observation), action_masks), None
         return self.sample(observation, self.rng, action_masks=action_masks), None
@@ -134,7 +228,7 @@ class Policy(Part):
     ) -> np.ndarray:
         """Draw from a table of probabilities. Other policies have one action to give."""
         outputs = self.outputs(self.observation_space.flatten(observation))
-        return self.head.sample(outputs, rng, action_masks, noise)
+        return self._head.sample(outputs, rng, action_masks, noise)
 
     def log_prob(self, observation: Any, action: ArrayLike) -> np.ndarray:
         """The log-probability of the action, or of its bin where Box actions are binned.
@@ -143,20 +237,45 @@ class Policy(Part):
         """
         outputs = self.outputs(self.observation_space.flatten(observation))
         with np.errstate(divide="ignore"):
-            return np.log(self.head.mass(outputs, action), dtype=np.float64)
+            return np.log(self._head.mass(outputs, action), dtype=np.float64)
+
+    def _resumed(self, state: Any, episode_start: Any, n: int) -> np.ndarray:
+        starts = np.asarray(False if episode_start is None else episode_start, bool).reshape(-1, 1)
+        require(len(starts) in (1, n), f"episode_start has {len(starts)} flags for {n} episodes")
+        fresh = self.initial_state(n)
+        if state is None:
+            require(starts.all(), _NEEDS_STATE)
+            return fresh
+        require(
+            isinstance(state, tuple | list)
+            and [np.shape(own) for own in state] == [fresh.shape]
+            and np.isfinite(state[0]).all(),
+            f"the state is not one that this policy's predict returned for a batch of {n}",
+        )
+        return np.where(starts, fresh, state[0])
+
+    def _outputs(self, inputs: np.ndarray) -> np.ndarray:
+        if inputs.ndim == 1 or len(inputs) <= self._batch_size:
+            return self._read(inputs)
+        batches = np.array_split(inputs, -(-len(inputs) // self._batch_size))
+        return np.concatenate([self._read(batch) for batch in batches])
+
+    @cached_property
+    def _head(self) -> Head:
+        return self.program.head if self.program else self.head
 
     @cached_property
     def _read(self) -> Reader:
+        if self.program:
+            return self.program.outputs
         layers, partition, table = self.layers, self.partition, self.table
         read = fused_reader(partition, table) or (lambda x: table.read(partition.locate(x)))
         return read if layers is None else lambda features: read(layers.apply(features))
 
     @cached_property
     def _batch_size(self) -> int:
-        cells = 1 if isinstance(self.partition, Boxes) else self.partition.n_cells
-        return max(
-            1, _BATCH_ENTRIES // (cells * max(self.partition.n_features, self.table.size[1]))
-        )
+        width = max(self.partition.n_features, self.table.size[1])
+        return max(1, _BATCH_ENTRIES // (self.partition.n_visited * width))
 
 
 def policy_in(tree: dict[str, Any], path: str | PathLike[str]) -> Policy:

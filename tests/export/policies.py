@@ -9,7 +9,10 @@ from gymnasium import spaces
 
 from fuzzy_gym.export import host, render_header
 from fuzzy_gym.runtime import heads, partitions, tables
-from fuzzy_gym.runtime.numbers import Numbers
+from fuzzy_gym.runtime.integer.converting import to_integer
+from fuzzy_gym.runtime.layers import Layers
+from fuzzy_gym.runtime.memory import Change, Earlier, EarlierAction, Integral, Memory
+from fuzzy_gym.runtime.numbers import Numbers, fitting_exponents
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.spaces import from_gymnasium
 
@@ -81,6 +84,24 @@ class Maker:
         slopes = self.normal(cells, outputs, size, size=0.4 / size**0.5)
         return tables.Sloped(self.normal(cells, outputs, size=0.4), slopes, fade)
 
+    def weights(self, *shape):
+        """In a whole format, with a scale for each unit as well as for each input."""
+        values = self.rng.normal(0, shape[-1] ** -0.5, shape) * self.rng.uniform(0.2, 2, shape[-1])
+        if not self.format.startswith("int"):
+            return Numbers.of(values, self.format)
+        columns = Numbers.of(values, self.format).exponents
+        rows = fitting_exponents(np.abs(np.ldexp(values, -columns)).max(axis=-1), self.format)
+        return Numbers.on_grid(values, self.format, columns, rows)
+
+    def network(self, size, widths, head, bypass=False, inputs=None):
+        read = size if inputs is None else len(inputs)
+        weights = tuple(map(self.weights, widths, (read, *widths)))
+        biases = tuple(Numbers.of(self.rng.normal(0, 0.3, units), "float16") for units in widths)
+        layers = Layers(size, weights, biases, bypass, inputs and Numbers.indices(inputs))
+        values = Numbers.of(self.rng.normal(0, 0.1, (1, head.n_outputs)), "float16")
+        table = tables.Sloped(values, self.weights(1, head.n_outputs, layers.n_outputs))
+        return partitions.Whole(layers.n_outputs), table, head, layers
+
     def spectral(self, kind, shape, outputs, terms):
         pairs = (2,) * (kind is tables.Fourier)
         coefficients = self.normal(terms, *pairs, size=0.1)
@@ -105,8 +126,18 @@ BINNED = heads.Probabilities(continuous([-2], [2]).space, Numbers.of([np.linspac
 TORQUE = continuous([-2], [2])
 TWO_MOTORS = continuous([0, -0.3], [10, 0.7])
 UNIT = continuous([-1] * 4, [1] * 4)
+UNBOUNDED = continuous([-np.inf] * 6, [np.inf] * 6)
+HALF_BOUNDED = continuous([0, -np.inf, -0.25, 3], [np.inf, 0.5, 0.25, 3])
+SEPARATE = heads.SeparateScores(from_gymnasium(spaces.MultiDiscrete([3, 1, 2], start=[1, 5, -1])))
+EVERY_TERM = Memory(
+    3,
+    (Change(0), Integral(1, minus=2), Earlier(0, 3), EarlierAction(0, 2), Integral(0)),
+    limits=Numbers.of([2.5, 4]),
+    leaks=Numbers.of([0, 0.1]),
+    setpoints=Numbers.of([0, 0.3]),
+)
 
-# Each gives a partition, a table and a head.
+# Each gives a partition, a table and a head, and perhaps layers and a memory.
 KINDS = {
     "bins": lambda m: (m.grid(5, 1, 7), m.dense(35, 3), scores(3, start=-1)),
     "states": lambda m: (partitions.Lattice((4, 1, 3), (-2, 7, 0)), m.dense(12, 6), JOINT),
@@ -135,6 +166,43 @@ KINDS = {
     "db4": lambda m: (m.grid(21, 7), m.wavelet((21, 7, 2), 2, (3, 2, 0), 90), TWO_MOTORS),
     "gmm": lambda m: (m.grid(6, 7), m.mixture((6, 7), (), outputs=2), TWO_MOTORS),
     "joint gmm": lambda m: (m.grid(6, 7), m.mixture((42,), (40,)), BINNED),
+}
+NETWORKS = {
+    "network": lambda m: m.network(22, (24,), UNBOUNDED, bypass=True),
+    "pruned network": lambda m: m.network(9, (7, 5), SEPARATE, inputs=[0, 3, 4, 8]),
+    "gains": lambda m: m.network(5, (), HALF_BOUNDED, bypass=True, inputs=[1, 2, 4]),
+    "wide linear": lambda m: m.network(376, (), HALF_BOUNDED, bypass=True),
+    "two gains": lambda m: (partitions.Whole(2), m.sloped(1, 2, 2), TWO_MOTORS),
+    "pruned rules": lambda m: (
+        m.memberships(3, 2, 1.25),
+        m.sloped(3, 9, 2),
+        LEVELS,
+        Layers(4, (), (), True, Numbers.indices([1, 3])),
+    ),
+}
+MEMORIES = {
+    "linear with memory": lambda m: (
+        partitions.Whole(8),
+        m.sloped(1, 1, 8),
+        TORQUE,
+        None,
+        EVERY_TERM,
+    ),
+    "network with memory": lambda m: (*m.network(8, (6,), SEPARATE, bypass=True), EVERY_TERM),
+    "rules with memory": lambda m: (
+        m.memberships(3, 3, 1.25),
+        m.sloped(3, 1, 3),
+        scores(2, first_is_zero=True),
+        None,
+        Memory(2, (Change(1),)),
+    ),
+    "PI": lambda m: (
+        partitions.Whole(2),
+        m.sloped(1, 2, 2),
+        TWO_MOTORS,
+        None,
+        Memory(1, (Integral(0),), Numbers.of([3])),
+    ),
 }
 EXTREMES = {
     "300 actions": lambda m: (m.memberships(5, 2, 1.001), m.sloped(5, 300, 2), scores(300)),
@@ -174,10 +242,42 @@ EXTREMES = {
     "short db4": lambda m: (m.grid(3, 1), m.wavelet((3, 1), 1, (3, 1), 16), TORQUE),
     "no terms": lambda m: (m.grid(1), m.spectral(tables.Fourier, (1, 1), 1, 0), TORQUE),
     "no rows": lambda m: (m.grid(3), tables.Sparse(3, m.some(0, 3), m.normal(1, 2)), scores(2)),
+    "300 rows": lambda m: (m.grid(4), m.dense(4, 300), scores(300)),
     "one action": lambda m: (partitions.Whole(2), m.dense(1, 0), scores(1, first_is_zero=True)),
 }
+EVERY_KIND = KINDS | NETWORKS | MEMORIES | EXTREMES
+INTEGER_KINDS = [
+    *("bins", "states", "linear", "rules", "sparse", "network", "pruned network", "gains"),
+    *("two gains", "pruned rules", *MEMORIES, "376 features", "no rows", "300 rows", "wide linear"),
+]
 
 
 def make_policy(kind, format="float32"):
-    partition, table, head = (KINDS | EXTREMES)[kind](Maker(format))
-    return Policy(box(partition.n_features), partition, table, head)
+    parts = EVERY_KIND[kind](Maker(format))
+    first = next(part for part in [*parts[:2:-1], parts[0]] if part is not None)
+    return Policy(box(first.n_features), *parts)
+
+
+def usual_states(policy, count=400, seed=0):
+    """Features in episodes of 40 steps, and what the policy's memory makes of them."""
+    features = np.random.default_rng(seed).normal(size=(count, policy.observation_space.size))
+    features = features.astype(np.float32)
+    if policy.memory is None:
+        return features, features
+    times = np.arange(count) % 40
+    return features, policy.memory.replay(features, play(policy, features), times, policy.head)
+
+
+def play(policy, features, length=40):
+    """The actions along episodes whose features are given, one episode after another."""
+    episodes = features.reshape(-1, length, features.shape[-1])
+    state, actions = policy.initial_state(len(episodes)), []
+    for time in range(length):
+        taken, state = policy.step(episodes[:, time], state)
+        actions.append(taken)
+    return np.stack(actions, axis=1).reshape(len(features), -1)
+
+
+def make_integer(kind, format="int8"):
+    policy = make_policy(kind, format)
+    return to_integer(policy, usual_states(policy)[1])

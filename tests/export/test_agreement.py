@@ -14,12 +14,14 @@ from fuzzy_gym.runtime.numbers import REAL_FORMATS, Numbers
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.spaces import from_gymnasium
 from tests.export.policies import (
+    EVERY_KIND,
     EXTREMES,
     KINDS,
     SANITIZERS,
     box,
     build,
     continuous,
+    make_integer,
     make_policy,
     needs_gcc,
     scores,
@@ -87,8 +89,10 @@ def test_c_acts_as_python_does(kind, format, tmp_path):
 
 
 def test_every_part_of_the_runtime_is_covered():
-    policies = [make_policy(kind) for kind in KINDS]
-    covered = {type(part) for one in policies for part in (one.partition, one.table, one.head)}
+    policies = [make_policy(kind) for kind in EVERY_KIND]
+    policies.append(make_integer("two gains"))
+    covered = {type(part) for one in policies for part in one.components.values()}
+    covered.add(type(policies[-1].program.head))
     unvisited = [partitions.Partition, tables.Table, heads.Head]
     while unvisited:
         kind = unvisited.pop()

@@ -1,12 +1,13 @@
 """Tables that store rows: all of them, some of them, their factors, or with slopes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.numbers import Numbers, require_indices, require_shape
-from fuzzy_gym.runtime.partitions import Location
+from fuzzy_gym.runtime.partitions import Location, Partition
 from fuzzy_gym.runtime.parts import require_sizes
 from fuzzy_gym.runtime.tables.base import CellTable, Table, blend, require_few_entries
 
@@ -16,6 +17,7 @@ class Dense(CellTable):
     values: Numbers  # (cells, outputs)
 
     tuned = ("values",)
+    stores_rows = True
 
     def __post_init__(self) -> None:
         require_shape("values", self.values, *self.size)
@@ -23,6 +25,9 @@ class Dense(CellTable):
     @property
     def size(self) -> tuple[int, int]:
         return self.values.shape[0], self.values.shape[-1]
+
+    def fits(self, partition: Partition) -> bool:
+        return True
 
     def decode(self) -> np.ndarray:
         return self.values.values
@@ -37,6 +42,7 @@ class Sparse(CellTable):
     values: Numbers  # (kept + 1, outputs)
 
     tuned = ("values",)
+    stores_rows = True
 
     def __post_init__(self) -> None:
         require_sizes("the table's size", *self.size)
@@ -103,6 +109,29 @@ class Sloped(Table):
     @property
     def size(self) -> tuple[int, int]:
         return self.values.shape[0], self.values.shape[-1]
+
+    def fits(self, partition: Partition) -> bool:
+        return (
+            partition.origins is not None
+            and self.slopes.shape[-1] == partition.n_features
+            and (self.fade is None or partition.blends)
+        )
+
+    @property
+    def terms(self) -> np.ndarray:
+        return np.concatenate([self.values.values[..., None], self.slopes.values], axis=-1)
+
+    def term_size(self, partition: Partition, features: np.ndarray) -> np.ndarray:
+        location = partition.locate(features)
+        assert location.offsets is not None
+        return self._absolute.read(location._replace(offsets=np.abs(location.offsets))).max(
+            axis=-1, initial=0
+        )
+
+    @cached_property
+    def _absolute(self) -> "Sloped":
+        values, slopes = (Numbers.of(np.abs(own.values)) for own in (self.values, self.slopes))
+        return Sloped(values, slopes, self.fade)
 
     def read(self, location: Location) -> np.ndarray:
         cells, weights, offsets, squared_distances = location

@@ -1,0 +1,157 @@
+"""The few operations that integer policies are made of, and bounds on what they can give."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.numbers import Numbers, collapsed, fitting_exponents, largest_code
+
+ONE = 2**15  # shares are counted in this; it is also the largest magnitude of an int16
+# Together these leave room in an int32.
+MOST_SUM, MOST_BIAS = 2**30, 2**29
+
+# What a step of the arithmetic is called, and the largest magnitude that it can reach.
+Bound = tuple[str, float]
+
+
+class Signals(NamedTuple):
+    """What a row of int16 values stands for: `origins + values * 2**exponents`."""
+
+    exponents: np.ndarray
+    origins: np.ndarray
+
+    @classmethod
+    def from_zero(cls, exponents: np.ndarray) -> "Signals":
+        return cls(exponents, np.zeros(len(exponents)))
+
+    def at(self, positions: np.ndarray) -> "Signals":
+        return Signals(self.exponents.take(positions), self.origins.take(positions))
+
+    def then(self, other: "Signals") -> "Signals":
+        return Signals(*map(np.append, self, other))
+
+
+def clamp(values: np.ndarray, low: ArrayLike, high: ArrayLike) -> np.ndarray:
+    return np.minimum(np.maximum(values, low), high)
+
+
+def share(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """`values * shares >> 15`."""
+    return np.floor(values * shares / ONE)
+
+
+def fraction(numerators: ArrayLike, denominators: np.ndarray) -> np.ndarray:
+    """`(numerators << 15) / denominators`, rounded down."""
+    return np.floor(np.multiply(numerators, ONE) / denominators)
+
+
+@dataclass(frozen=True, eq=False)
+class Shifts:
+    """Right shifts, which round down."""
+
+    amounts: np.ndarray
+
+    @classmethod
+    def of(cls, amounts: np.ndarray, most: int = 31) -> "Shifts":
+        require(np.all(amounts >= 0), "the scales are finer than the weights allow")
+        return cls(np.minimum(amounts, most))
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        return values if self._factors is None else np.floor(values * self._factors)
+
+    @property
+    def stored(self) -> Numbers:
+        """Nothing where nothing shifts, and one amount where all are alike."""
+        return Numbers.indices(collapsed(self.amounts) if self.amounts.any() else [])
+
+    @cached_property
+    def _factors(self) -> np.ndarray | None:
+        return np.ldexp(1.0, -self.amounts) if self.amounts.any() else None
+
+
+def narrowed(values: np.ndarray, format: str, by_column: bool = False) -> Numbers:
+    """Large whole numbers as codes times a power of two, which is at least 1."""
+    largest = np.abs(values).max(axis=0 if by_column else None, initial=0)
+    return Numbers.on_grid(
+        values, format, np.atleast_1d(fitting_exponents(largest, format).clip(0))
+    )
+
+
+def sum_exponents(weights: Numbers, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How far each input is shifted before it is multiplied, and the exponent of each row's sum.
+
+    The products must count in one unit, and no codes of this format may pass `MOST_SUM`.
+    """
+    products = inputs + (0 if weights.exponents is None else weights.exponents)
+    worst = (largest_code(weights.format) + 1) * ONE * len(inputs)
+    exponent = products.max() + max(0, (worst - 1).bit_length() - (MOST_SUM - 1).bit_length())
+    rows = np.zeros(weights.shape[:-1], np.int32)
+    return exponent - products, rows + exponent + (
+        0 if weights.row_exponents is None else weights.row_exponents
+    )
+
+
+class Affine:
+    """`(weights @ (x >> input_shifts) >> shifts) + biases`: int16 in, int32 out.
+
+    Args:
+        weights: In a whole format, (..., d).
+        biases: In real units, with the shape of the weights' rows.
+        inputs: What `x` stands for.
+        exponents: Of the results, broadcast over the rows.
+        centers: Points from which the weights count, broadcast over them.
+    """
+
+    def __init__(
+        self,
+        weights: Numbers,
+        biases: np.ndarray,
+        inputs: Signals,
+        exponents: np.ndarray,
+        centers: ArrayLike = 0.0,
+    ) -> None:
+        require(
+            weights.is_whole and weights.bits <= 16,
+            f"an integer policy cannot have weights in {weights.format}",
+        )
+        self.n_rows, self.n_inputs = biases.size, weights.shape[-1]
+        self.weights = Numbers(weights.format, weights.codes.reshape(self.n_rows, self.n_inputs))
+        input_shifts, sums = sum_exponents(weights, inputs.exponents)
+        self.input_shifts = Shifts.of(input_shifts, most=15)
+        self.shifts = Shifts.of((exponents - sums).ravel())
+        folded = np.ldexp(fold(weights, biases, inputs.origins - centers), -exponents)
+        self.biases = narrowed(folded.ravel().clip(-MOST_BIAS, MOST_BIAS), "int16")
+        self._matrix = self.weights.values.T.copy()
+
+    def apply(self, inputs: np.ndarray) -> np.ndarray:
+        sums = self.input_shifts.apply(inputs).dot(self._matrix)
+        return self.shifts.apply(sums) + self.biases.values
+
+    def constants(self, name: str) -> dict[str, Numbers]:
+        return {
+            f"weights{name}": self.weights,
+            f"input_shifts{name}": self.input_shifts.stored,
+            f"shifts{name}": self.shifts.stored,
+            f"biases{name}": self.biases,
+        }
+
+    def bounds(self) -> Iterator[Bound]:
+        """The last is that of the results."""
+        sums = -self.input_shifts.apply(np.full(self.n_inputs, -ONE)) @ np.abs(self._matrix)
+        yield "a sum of products", sums.max(initial=0)
+        results = np.abs(self.biases.values) - self.shifts.apply(-sums)
+        yield "a sum and its bias", results.max(initial=0)
+
+
+def fold(weights: Numbers, biases: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """`biases + weights @ points`, summed exactly, so that every machine rounds it alike."""
+    if not points.any():
+        return biases
+    products = (weights.values * points).reshape(biases.size, weights.shape[-1])
+    return biases + np.reshape([math.fsum(row) for row in products], biases.shape)

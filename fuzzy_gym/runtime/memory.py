@@ -1,0 +1,296 @@
+"""What a policy remembers: a few plain terms, which follow the features as further inputs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.heads import Head
+from fuzzy_gym.runtime.numbers import Component, Numbers, require_shape
+from fuzzy_gym.runtime.parts import Part, require_sizes
+from fuzzy_gym.runtime.spaces import FEATURE_LIMIT, Space
+
+MAX_LAG = 64
+
+
+class Slot(NamedTuple):
+    """A number that a term reads: a feature or action `lag` steps ago, or an integral."""
+
+    kind: str  # "feature", "action" or "integral"
+    number: int
+    lag: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Term(Part):
+    def slots(self, integral: int) -> tuple[Slot, ...]:
+        """Its value is the first, less the second if any. `integral` counts those before it."""
+        raise NotImplementedError
+
+    def name(self, features: list[str], head: Head) -> str:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Earlier(Term):
+    """A feature `lag` steps ago. Before the episode began, it had its first value."""
+
+    feature: int
+    lag: int = 1
+
+    def slots(self, integral: int) -> tuple[Slot, ...]:
+        return (Slot("feature", self.feature, _checked(self.lag)),)
+
+    def name(self, features: list[str], head: Head) -> str:
+        return f"{features[self.feature]}, {_steps(self.lag)} ago"
+
+
+@dataclass(frozen=True, eq=False)
+class Change(Term):
+    """A feature less what it was `lag` steps ago: 0 at an episode's first step."""
+
+    feature: int
+    lag: int = 1
+
+    def slots(self, integral: int) -> tuple[Slot, ...]:
+        return Slot("feature", self.feature), Slot("feature", self.feature, _checked(self.lag))
+
+    def name(self, features: list[str], head: Head) -> str:
+        return f"change in {features[self.feature]}" + f" over {self.lag} steps" * (self.lag > 1)
+
+
+@dataclass(frozen=True, eq=False)
+class EarlierAction(Term):
+    """The head's position along one dimension `lag` steps ago: 0 before the episode began."""
+
+    dimension: int
+    lag: int = 1
+
+    def slots(self, integral: int) -> tuple[Slot, ...]:
+        return (Slot("action", self.dimension, _checked(self.lag)),)
+
+    def name(self, features: list[str], head: Head) -> str:
+        return f"{head.position_name(self.dimension)}, {_steps(self.lag)} ago"
+
+
+@dataclass(frozen=True, eq=False)
+class Integral(Term):
+    """The running sum of a feature, or of its excess over the feature `minus`."""
+
+    feature: int
+    minus: int | None = None
+
+    @property
+    def features(self) -> tuple[int, ...]:
+        return (self.feature,) if self.minus is None else (self.feature, self.minus)
+
+    def slots(self, integral: int) -> tuple[Slot, ...]:
+        return (Slot("integral", integral),)
+
+    def name(self, features: list[str], head: Head) -> str:
+        summed = " - ".join(features[feature] for feature in self.features)
+        return f"integral of {summed}" if self.minus is None else f"integral of ({summed})"
+
+
+@dataclass(frozen=True, eq=False)
+class Memory(Component):
+    """Hands on the features and then its `terms`, computed in float32.
+
+    Each step, before it is read, an integral becomes
+    `clip(integral - leak * integral + feature - minus - setpoint, -limit, limit)`.
+    `limits`, `leaks` and `setpoints` have one number for each `Integral`; the last two default
+    to 0. A state is a row of numbers in the order of `slots`, and then, if it has earlier
+    features, a flag that the episode has started. An episode starts from zeros.
+
+    Example:
+        A PI controller's: `Memory(1, (Integral(0),), limits=Numbers.of([20.0]))`.
+    """
+
+    n_features: int
+    terms: tuple[Term, ...]
+    limits: Numbers | None = None
+    leaks: Numbers | None = None
+    setpoints: Numbers | None = None
+
+    tuned = ("limits", "leaks", "setpoints")
+
+    def __post_init__(self) -> None:
+        require(
+            isinstance(self.terms, tuple)
+            and self.terms
+            and all(isinstance(term, Term) for term in self.terms),
+            "a memory needs a tuple of terms",
+        )
+        require_sizes("the feature count", self.n_features)
+        require_sizes("remembered positions", *(slot.number for slot in self._read), least=0)
+        require_sizes("remembered positions", *self.features, least=0)
+        require(
+            max(self.features, default=0) < self.n_features,
+            f"a memory's terms must read features below {self.n_features}",
+        )
+        require((self.limits is None) != bool(self.integrals), "each integral needs a limit")
+        for name, numbers in self.tunable().items():
+            require_shape(name, numbers, len(self.integrals))
+
+    def require_fit(self, space: Space, head: Head) -> None:
+        require(self.n_features == space.size, "the memory does not fit the observations")
+        require(not head.samples, "a table of probabilities cannot have memory")
+        actions = self.depths("action")
+        require(max(actions, default=0) < head.space.size, "the memory does not fit the actions")
+        require(
+            not (actions and head.chooses and head.space.kind == "box"),
+            "earlier actions cannot be remembered where Box actions are chosen from levels",
+        )
+
+    @property
+    def n_outputs(self) -> int:
+        return self.n_features + len(self.terms)
+
+    @cached_property
+    def integrals(self) -> list[Integral]:
+        return [term for term in self.terms if isinstance(term, Integral)]
+
+    @cached_property
+    def features(self) -> list[int]:
+        """Those that it keeps or sums."""
+        summed = (feature for term in self.integrals for feature in term.features)
+        return sorted({*self.depths("feature"), *summed})
+
+    @cached_property
+    def sources(self) -> list[tuple[Slot, ...]]:
+        """Each term's `slots`."""
+        before = np.cumsum([0, *(term in self.integrals for term in self.terms)]).tolist()
+        return [term.slots(count) for term, count in zip(self.terms, before, strict=False)]
+
+    def depths(self, kind: str) -> dict[int, int]:
+        """For each feature or action dimension that it keeps, the number of steps."""
+        return {slot.number: slot.lag for slot in sorted(self._read) if slot.kind == kind}
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        """What a state holds."""
+        return [Slot("integral", number) for number in range(len(self.integrals))] + [
+            Slot(kind, number, lag)
+            for kind in ("feature", "action")
+            for number, depth in self.depths(kind).items()
+            for lag in range(1, depth + 1)
+        ]
+
+    @cached_property
+    def state_size(self) -> int:
+        return len(self.slots) + bool(self.depths("feature"))
+
+    def state_type(self, integer: bool) -> np.dtype:
+        """How C lays a state out."""
+        wide, narrow = ("i4", "i2") if integer else ("f4", "f4")
+        count = len(self.integrals)
+        types = [wide] * count + [narrow] * (self.state_size - count)
+        return np.dtype([("", own) for own in types], align=True)
+
+    @cached_property
+    def rates(self) -> np.ndarray:
+        """The limits, leaks and setpoints in force, (3, integrals)."""
+        limits, leaks, setpoints = (
+            np.zeros(len(self.integrals)) if own is None else own.values
+            for own in (self.limits, self.leaks, self.setpoints)
+        )
+        bounded = limits.clip(0), leaks.clip(0, 1), setpoints
+        return np.clip(bounded, -FEATURE_LIMIT, FEATURE_LIMIT).astype(np.float32)
+
+    def extended(self, space: Space, head: Head) -> Space:
+        """The space of what it hands on, with a name for each term."""
+        names, free = space.names(), np.full(len(self.terms), np.inf)
+        labels = (*names, *(term.name(names, head) for term in self.terms))
+        low, high = np.append(space.low, -free), np.append(space.high, free)
+        return Space("box", (self.n_outputs,), "float32", low, high, labels=labels)
+
+    def advance(self, features: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What it hands on (n, n_outputs), and the state, which then awaits `record`."""
+        features, state = features.astype(np.float32), state.astype(np.float32)
+        limits, leaks, setpoints = self.rates
+        sums = state[:, : len(limits)]
+        sums[:] = (sums - leaks * sums + (self.errors(features) - setpoints)).clip(-limits, limits)
+        return self.shift(features, state)
+
+    def errors(self, features: np.ndarray) -> np.ndarray:
+        """Each integral's feature less its `minus`, (n, integrals)."""
+        errors = features[:, [term.feature for term in self.integrals]]
+        for number, term in enumerate(self.integrals):
+            if term.minus is not None:
+                errors[:, number] -= features[:, term.minus]
+        return errors
+
+    def shift(self, features: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rest of `advance`, for a state whose integrals are up to date."""
+        known = np.concatenate([state, features, np.zeros_like(features[:, :1])], axis=1)
+        kept, present, newer = self._moves["feature"]
+        state = state.astype(np.float64)
+        if kept:
+            started = known[:, self.state_size - 1, None] != 0
+            known[:, kept] = np.where(started, known[:, kept], known[:, present])
+            state[:, kept], state[:, -1] = known[:, newer], 1
+        plus, minus = self._differences
+        terms = known[:, plus] - known[:, minus]
+        return np.concatenate([features, terms], axis=1, dtype=np.float64), state
+
+    def record(self, state: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """The state once actions were taken at these positions (n, dimensions)."""
+        kept, _, newer = self._moves["action"]
+        if not kept:
+            return state
+        bounded = positions.clip(-FEATURE_LIMIT, FEATURE_LIMIT).astype(np.float32)
+        known = np.concatenate([state, bounded], axis=1)
+        known[:, kept] = known[:, newer]
+        return known[:, : self.state_size]
+
+    def replay(
+        self, features: np.ndarray, actions: np.ndarray, times: np.ndarray, head: Head
+    ) -> np.ndarray:
+        """What it would have handed on along recorded episodes, (n, n_outputs).
+
+        The rows run episode after episode, and `times` counts each episode's steps from 0.
+        """
+        positions, extended = head.to_positions(actions), np.empty((len(times), self.n_outputs))
+        states = np.zeros((len(times), self.state_size))
+        by_time = np.split(np.argsort(times, kind="stable"), np.bincount(times).cumsum()[:-1])
+        for time, rows in enumerate(by_time):
+            extended[rows], state = self.advance(features[rows], states[rows - bool(time)])
+            states[rows] = self.record(state, positions[rows])
+        return extended
+
+    @cached_property
+    def _read(self) -> list[Slot]:
+        return [slot for slots in self.sources for slot in slots]
+
+    def _column(self, slot: Slot) -> int:
+        """In a state followed by the present features, or by the present actions."""
+        return self.slots.index(slot) if slot in self.slots else self.state_size + slot.number
+
+    @cached_property
+    def _differences(self) -> tuple[list[int], list[int]]:
+        columns = [[*map(self._column, slots), -1] for slots in self.sources]
+        return [own[0] for own in columns], [own[1] for own in columns]
+
+    @cached_property
+    def _moves(self) -> dict[str, tuple[list[int], list[int], list[int]]]:
+        """By kind: the columns of its slots, of their present values, and of those a step newer."""
+        moves: dict[str, tuple[list[int], list[int], list[int]]] = {}
+        for kind in ("feature", "action"):
+            slots = [slot for slot in self.slots if slot.kind == kind]
+            moves[kind] = (
+                [self._column(slot) for slot in slots],
+                [self._column(slot._replace(lag=0)) for slot in slots],
+                [self._column(slot._replace(lag=slot.lag - 1)) for slot in slots],
+            )
+        return moves
+
+
+def _checked(lag: int) -> int:
+    require(type(lag) is int and 1 <= lag <= MAX_LAG, f"a lag must be 1 to {MAX_LAG}, not {lag!r}")
+    return lag
+
+
+def _steps(count: int) -> str:
+    return f"{count} step{'s' * (count > 1)}"
