@@ -41,6 +41,8 @@ LEARNING_WRAPPERS = frozenset({"NormalizeObservation", "NormalizeReward"})
 # These do not record their arguments as Gymnasium's wrappers do.
 _ARGUMENTS_AS_ATTRIBUTES = ("sb3_contrib.common.wrappers.", "rl_zoo3.wrappers")
 _FRAME_STACK = "fuzzy_gym.tasks.frame_stack.FrameStack"
+_TIME_LIMIT = "gymnasium.wrappers.TimeLimit"
+_TIME_LIMITS = ("TimeLimit", "PatchedTimeLimit")  # importing RL Zoo puts the second in its place
 _NO_LIMIT = {"max_episode_steps": -1}
 _KNOWN_MODULES = ("gymnasium", "fuzzy_gym", "functools", "__main__")
 _EXTRAS = ("box2d", "mujoco")
@@ -101,14 +103,18 @@ class EnvRecipe:
             for name, value in spec.kwargs.items()
             if name != "render_mode" and repr(value) != repr(registered.kwargs.get(name, ...))
         }
-        limit = added.pop(0).kwargs if added and added[0].name == "TimeLimit" else _NO_LIMIT
+        limit = added.pop(0).kwargs if added and added[0].path == _TIME_LIMIT else _NO_LIMIT
         if limit != {"max_episode_steps": registered.max_episode_steps or -1}:
             kwargs |= limit or {}
         del added[: sum(own.name not in WATCHERS for own in registered.additional_wrappers)]
         if frame_stack == 1 and added and added[-1].path == _FRAME_STACK:
             frame_stack = (added.pop().kwargs or {})["n_stack"]
         wrappers = tuple((path, own) for path, own in added if own is not None)
-        if not limit or len(wrappers) < len(added) or not all(_is_trusted(p) for p, _ in added):
+        if (
+            not limit
+            or len(wrappers) < len(added)
+            or not all(is_trusted_wrapper(p) for p, _ in added)
+        ):
             return None
         recipe = cls(spec.id, kwargs, wrappers, frame_stack, _users_module(registered))
         return recipe if recipe.to_tree() else None
@@ -245,7 +251,8 @@ def stacked(env: Env, n_stack: int) -> Env:
     return FrameStack(env, n_stack)
 
 
-def _is_trusted(path: str) -> bool:
+def is_trusted_wrapper(path: str) -> bool:
+    """Whether a file may have this dotted class path imported and applied."""
     name = path.rpartition(".")[2]
     named = any(path.startswith(f"{module}.") for module in _named_modules)
     return bool(named or _TRUSTED_WRAPPER.fullmatch(path)) and name not in LEARNING_WRAPPERS
@@ -253,7 +260,7 @@ def _is_trusted(path: str) -> bool:
 
 def _wrapper_class(path: str) -> Any:
     module, _, name = path.rpartition(".")
-    found = getattr(import_module(module), name, None) if _is_trusted(path) else None
+    found = getattr(import_module(module), name, None) if is_trusted_wrapper(path) else None
     require(
         isinstance(found, type) and issubclass(found, gym.Wrapper),
         f"{path} is not a stateless wrapper from Gymnasium, Stable-Baselines3, RL Zoo or "
@@ -268,9 +275,16 @@ def _layers(env: Any) -> list[_Layer]:
     layers = []
     while isinstance(env, gym.Wrapper):
         kind = type(env)
-        layers.append(_Layer(f"{kind.__module__}.{kind.__name__}", _arguments_of(env)))
+        if kind.__name__ in _TIME_LIMITS and kind.__module__.startswith(("gymnasium.", "rl_zoo3.")):
+            layers.append(_time_limit(env.get_wrapper_attr("_max_episode_steps")))
+        else:
+            layers.append(_Layer(f"{kind.__module__}.{kind.__name__}", _arguments_of(env)))
         env = env.env
     return layers[::-1]
+
+
+def _time_limit(steps: int | None) -> _Layer:
+    return _Layer(_TIME_LIMIT, {"max_episode_steps": steps})
 
 
 def _arguments_of(wrapper: Any) -> dict[str, Any] | None:
@@ -279,8 +293,6 @@ def _arguments_of(wrapper: Any) -> dict[str, Any] | None:
         names = list(inspect.signature(type(wrapper)).parameters)[1:]
         found = {name: held[key] for name in names for key in (name, f"_{name}") if key in held}
         return found if len(found) == len(names) else None
-    if type(wrapper) is gym.wrappers.TimeLimit:  # people change it after `gym.make`
-        return {"max_episode_steps": wrapper._max_episode_steps}
     saved = held.get("_saved_kwargs")
     return saved and {name: value for name, value in saved.items() if name != "env"}
 
@@ -290,16 +302,17 @@ def _remote_layers(vector: Any) -> tuple[EnvSpec | None, list[_Layer]]:
     spec = vector.get_attr("spec", 0)[0]
     names = vector.env_method("__str__", indices=0)[0].split("<")[-3:0:-1]
     # An entry point that calls `gym.make` itself leaves the inner id in the spec.
-    if spec is None or max(names.count("TimeLimit"), names.count("OrderEnforcing")) > 1:
+    if spec is None or max(sum(map(names.count, _TIME_LIMITS)), names.count("OrderEnforcing")) > 1:
         return None, []
     recorded, layers = list(spec.additional_wrappers), []
     for name in names:
         if recorded and recorded[0].name == name:
             own = recorded.pop(0)
             layers.append(_Layer(own.entry_point.replace(":", "."), own.kwargs))
+        elif name in _TIME_LIMITS:
+            layers.append(_time_limit(spec.max_episode_steps))
         else:
-            limit = {"max_episode_steps": spec.max_episode_steps}
-            layers.append(_Layer(f"gymnasium.wrappers.{name}", limit))
+            layers.append(_Layer(name, None))
     return spec, layers
 
 
