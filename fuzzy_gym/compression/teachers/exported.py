@@ -1,7 +1,7 @@
 """The teacher behind any `Graph`: ONNX, TorchScript, `torch.export` or a live module."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from scipy.special import logit
 
 from fuzzy_gym.compression.teachers.base import Memory, Teacher, advance
 from fuzzy_gym.compression.teachers.found import Setting
-from fuzzy_gym.compression.teachers.graphs import Graph, Port
+from fuzzy_gym.compression.teachers.graphs import Graph, Port, Repeating
 from fuzzy_gym.compression.teachers.normalization import Normalizer, find_normalizer
 from fuzzy_gym.compression.teachers.probing import made_up_features, play
 from fuzzy_gym.compression.teachers.wiring import Wire, choose_output, wire_inputs
@@ -155,21 +155,14 @@ class GraphTeacher(Teacher):
 def build(graph: Graph, setting: Setting, file: Path | None = None, **fields: Any) -> GraphTeacher:
     """Wire the graph up, and run it in batches if that gives what single rows give."""
     normalizer = find_normalizer(setting, file=file) or Normalizer(setting.observations)
+    graph = _single_row(graph, setting.observations.size)
     probes = normalizer(made_up_features(normalizer, _PROBES * _PROBE_STEPS))
-    try:
+    with naming_failures(setting):
         blank = graph.fresh().run([np.zeros(port.single, port.dtype) for port in graph.inputs])
         outputs = [Port(name, values.shape) for name, values in blank.items()]
         wires = wire_inputs(graph.inputs, outputs, setting)
         runner = Runner(graph, wires)
         samples, again = _sample(runner, probes), _sample(runner, probes)
-    except FuzzyGymError:
-        raise
-    except Exception as error:
-        cause = str(error).strip().rpartition("\n")[2][:300]
-        raise FuzzyGymError(
-            f"the teacher fails on the {setting.observations.size} features of "
-            f"{setting.env.name}: {cause}"
-        ) from error
     steady = {name for name in samples if np.array_equal(samples[name], again[name], True)}
     states = {wire.output for wire in wires}
     output, meaning = choose_output(samples, steady, states, setting)
@@ -180,7 +173,8 @@ def build(graph: Graph, setting: Setting, file: Path | None = None, **fields: An
     )
     feeds = runner.feeds(Sight((), probes, None, [runner.begin()]), np.zeros(1), slice(1))
     twins = [own for own in steady - states if samples[own].shape == samples[output].shape]
-    scaling, others = _scalings(graph, graph.ends_in_tanh(output, feeds), len(twins) > 1, setting)
+    squashed = graph.fresh().ends_in_tanh(output, feeds)
+    scaling, others = _scalings(graph, squashed, len(twins) > 1, setting)
     inside = graph.fresh() is not graph
     return GraphTeacher(
         runner=runner if inside else _batched(runner, probes, output, samples[output]),
@@ -194,6 +188,29 @@ def build(graph: Graph, setting: Setting, file: Path | None = None, **fields: An
         **setting.fields(),
         **fields,
     )
+
+
+@contextmanager
+def naming_failures(setting: Setting) -> Iterator[None]:
+    """Turns whatever a graph raises while it is tried into one line."""
+    try:
+        yield
+    except FuzzyGymError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2][:300]
+        raise FuzzyGymError(
+            f"the teacher fails on the {setting.observations.size} features of "
+            f"{setting.env.name}: {cause}"
+        ) from error
+
+
+def _single_row(graph: Graph, width: int) -> Graph:
+    """Some exports fix their batch at the number of environments in training."""
+    match graph.inputs:
+        case [Port(shape=(int(rows), int(columns)))] if rows > 1 and columns == width:
+            return Repeating(graph)
+    return graph
 
 
 def _sample(runner: Runner, probes: np.ndarray) -> dict[str, np.ndarray]:

@@ -32,7 +32,7 @@ class Graph(ABC):
 
     inputs: Sequence[Port]
     n_parameters: int
-    weight_names: Sequence[str] = ()
+    weight_names: Sequence[str]
 
     @abstractmethod
     def run(self, feeds: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
@@ -49,3 +49,23 @@ class Graph(ABC):
     def fresh(self) -> "Graph":
         """Itself or, if it keeps a state inside, a copy for one new episode."""
         return self
+
+
+class Repeating(Graph):
+    """Takes one row, and fills with it the fixed batch of a graph with one input."""
+
+    def __init__(self, graph: Graph) -> None:
+        [port] = graph.inputs
+        self._graph, self._rows = graph, port.single[0]
+        self.inputs = [port._replace(shape=(1, *port.shape[1:]))]
+        self.n_parameters, self.weight_names = graph.n_parameters, graph.weight_names
+
+    def run(self, feeds: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        outputs = self._graph.run([feeds[0].repeat(self._rows, axis=0)])
+        return {name: own[:1] for name, own in outputs.items() if own.ndim}
+
+    def ends_in_tanh(self, output: str, feeds: Sequence[np.ndarray]) -> bool:
+        return self._graph.ends_in_tanh(output, [feeds[0].repeat(self._rows, axis=0)])
+
+    def batched(self, axes: Sequence[int | None]) -> Iterator[Graph]:
+        return self._graph.batched(axes)

@@ -6,6 +6,9 @@ imported only when their kind of source turns up.
 """
 
 import os
+import sys
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +21,8 @@ from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.choosing import choose_env
 
-_TORCH_SUFFIXES = (".pt", ".pth", ".pt2", ".jit", ".ts", ".ckpt", ".cleanrl_model")
 _ONNX_START = b"\x08"  # the tag of its first field, the format's version
+_PICKLE_START = b"\x80"
 
 
 def load_teacher(
@@ -87,6 +90,11 @@ def _find(source: Any) -> Found:
         from fuzzy_gym.compression.teachers import sb3
 
         return sb3.find_live(source)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(source, torch.nn.Module) and not hasattr(source, "predict"):
+        from fuzzy_gym.compression.teachers import torch_module
+
+        return torch_module.find_live(source)
     require(
         callable(source) or hasattr(source, "predict"),
         "a teacher is a path, a Stable-Baselines3 model, a PyTorch module, a fuzzy-gym agent or a "
@@ -100,12 +108,33 @@ def _find_on_disk(path: str | os.PathLike[str]) -> Found:
     file = model.file
     if is_archive(file):
         return own.find_file(model)
+    members = set()
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+        # PyTorch puts everything in one folder, named after the file.
+        members = {name.split("/", 1)[-1] for name in archive.namelist()}
     with file.open("rb") as stream:
-        is_onnx = file.suffix.lower() == ".onnx" or stream.read(1) == _ONNX_START
-    if is_onnx:
+        start = stream.read(64)
+    require(
+        not start.startswith(b"version https://git-lfs"),
+        f"{file} is a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
+    )
+    if file.suffix.lower() == ".onnx" or start.startswith(_ONNX_START):
         from fuzzy_gym.compression.teachers import onnx_file
 
         return onnx_file.find(file)
+    if "constants.pkl" in members:
+        from fuzzy_gym.compression.teachers import torch_module
+
+        return torch_module.find_file(file)
+    if members & {"models/model.json", "serialized_exported_program.json"}:
+        from fuzzy_gym.compression.teachers import torch_export
+
+        return torch_export.find(file)
+    require(
+        "data.pkl" not in members and not start.startswith(_PICKLE_START),
+        f"{file} is a checkpoint or a pickle, which needs the Python code that made it. Export "
+        "the policy to ONNX or TorchScript, or build the module in Python and pass that",
+    )
     from fuzzy_gym.compression.teachers import sb3
 
     return sb3.find_file(model, asked_for_folder=Path(path).expanduser().is_dir())

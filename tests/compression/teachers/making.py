@@ -5,6 +5,7 @@ import json
 import pickle
 import zipfile
 from collections import OrderedDict
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -31,6 +32,16 @@ class Noise(gym.Env):
 
     def step(self, action):
         return self.observation_space.sample(), 0.0, False, False, {}
+
+
+class Touches:
+    """Unpickling this creates a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
 
 
 def make_model(algorithm, env, policy="MlpPolicy", policy_kwargs=None, **settings):

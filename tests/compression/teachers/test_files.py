@@ -13,16 +13,18 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from sb3_contrib import ARS
 from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import SubprocVecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.tasks.choosing import successor
 from fuzzy_gym.tasks.episodes import Arena
 from tests.compression.teachers.making import (
+    Touches,
     edit_data,
     make_model,
     observations,
@@ -61,16 +63,6 @@ def assert_acts_like(teacher, model):
 def save_weights(path, weights):
     torch.save(weights, buffer := io.BytesIO())
     write_members(path, read_members(path) | {"policy.pth": buffer.getvalue()})
-
-
-class Touches:
-    """Unpickling this creates a file."""
-
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
 
 
 def test_the_trap_goes_off_under_stable_baselines3(agent, tmp_path):
@@ -220,7 +212,33 @@ def test_a_stranger_in_a_run_folder_does_not_take_its_settings(run, agent):
 
 def test_a_run_as_uploaded_to_a_model_hub(model, run):
     (run / f"{ENV}.zip").rename(run / ENV / f"ppo-{ENV}.zip")
-    assert_acts_like(load_teacher(run / ENV), model)
+    write_members(run / ENV / "train_eval_metrics.zip", {"0.monitor.csv": "r,l,t"})
+    statistics = VecNormalize(make_vec_env(ENV))
+    statistics.obs_rms.mean[:] = 1
+    statistics.save(run / ENV / "vec_normalize.pkl")
+    expected, _ = model.predict(np.zeros((1, 3)), deterministic=True)
+    np.testing.assert_allclose(load_teacher(run / ENV).act(np.ones((1, 3))), expected, atol=1e-5)
+
+
+def test_a_linear_ars_policy_with_its_older_key(tmp_path):
+    model = make_model(ARS, ENV, "LinearPolicy")
+    model.save(tmp_path / "agent.zip")
+    save_weights(tmp_path / "agent.zip", {"action_net.weight": model.policy.action_net[0].weight})
+    assert_acts_like(load_teacher(tmp_path / "agent.zip", ENV), model)
+
+
+def test_ant_v3_is_told_the_setting_that_differs(tmp_path):
+    pytest.importorskip("mujoco")
+    model = make_model(PPO, gym.make("Ant-v4", use_contact_forces=True))
+    run = write_run(tmp_path, model, "Ant-v3")
+    with pytest.raises(FuzzyGymError, match=r"111 wide.* 27 .*use_contact_forces:True"):
+        load_teacher(run)
+    assert load_teacher(run, env_kwargs={"use_contact_forces": True}).env.name == "Ant-v4"
+
+
+def test_a_run_suggests_the_package_of_its_environment(model, tmp_path):
+    with pytest.raises(FuzzyGymError, match="--env motor:Servo-v0"):
+        load_teacher(write_run(tmp_path, model, "Servo-v0", gym_packages=["motor"]))
 
 
 def test_an_unfinished_run(run):
@@ -321,6 +339,7 @@ def test_broken_settings_are_named(text, cause, run):
 @pytest.mark.parametrize(
     ("folder", "least_return"),
     [
+        ("ars/CartPole-v1_1", 500),
         ("dqn/MountainCar-v0_1", -120),
         ("ppo/Acrobot-v1_1", -100),
         ("ppo/BipedalWalker-v3_1", 100),

@@ -33,6 +33,8 @@ CASES = {
     "PPO squashed": (PPO, SMALL, TORQUES, SQUASHED),
     "PPO multi": (PPO, spaces.MultiDiscrete([3, 4]), spaces.MultiDiscrete([2, 3]), {}),
     "PPO binary": (PPO, SMALL, spaces.MultiBinary(3), {}),
+    "PPO valves": (PPO, SMALL, spaces.MultiDiscrete([5] * 6), {}),
+    "PPO bits": (PPO, SMALL, spaces.MultiBinary(13), {}),
     "PPO dict": (PPO, MIXED, TORQUES, {"policy": "MultiInputPolicy"}),
     "PPO matrix": (PPO, spaces.Box(-1, 1, (2, 2)), spaces.Box(-1, 1, (2, 2)), {}),
     "A2C": (A2C, SMALL, TORQUES, {"policy_kwargs": {"activation_fn": torch.nn.ELU}}),
@@ -70,7 +72,7 @@ def test_acts_as_predict_does_live_from_a_zip_and_in_a_worker(case, tmp_path):
     expected, _ = model.predict(batch, deterministic=True)
     assert len(np.unique(expected, axis=0)) > 1
     for teacher in (live, saved, cloudpickle.loads(cloudpickle.dumps(saved))):
-        assert teacher.family == case.split()[0]
+        assert teacher.family == case.split()[0] and teacher.batched
         actions = teacher.act(features)
         assert actions.shape == expected.shape
         np.testing.assert_allclose(actions, expected, atol=2e-5)

@@ -1,14 +1,17 @@
 """The student takes raw observations, and the teacher sees what it saw in training."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from stable_baselines3 import PPO, SAC
+from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from fuzzy_gym.compression.teachers import load_teacher
+from fuzzy_gym.compression.teachers import layers, load_teacher
+from fuzzy_gym.compression.teachers.networks import NetworkTeacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.tasks.actors import Sight
 from tests.compression.teachers.making import BOX, Noise, make_model, observations, write_run
 
 RAW = np.float32([[98, 102, 200]])
@@ -128,3 +131,90 @@ def test_statistics_of_another_teacher_are_refused(model):
     model.env.obs_rms.var[0] = np.nan
     with pytest.raises(FuzzyGymError, match="damaged"):
         load_teacher(model)
+
+
+class Counter(gym.Env):
+    """Starts at `offset` exactly, and drifts upwards."""
+
+    action_space = spaces.Box(-9, 9, (1,))
+
+    def __init__(self, dtype, offset):
+        self.observation_space, self.offset = spaces.Box(-1e8, 1e8, (2,), dtype), offset
+        self.rates = np.array([1, 2] if dtype is np.int32 else [0.01, 0.02])
+
+    def reset(self, *, seed=None, options=None):
+        self.time = -1
+        return self.step(None)[0], {}
+
+    def step(self, action):
+        self.time += 1
+        observation = (self.offset + self.time * self.rates).astype(self.observation_space.dtype)
+        return observation, 0.0, False, False, {}
+
+
+def assert_follows(model, env):
+    """The teacher in its own copy of the environment, beside `predict` in the model's."""
+    teacher = load_teacher(model)
+    assert isinstance(teacher, NetworkTeacher)
+    env.seed(5)
+    seen, own_env, memory = env.reset(), teacher.env.make(), teacher.begin(5)
+    raw, _ = own_env.reset(seed=5)
+    for _ in range(6):
+        expected, _ = model.predict(seen, deterministic=True)
+        action = teacher.step(Sight([raw], np.float64([raw]), None, [memory]))
+        np.testing.assert_allclose(action, expected, atol=1e-4)
+        seen, raw = env.step(expected)[0], own_env.step(expected[0])[0]
+    return teacher
+
+
+@pytest.mark.parametrize("order", ["N", "NS", "SN", "NSR", "RSN", "NSN"])
+@pytest.mark.parametrize(("dtype", "offset"), [(np.float32, 0), (np.float64, 5e6), (np.int32, 0)])
+def test_any_order_and_dtype_of_normalising_stacking_and_normalising_rewards(order, dtype, offset):
+    env = DummyVecEnv([lambda: Counter(dtype, offset)])
+    for step in order:
+        if step == "S":
+            env = VecFrameStack(env, 3)
+            continue
+        env = VecNormalize(env, training=False, norm_obs=step == "N")
+        if step == "N":
+            env.obs_rms.mean += offset + 0.03
+            env.obs_rms.var *= 1 if dtype is np.int32 else 1e-3
+            offset = 0
+    assert assert_follows(make_model(PPO, env), env).frames == (3 if "S" in order else 1)
+
+
+def test_layers_that_are_misread_give_way_to_predict(model, monkeypatch):
+    monkeypatch.setattr(layers.Affine, "__call__", lambda self, inputs: inputs @ self.weights)
+    teacher = load_teacher(model)
+    expected, _ = model.predict(np.float32([[-1, 1, 10]]), deterministic=True)
+    np.testing.assert_allclose(teacher.act(RAW), expected, atol=1e-5)
+    assert any("its predict is called" in note for note in teacher.notes)
+
+
+@pytest.mark.parametrize(("algorithm", "name"), [(DQN, "CartPole-v1"), (SAC, "Pendulum-v1")])
+def test_statistics_beside_a_zip_are_used_if_saved_with_it_and_else_asked_about(
+    algorithm, name, tmp_path
+):
+    env = VecNormalize(make_vec_env(name, seed=0))
+    model = make_model(algorithm, env).learn(20)
+    model.save(tmp_path / "agent.zip")
+    env.save(tmp_path / "stats")
+    batch = observations(spaces.Box(-1, 1, env.observation_space.shape))
+    seen = load_teacher(tmp_path / "agent.zip", name).preprocess(batch)
+    np.testing.assert_allclose(seen, env.normalize_obs(batch), atol=1e-6)
+    model.learn(5).env.save(tmp_path / "stats")
+    with pytest.raises(FuzzyGymError, match=r"--vec-normalize \S*stats, and if not"):
+        load_teacher(tmp_path / "agent.zip", name)
+    raw = load_teacher(tmp_path / "agent.zip", name, vec_normalize="none")
+    np.testing.assert_array_equal(raw.preprocess(batch), batch)
+
+
+def test_a_return_far_below_the_training_record_is_doubted_if_statistics_may_be_missing(tmp_path):
+    model = make_model(SAC, "Pendulum-v1").learn(3)
+    model.ep_info_buffer.extend({"r": r, "l": 200} for r in [-1500] * 50 + [-100, -200] * 10)
+    model.save(tmp_path / "agent.zip")
+    teacher, spread = load_teacher(tmp_path / "agent.zip", "Pendulum-v1"), np.tile([-50, 50], 32)
+    assert "-400 here but -150" in teacher.doubt(spread - 400)
+    assert teacher.doubt(spread - 170) is None
+    told = load_teacher(tmp_path / "agent.zip", "Pendulum-v1", vec_normalize=False)
+    assert told.doubt(spread - 400) is None and load_teacher(model).doubt(spread - 400) is None
