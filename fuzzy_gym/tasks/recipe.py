@@ -318,7 +318,7 @@ def _remote_layers(vector: Any) -> tuple[EnvSpec | None, list[_Layer]]:
 
 def _added_layers(layers: list[_Layer], registered: EnvSpec) -> list[_Layer] | None:
     """Those that matter outside of what the entry point returns; None if that cannot be told."""
-    creator = registered.entry_point
+    creator: Any = registered.entry_point
     creator = load_env_creator(creator) if isinstance(creator, str) else creator
     if not isinstance(creator, type) or issubclass(creator, gym.Wrapper):
         # It may apply wrappers of its own, around which `gym.make` puts OrderEnforcing.

@@ -21,6 +21,7 @@ from fuzzy_gym.tasks.actors import Sight
 OPTIONS = ("vec_normalize", "teacher_output", "action_scaling")
 SCALINGS = ("none", "rescale", "tanh")
 _SB3_WEIGHTS = ("latent_pi.", "mlp_extractor.", "mu.0.")
+_CLEANRL_SAC = ("fc_mean.", "fc_logstd.")
 _PROBES, _PROBE_STEPS = 7, 3
 _TRIAL_EPISODES = 8
 
@@ -254,6 +255,16 @@ def _scalings(
             "the action bounds, as its predict does."
         )
         return "rescale", ()
+    if (
+        has_twin
+        and not squashed
+        and all(any(own in name for name in graph.weight_names) for own in _CLEANRL_SAC)
+    ):
+        setting.notes.append(
+            "CleanRL's SAC actor gives its mean before tanh, so tanh and the action bounds are "
+            "applied, as its get_action does."
+        )
+        return "tanh", ()
     if squashed:
         return "none", rescale
     return "none", ("tanh", *rescale) if has_twin and not from_sb3 else ()

@@ -16,7 +16,7 @@ from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.tasks.source import EnvSource
 from fuzzy_gym.tasks.spaces import from_gymnasium, require_same_layout
 
-_USUAL_WRAPPERS = ("PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "Monitor")
+_USUAL_WRAPPERS = ("PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "Monitor", "Borrowed")
 
 
 @dataclass(frozen=True)
@@ -54,16 +54,18 @@ class Setting:
     @classmethod
     def of(cls, found: Found, env: EnvSource, **given: Any) -> "Setting":
         with env.make() as example:
-            spaces = map(from_gymnasium, (example.observation_space, example.action_space))
-            layer, wrappers, frames = example, [], 1
+            observations = from_gymnasium(example.observation_space)
+            actions = from_gymnasium(example.action_space)
+            has_masks = example.has_wrapper_attr("action_masks")
+            layer, frames = example, 1
+            wrappers: list[str] = []
             while isinstance(layer, gym.Wrapper):
                 if layer is example and type(layer).__name__ == "FrameStack":
                     frames = vars(layer).get("n_stack", 1)
                 elif not type(layer).__name__.endswith(_USUAL_WRAPPERS):
                     wrappers.insert(0, type(layer).__name__)
                 layer = layer.env
-            has_masks = example.has_wrapper_attr("action_masks")
-            return cls(found, env, next(spaces), next(spaces), wrappers, frames, has_masks, **given)
+        return cls(found, env, observations, actions, wrappers, frames, has_masks, **given)
 
     def fields(self) -> dict[str, Any]:
         """The arguments that every kind of `Teacher` takes."""
@@ -112,7 +114,7 @@ class Setting:
         for name, usual in ((own.name, own.default) for own in parameters):
             if isinstance(usual, bool):
                 other = not recipe.kwargs.get(name, usual)
-                with recipe.make(**{name: other}) as env:
+                with recipe.make(None, **{name: other}) as env:
                     if gym.spaces.flatdim(env.observation_space) == width:
                         return f"{name}:{other}"
         return None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from fuzzy_gym.compression.teachers.base import Teacher
@@ -51,7 +52,12 @@ class FunctionTeacher(Teacher):
 
     def begin(self, seed: int) -> _Episode:
         if reset := reset_of(self.function):
-            reset()
+            try:
+                reset()
+            except TypeError as error:
+                raise FuzzyGymError(
+                    f"the teacher's reset() must work with no arguments: {error}"
+                ) from error
         self._latest.steps, self._latest.state = 0, None
         return _Episode()
 
@@ -134,14 +140,14 @@ def find(source: Any) -> Found:
 
 
 def build(source: Any, setting: Setting, **fields: Any) -> FunctionTeacher:
-    function, keywords = _function_in(source)
+    function, keywords = function_in(source)
     masks = "action_masks" in keywords
     return FunctionTeacher(
         function=function, keywords=keywords, uses_masks=masks, **setting.fields(), **fields
     )
 
 
-def _function_in(source: Any) -> tuple[Callable[..., Any], frozenset[str]]:
+def function_in(source: Any) -> tuple[Callable[..., Any], frozenset[str]]:
     """What to call, and which of `predict`'s keywords it takes."""
     function = getattr(source, "predict", source)
     if function is source and getattr(source, "__name__", None) != "predict":
@@ -154,11 +160,11 @@ def _function_in(source: Any) -> tuple[Callable[..., Any], frozenset[str]]:
 
 
 def reset_of(function: Any) -> Callable[[], Any] | None:
-    """The `reset` of a callable, or of the object whose method it is."""
+    """The `reset()` of a callable or, unless it is an environment, of the method's owner."""
     while isinstance(function, partial) and not hasattr(function, "reset"):
         function = function.func
-    reset = getattr(function, "reset", None)
-    reset = reset or getattr(getattr(function, "__self__", None), "reset", None)
+    owner = function if hasattr(function, "reset") else getattr(function, "__self__", None)
+    reset = None if isinstance(owner, gym.Env) else getattr(owner, "reset", None)
     return reset if callable(reset) else None
 
 

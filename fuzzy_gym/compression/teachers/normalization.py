@@ -203,7 +203,8 @@ def _statistics_beside(
             Normalizer(setting.observations, (statistics,), setting.frames)
         except (FuzzyGymError, OSError):
             continue  # it is another teacher's, or no one's
-        if last_seen is not None and np.array_equal(statistics.last_seen, last_seen):
+        theirs = statistics.last_seen
+        if last_seen is not None and theirs is not None and np.array_equal(theirs, last_seen):
             setting.notes.append(f"{path.name} was saved with the teacher, so it is used.")
             return [statistics]
         if statistics.moments:

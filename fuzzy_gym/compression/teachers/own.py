@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.compression.teachers.base import Teacher
+from fuzzy_gym.compression.teachers.base import Memory, Teacher
 from fuzzy_gym.compression.teachers.found import Found, Setting
 from fuzzy_gym.compression.teachers.records import Provenance
 from fuzzy_gym.compression.teachers.zoo import read_run
 from fuzzy_gym.runtime.archive import read_archive
-from fuzzy_gym.runtime.heads import Choice, Probabilities, Scores
+from fuzzy_gym.runtime.heads import Choice, Probabilities, Scores, SeparateScores
 from fuzzy_gym.runtime.locating import SavedModel
 from fuzzy_gym.runtime.policy import Policy, policy_in
 from fuzzy_gym.tasks.actors import Sight
@@ -33,8 +33,22 @@ class PolicyTeacher(Teacher):
     def n_parameters(self) -> int:
         return sum(numbers.codes.size for numbers in self.policy.constants().values())
 
+    @property
+    def has_memory(self) -> bool:
+        return self.policy.memory is not None
+
+    def begin(self, seed: int) -> Memory:
+        return Memory(state=self.policy.initial_state(1)[0])
+
     def step(self, sight: Sight) -> np.ndarray:
-        return self.policy.act(sight.features.astype(np.float32), sight.masks)
+        features = sight.features.astype(np.float32)
+        if not self.has_memory:
+            return self.policy.act(features, sight.masks)
+        before = np.stack([own.state for own in sight.memories])
+        actions, states = self.policy.step(features, before, sight.masks)
+        for own, state in zip(sight.memories, states, strict=True):
+            own.state = state
+        return actions
 
     def act(self, features: np.ndarray) -> np.ndarray:
         return self.step(self._glance(features))
@@ -43,7 +57,9 @@ class PolicyTeacher(Teacher):
         head = self.policy.head
         if self.action_space.kind == "box":
             return self.step(sight).reshape(len(sight.features), -1)
-        if not isinstance(head, Choice):
+        if isinstance(head, SeparateScores) and not self.has_memory:
+            return head.scores(self.policy.outputs(sight.features.astype(np.float32)))
+        if self.has_memory or not isinstance(head, Choice):
             return self._one_hot(self.step(sight))
         joint = self.scores(sight.features.astype(np.float32))
         if sight.masks is not None:
@@ -55,7 +71,7 @@ class PolicyTeacher(Teacher):
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         head = self.policy.head
-        if self.action_space.kind == "box":
+        if self.action_space.kind == "box" or not isinstance(head, Choice):
             return super().scores(features)
         if isinstance(head, Scores):
             return head.scores(self.policy.outputs(features))
@@ -103,13 +119,15 @@ def find_live(source: Any) -> Found:
 def find_file(model: SavedModel) -> Found:
     tree, family, gamma = read_archive(model.file), "Policy", None
     match tree.get("agent"):
-        case {"class": str(family), "settings": {"gamma": float(gamma) | int(gamma)}}:
-            pass
+        case {"class": str(family), "settings": {"gamma": float() | int() as discount}}:
+            gamma = float(discount)
         case {"class": str(family)}:
             pass
 
     def trained_in() -> EnvRecipe | None:
-        return recipe_in(tree) or ((run := read_run(model)) and run.recipe())
+        recipe = recipe_in(tree)
+        run = None if recipe else read_run(model)
+        return run.recipe() if run else recipe
 
     build = partial(_build, policy_in(tree, model.file), gamma)
     return Found(family, Provenance.of_file(model.file), build, trained_in)

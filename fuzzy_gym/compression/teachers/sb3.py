@@ -128,14 +128,16 @@ class _Predictor:
 
     def predict(self, observation: Any, **keywords: Any) -> Any:
         self.steps = 0 if keywords["episode_start"][0] else self.steps + 1
+        steps = np.array([self.steps]) if self.steps else None  # it may belong to no episode
         parts = self.normalizer.parts
         raw = [np.ravel(observation if key is None else observation[key]) for key in parts]
-        seen = self.normalizer(np.concatenate(raw)[None], np.array([self.steps]))[0]
+        seen = self.normalizer(np.concatenate(raw)[None], steps)[0]
         pieces = np.split(seen, np.cumsum([len(own) for own in raw])[:-1])
         shaped = {
             key: own.reshape(parts[key].shape) for key, own in zip(parts, pieces, strict=True)
         }
-        return self.model.predict(shaped.get(None, shaped), **keywords)
+        predict, taken = function.function_in(self.model)
+        return predict(shaped.get(None, shaped), **{k: keywords[k] for k in taken & set(keywords)})
 
 
 class _MaskedPredictor(_Predictor):

@@ -46,7 +46,7 @@ def acts_as_predict(teacher: Teacher, predictor: Any, normalizer: Normalizer) ->
         starts = np.full(_EPISODES, step == 0)
         expected, state = predictor.predict(observed, state, starts, deterministic=True, **keywords)
         parts = [shown[key] for key in space.keys] if isinstance(shown, dict) else [shown]
-        flat = np.hstack([part.reshape(_EPISODES, -1) for part in parts], dtype=np.float64)
+        flat = np.hstack([np.reshape(part, (_EPISODES, -1)) for part in parts], dtype=np.float64)
         rows = teacher.advise(Sight((), flat, masks, memories))
         if not _agree(teacher, rows, np.reshape(expected, (_EPISODES, -1))):
             return False

@@ -29,8 +29,8 @@ from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.tasks.actors import Sight
 
-# rsl_rl acts through the first. CleanRL's on-policy agents have no `forward`, only the last two.
-_METHODS = ("act_inference", "forward", "actor_mean", "actor")
+# rsl_rl acts through the first. Many of CleanRL's agents have no `forward`.
+_METHODS = ("act_inference", "forward", "actor_mean", "actor", "get_action")
 _RESETS = ("reset", "reset_memory")
 _OUTSIDE_CALL = re.compile(rf"\b(?:torch|ops\.\w+)\.({OUTSIDE})\(".encode())
 _RECURRENT_WEIGHT = re.compile(r"(.*)weight_hh(?:_l(\d+))?")

@@ -66,7 +66,7 @@ def wire_inputs(inputs: Sequence[Port], outputs: Sequence[Port], setting: Settin
         # An action may be as wide as the state, but it comes first.
         alike = [own for own in free if own.single == port.single]
         named = [own for own in alike if _stem(own.name) == _stem(port.name)]
-        later = [own for own in alike if own != outputs[0] and not _ACTION.search(own.name)]
+        later = [own for own in alike if own != outputs[0] and not _is_named(own.name)]
         require(
             named or later,
             f"the teacher's input {port} is neither part of the observation nor a state that an "
@@ -75,6 +75,7 @@ def wire_inputs(inputs: Sequence[Port], outputs: Sequence[Port], setting: Settin
         waiting = sum(own not in wires and own.single == port.single for own in inputs)
         free.remove(output := (named or later[-waiting:])[0])
         wires[port] = Wire(port, "state", output=output.name)
+        setting.notes.append(f"The teacher's {port.name} is its last {output.name}, zero at first.")
     for wire in wires.values():
         if wire.columns:
             given = wire.columns.stop - wire.columns.start
@@ -130,7 +131,7 @@ def choose_output(
     """
     space, asked = setting.actions, setting.teacher_output
     listed = ", ".join(f"{name} ({values.shape[1]} wide)" for name, values in samples.items())
-    names = [name for name in samples if name not in states]
+    names = [name for name in samples if name not in states or _ACTION.search(name.lower())]
     if asked is not None:
         by_position = {str(position): name for position, name in enumerate(samples)}
         names = [str(asked) if asked in samples else by_position.get(str(asked), "")]
@@ -191,8 +192,14 @@ def _n_scores(space: Space) -> int:
     return int((space.high - space.low + 1).sum())
 
 
+def _is_named(output: str) -> bool:
+    """As an action, a value or the like, and so not as a state."""
+    return bool(_ACTION.search(output.lower()) or _NO_ACTION.search(output.lower()))
+
+
 def _stem(name: str) -> str:
-    return _DIRECTION.sub("", name.lower())
+    """What `h_in` and `h_out` share, or `last_action` and `actions`."""
+    return _DIRECTION.sub("", name.lower()).removesuffix("s")
 
 
 def _listed(ports: Sequence[Port]) -> str:

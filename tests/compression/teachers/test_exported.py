@@ -380,3 +380,47 @@ def test_the_real_robots_policy(public_agents, monkeypatch):
     expected = [session.run(None, {"obs": row[None]})[0][0] for row in batch]
     np.testing.assert_allclose(teacher.act(batch), expected, atol=1e-4)
     assert teacher.runner.at_once and teacher.action_names is None
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_soft_actor_with_cleanrls_names_is_squashed(form, saved):
+    class Actor(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc_mean, self.fc_logstd = nn.Linear(3, 1), nn.Linear(3, 1)
+
+        def forward(self, x):
+            return self.fc_mean(x), self.fc_logstd(x)
+
+    actor = Actor()
+    expected = 2 * np.tanh(actor(torch.tensor(BATCH))[0].detach().numpy())
+    teacher = load_teacher(saved(actor, form), "Pendulum-v1")
+    np.testing.assert_allclose(teacher.act(BATCH), expected, atol=1e-5)
+
+
+def test_a_graph_in_the_form_of_mujoco_playground(tmp_path):
+    """TensorFlow's converter: opset 11, swish, and tanh of the first half of the last layer."""
+    rng, node = np.random.default_rng(0), onnx.helper.make_node
+    w = {"mean": (3,), "first": (3, 8), "last": (8, 4)}
+    w = {name: rng.normal(size=shape).astype(np.float32) for name, shape in w.items()}
+    nodes = [
+        node("Sub", ["obs", "mean"], ["x"]),
+        node("MatMul", ["x", "first"], ["h"]),
+        node("Sigmoid", ["h"], ["gate"]),
+        node("Mul", ["h", "gate"], ["swish"]),
+        node("MatMul", ["swish", "last"], ["logits"]),
+        node("Split", ["logits"], ["loc", "scale"], axis=-1),
+        node("Tanh", ["loc"], ["continuous_actions"]),
+    ]
+    ends = [
+        [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, width])]
+        for name, width in (("obs", 3), ("continuous_actions", 2))
+    ]
+    weights = [onnx.numpy_helper.from_array(array, name) for name, array in w.items()]
+    graph = onnx.helper.make_graph(nodes, "policy", *ends, weights)
+    opset = [onnx.helper.make_opsetid("", 11)]
+    onnx.save(onnx.helper.make_model(graph, opset_imports=opset, ir_version=6), tmp_path / "a.onnx")
+    teacher, hidden = load(tmp_path / "a.onnx"), (BATCH - w["mean"]) @ w["first"]
+    expected = np.tanh(hidden / (1 + np.exp(-hidden)) @ w["last"])[:, :2]
+    np.testing.assert_allclose(teacher.act(BATCH), expected, atol=1e-5)
+    assert teacher.runner.at_once

@@ -15,7 +15,14 @@ from torch import nn
 
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.runtime.heads import Continuous
+from fuzzy_gym.runtime.memory import Earlier, Memory
+from fuzzy_gym.runtime.numbers import Numbers
+from fuzzy_gym.runtime.partitions import Whole
+from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.runtime.tables import Sloped
 from fuzzy_gym.tasks.actors import Sight
+from fuzzy_gym.tasks.spaces import from_gymnasium
 from tests.compression.teachers.making import Noise, make_model, observations, write_run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -213,3 +220,38 @@ def test_a_callable_is_reset_before_each_episode_and_asked_once_a_step():
             action = teacher.step(Sight(row, row, None, [playing]))
             advice = teacher.adviser.step(Sight(row, row, None, [advising]))
             np.testing.assert_allclose([action[0], advice[0]], [total, total], atol=1e-6)
+
+
+def test_an_input_for_the_last_action(saved):
+    class Smoothing(nn.Module):
+        def forward(self, obs, last_action):
+            return last_action + obs[:, :2]
+
+    names = {"input_names": ["obs", "last_action"], "output_names": ["actions"]}
+    path = saved(Smoothing(), "onnx", (torch.zeros(1, 3), torch.zeros(1, 2)), **names)
+    teacher = load_teacher(path, Noise(SMALL, FREE))
+    np.testing.assert_allclose(staggered(teacher), EPISODES[..., :2].cumsum(1), atol=1e-5)
+
+
+def test_an_environments_own_controller_has_no_memory():
+    class Plant(Noise):
+        def expert(self, observation):
+            return observation[:2]
+
+    assert not load_teacher(Plant().expert, Plant(SMALL, FREE)).has_memory
+
+
+def test_our_own_policy_with_memory():
+    space, head = from_gymnasium(SMALL), Continuous(from_gymnasium(FREE))
+    memory = Memory(3, (Earlier(0, 1), Earlier(1, 1)))
+    table = Sloped(Numbers.of(np.zeros((1, 2))), Numbers.of(np.eye(5)[None, 3:]))
+    core = Policy(memory.extended(space, head), Whole(5), table, head)
+    policy, expected = core.behind(memory, space), []
+    for episode in EPISODES:
+        state = None
+        for time, observation in enumerate(episode):
+            action, state = policy.predict(observation, state, time == 0)
+            expected.append(action)
+    advice = staggered(load_teacher(policy, Noise(SMALL, FREE)))
+    np.testing.assert_array_equal(advice.reshape(-1, 2), expected)
+    np.testing.assert_allclose(advice[:, 1:], EPISODES[:, :-1, :2], atol=1e-6)
