@@ -24,12 +24,13 @@ class Memory:
     state: Any = None
 
 
-def advance(memories: Sequence[Memory | None]) -> np.ndarray | None:
+def advance(memories: Sequence[Any]) -> np.ndarray | None:
     """Count a step. Returns how many came before it in each episode, or None outside episodes."""
-    known = [own for own in memories if own is not None]
-    for own in known:
+    if not memories or memories[0] is None:
+        return None
+    for own in memories:
         own.steps += 1
-    return np.array([own.steps - 1 for own in known]) if known else None
+    return np.array([own.steps - 1 for own in memories])
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -85,9 +86,9 @@ class Teacher(Actor):
             return None
         return (
             f"The teacher returns {np.mean(returns):.4g} here but {record.mean:.4g} at the end of "
-            "its training, so it may have been trained on normalised observations. Give its "
-            "statistics with --vec-normalize FILE, or say that it had none with "
-            "--vec-normalize none."
+            "its training, so it may have been trained on normalised observations, or in another "
+            "environment. Give its statistics with --vec-normalize FILE, or say that it had none "
+            "with --vec-normalize none."
         )
 
     def advise(self, sight: Sight) -> np.ndarray:

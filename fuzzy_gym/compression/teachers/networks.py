@@ -134,9 +134,9 @@ class NetworkTeacher(Teacher):
 
     def _outputs(self, sight: Sight) -> np.ndarray:
         networks, steps = self.networks, advance(sight.memories)
-        if steps is None:
-            batches = map(self.preprocess, _batches(sight.features, _ROWS_AT_ONCE))
-            return np.concatenate([networks.output(networks.body(own)) for own in batches])
+        if steps is None and len(sight.features) > _ROWS_AT_ONCE:
+            batches = _batches(sight.features, _ROWS_AT_ONCE)
+            return np.concatenate([self._outputs(self._glance(own)) for own in batches])
         inputs = self.preprocess(sight.features, steps)
         if networks.memory:
             states = np.stack([own.state for own in sight.memories])
