@@ -1,6 +1,6 @@
 """The teacher behind any `Graph`: ONNX, TorchScript, `torch.export` or a live module."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,8 @@ from fuzzy_gym.compression.teachers.found import Setting
 from fuzzy_gym.compression.teachers.graphs import Graph, Port, Repeating
 from fuzzy_gym.compression.teachers.normalization import Normalizer, find_normalizer
 from fuzzy_gym.compression.teachers.probing import made_up_features, play
-from fuzzy_gym.compression.teachers.wiring import Wire, choose_output, wire_inputs
+from fuzzy_gym.compression.teachers.runner import Runner
+from fuzzy_gym.compression.teachers.wiring import choose_output, wire_inputs
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.tasks.actors import Sight
 
@@ -24,68 +25,6 @@ _SB3_WEIGHTS = ("latent_pi.", "mlp_extractor.", "mu.0.")
 _CLEANRL_SAC = ("fc_mean.", "fc_logstd.")
 _PROBES, _PROBE_STEPS = 7, 3
 _TRIAL_EPISODES = 8
-
-
-@dataclass(frozen=True)
-class Runner:
-    """Feeds a graph by its `wires`, many rows `at_once` or one by one."""
-
-    graph: Graph
-    wires: Sequence[Wire]
-    at_once: bool = False
-
-    def begin(self) -> Memory:
-        """The state is the episode's own graph, if it needs one, and its arrays by output."""
-        blank = {
-            w.output: np.zeros(w.port.single or 1, w.port.dtype) for w in self.wires if w.output
-        }
-        own = self.graph.fresh()
-        return Memory(state=(None if own is self.graph else own, blank))
-
-    def __call__(self, sight: Sight, steps: np.ndarray | None) -> dict[str, np.ndarray]:
-        """Each output as rows (n, k). `sight.features` are as the graph takes them."""
-        count = len(sight.features)
-        steps = np.zeros(count) if steps is None else steps
-        if self.at_once:
-            return self._run(sight, steps, slice(count))
-        each = [self._run(sight, steps, slice(row, row + 1)) for row in range(count)]
-        return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
-
-    def feeds(self, sight: Sight, steps: np.ndarray, rows: slice) -> list[np.ndarray]:
-        features, feeds = sight.features[rows], []
-        for wire in self.wires:
-            shape, axis = list(wire.port.single), wire.axis
-            if axis is not None:
-                shape[axis] = len(features)
-            match wire.role:
-                case "features":
-                    values = features[:, wire.columns]
-                case "state":
-                    values = np.concatenate(
-                        [m.state[1][wire.output] for m in sight.memories[rows]], axis
-                    )
-                case "masks" if sight.masks is not None:
-                    values = sight.masks[rows]
-                case "start":
-                    values = steps[rows] == 0
-                case "time":
-                    values = steps[rows]
-                case _:
-                    values = np.ones(shape)
-            feeds.append(values.astype(wire.port.dtype).reshape(shape))
-        return feeds
-
-    def _run(self, sight: Sight, steps: np.ndarray, rows: slice) -> dict[str, np.ndarray]:
-        memories = sight.memories[rows]
-        count = len(memories)
-        graph = (memories[0] and memories[0].state[0]) or self.graph
-        outputs = graph.run(self.feeds(sight, steps, rows))
-        for wire in self.wires:
-            if wire.output is not None:
-                states = np.split(np.atleast_1d(outputs[wire.output]), count, wire.axis or 0)
-                for memory, state in zip(memories, states, strict=True):
-                    memory.state[1][wire.output] = state
-        return {n: own.reshape(count, -1) for n, own in outputs.items() if own.size % count == 0}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -207,8 +146,10 @@ def naming_failures(setting: Setting) -> Iterator[None]:
 
 
 def _single_row(graph: Graph, width: int) -> Graph:
-    """Some exports fix their batch at the number of environments in training."""
+    """Some exports leave the width open, or fix the batch at the number of environments."""
     match graph.inputs:
+        case [Port(shape=(*batch, None)) as port]:
+            graph.inputs = [port._replace(shape=(*batch, width))]
         case [Port(shape=(int(rows), int(columns)))] if rows > 1 and columns == width:
             return Repeating(graph)
     return graph

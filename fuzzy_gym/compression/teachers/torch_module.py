@@ -131,19 +131,38 @@ def _build(module: Any, path: Path | None, setting: Setting) -> Teacher:
     method = next((name for name in _METHODS if _has(module, name)), None)
     if method is None:
         raise FuzzyGymError("the teacher has no forward(). Pass the part of it that acts")
-    errors = []
-    for inputs, arguments in _ways_to_call(module, method, setting.observations):
-        trial = replace(setting, notes=list(setting.notes))
-        try:
-            graph = ModuleGraph(module, method, inputs, arguments)
-            graph = replace(graph, inside=_keeps_state(graph, trial))
-            return exported.build(graph, trial, path)
-        except FuzzyGymError as error:
-            errors.append(error)
+    space, errors = setting.observations, []
+
+    def attempt(batch: tuple[None, ...]) -> Teacher | None:
+        for inputs, arguments in _ways_to_call(module, method, space, batch):
+            trial = replace(setting, notes=list(setting.notes))
+            try:
+                graph = ModuleGraph(module, method, inputs, arguments)
+                graph = replace(graph, inside=_keeps_state(graph, trial))
+                return exported.build(graph, trial, path)
+            except FuzzyGymError as error:
+                errors.append(error)
+        return None
+
+    in_rows, alone = attempt((None,)), attempt(())
+    # Code for one vector, such as softmax(dim=0), may run on a batch and mean something else.
+    if in_rows and alone and len(space.shape) == 1 and not _act_alike(in_rows, alone):
+        return alone
+    if teacher := in_rows or alone:
+        return teacher
     widths = [own.shape[1] for own in module.parameters() if own.ndim == 2]
     if widths and setting.observations.size not in widths and "shapes" in str(errors[0]):
         setting.refuse_width(widths[0])
     raise errors[0]
+
+
+def _act_alike(first: Teacher, second: Teacher) -> bool:
+    features = made_up_features(Normalizer(first.observation_space), 8)
+    ours, theirs = (
+        own.advise(Sight((), features, None, [own.begin(0) for _ in features]))
+        for own in (first, second)
+    )
+    return np.allclose(ours, theirs, rtol=1e-3, atol=1e-5)
 
 
 def _keeps_state(graph: ModuleGraph, setting: Setting) -> bool:
@@ -160,29 +179,28 @@ def _keeps_state(graph: ModuleGraph, setting: Setting) -> bool:
 
 
 def _ways_to_call(
-    module: Any, method: str, space: Space
+    module: Any, method: str, space: Space, batch: tuple[None, ...]
 ) -> Iterator[tuple[list[Port], tuple[Any, ...]]]:
-    """The observation in a batch and then alone, with each shape that a state may have."""
+    """The observation with or without a `batch` axis, and each shape that a state may have."""
     names = _argument_names(getattr(module, method))
     doubles = any(own.dtype == torch.float64 for own in module.parameters())
     dtype = "float64" if doubles else "float32"
     parts = dict(zip(space.keys, space.parts, strict=False))
-    for batch in ((None,), ()):
-        if parts:
-            ports = [Port(key, (*batch, *part.shape), dtype) for key, part in parts.items()]
-            if set(names) <= set(parts):
-                yield [ports[space.keys.index(own)] for own in names], tuple(range(len(names)))
-            elif len(names) == 1:
-                yield ports, ({key: index for index, key in enumerate(parts)},)
-        kinds = [dtype, "int64"] if space.discrete.all() else [dtype]
-        for first in (Port("obs", (*batch, *space.shape), own) for own in kinds):
-            if len(names) <= 1:
-                yield [first], (0,)
-            for shape in _state_shapes(module, space) if len(names) > 1 else ():
-                states = [Port(name, shape, dtype) for name in names[1:]]
-                yield [first, *states], tuple(range(len(names)))
-                if len(names) == 2:  # an LSTM's pair
-                    yield [first, Port("h", shape, dtype), Port("c", shape, dtype)], (0, (1, 2))
+    if parts:
+        ports = [Port(key, (*batch, *part.shape), dtype) for key, part in parts.items()]
+        if set(names) <= set(parts):
+            yield [ports[space.keys.index(own)] for own in names], tuple(range(len(names)))
+        elif len(names) == 1:
+            yield ports, ({key: index for index, key in enumerate(parts)},)
+    kinds = [dtype, "int64"] if space.discrete.all() else [dtype]
+    for first in (Port("obs", (*batch, *space.shape), own) for own in kinds):
+        if len(names) <= 1:
+            yield [first], (0,)
+        for shape in _state_shapes(module, space) if len(names) > 1 else ():
+            states = [Port(name, shape, dtype) for name in names[1:]]
+            yield [first, *states], tuple(range(len(names)))
+            if len(names) == 2:  # an LSTM's pair
+                yield [first, Port("h", shape, dtype), Port("c", shape, dtype)], (0, (1, 2))
 
 
 def _argument_names(method: Any) -> list[str]:

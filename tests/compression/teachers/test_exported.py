@@ -85,7 +85,7 @@ def test_other_fixed_input_shapes(form, shape, saved):
 def test_a_declared_batch_axis(saved):
     net, two = Net(last=lambda y: y.view(y.shape[0], -1)), (torch.zeros(2, 3),)
     for path in (
-        saved(net, "onnx", input_names=["obs"], dynamic_axes={"obs": {0: "n"}}),
+        saved(net, "onnx", input_names=["obs"], dynamic_axes={"obs": {0: "n", 1: "d"}}),
         saved(net, "pt2", two, dynamic_shapes=({0: torch.export.Dim("n")},)),
     ):
         teacher = load(path)
@@ -362,8 +362,9 @@ def test_live_modules_as_people_write_them():
 
     dropping = nn.Sequential(net, nn.Dropout(0.9))
     sampling = Net(3, lambda y: torch.distributions.Categorical(logits=y))
-    sampling.layers = net.layers
-    for module in (Agent(), ForOneArray(), ForOneTensor(), dropping, sampling):
+    for_a_vector = Net(3, lambda y: y.softmax(0))
+    sampling.layers = for_a_vector.layers = net.layers
+    for module in (Agent(), ForOneArray(), ForOneTensor(), dropping, sampling, for_a_vector):
         teacher = load_teacher(module, Noise(SMALL, spaces.Discrete(3)))
         np.testing.assert_array_equal(teacher.act(BATCH), net.truth().argmax(1))
     assert dropping.training
