@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from fuzzy_gym.cli.main import main
-from fuzzy_gym.experiments.benchmark.summary import write_summary
+from fuzzy_gym.experiments.benchmark.summary import seed_interval, write_summary
 
 COMMAND = ["benchmark", "--envs", "CartPole-v1", "-n", "1500", "--episodes", "4", "--algos", "cdrl"]
 # Kills its own process in the first run that meets the file `fuse`, which it removes.
@@ -81,6 +81,14 @@ def test_the_interval_is_over_training_seeds():
     half_width = 1.96 * means.std() / np.sqrt(200)
     assert row["return_high"] - row["return_low"] == pytest.approx(2 * half_width, rel=0.05)
     assert row["worst_seed"] == pytest.approx(means.min())
+
+
+@pytest.mark.parametrize("n_seeds", [2, 5, 10])
+def test_the_interval_covers_the_true_mean_95_times_in_100(n_seeds):
+    benchmarks = np.random.default_rng(10).normal(100, 10, (2000, n_seeds))
+    low, high = np.transpose([seed_interval(means) for means in benchmarks])
+    # Three standard errors of this simulation are 0.015.
+    assert np.mean((low <= 100) & (high >= 100)) == pytest.approx(0.95, abs=0.015)
 
 
 def test_a_pair_that_fails_is_named_and_the_rest_is_kept(capsys):

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, NullFormatter
+from scipy import stats
 
 from fuzzy_gym.reports import style
 from fuzzy_gym.reports.drawing import draw_band
 from fuzzy_gym.runtime.files import write_text
-from fuzzy_gym.tasks.saved import mean_interval
 
 FILES = ("results.csv", "results.md", "results.png")
 Result = dict[str, Any]
@@ -32,10 +32,18 @@ def write_summary(results: list[Result], folder: Path) -> list[dict[str, str]]:
     return rows
 
 
+def seed_interval(means: np.ndarray) -> tuple[float, float]:
+    """Student's 95% interval for the mean over training seeds. One seed gives none."""
+    if len(means) < 2:
+        return np.nan, np.nan
+    margin = stats.t.ppf(0.975, len(means) - 1) * stats.sem(means)
+    return float(means.mean() - margin), float(means.mean() + margin)
+
+
 def _row(runs: list[Result]) -> Result:
     """A training run is the unit: its episodes share one policy, so they count once."""
     means = np.array([np.mean(run["returns"]) for run in runs])
-    low, high = mean_interval(means) if len(runs) > 1 else (np.nan, np.nan)
+    low, high = seed_interval(means)
     return {
         "env": runs[0]["env"],
         "algo": runs[0]["algo"],
