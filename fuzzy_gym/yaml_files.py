@@ -25,6 +25,7 @@ _DIGITS = r"[0-9]+(_[0-9]+)*"
 _DECIMAL = re.compile(rf"[-+]?({_DIGITS}\.?({_DIGITS})?|\.{_DIGITS})(?P<power>[eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"([-+]?)(?:\.|np\.|numpy\.|math\.)?(inf|nan)(?:inity)?", re.IGNORECASE)
 _GROUPED_NUMBER = re.compile(r"[-+]?[0-9][0-9.]*([,'\s][0-9][0-9.]*)+([eE][-+]?[0-9]+)?")
+_DUMPED_TEXT = re.compile(r"None|(?i:[-+]?(inf(inity)?|nan))|0[0-9]*[89][0-9]*")
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -85,7 +86,7 @@ def read_yaml(path: str | os.PathLike[str], *, written_by_zoo: bool = False) -> 
     reader = _Reader(written_by_zoo)
     try:
         root = yaml.compose(content, _Composer)
-        data = root and reader.value(root, ())
+        data: Any = root and reader.value(root, ())
     except yaml.MarkedYAMLError as error:
         # An unclosed quote or bracket, or a missing colon, is noticed only on a later line.
         began = error.context_mark and "block" not in str(error.context)
@@ -158,6 +159,8 @@ def python_value(source: str) -> Any:
                 return tuple(value(item) for item in items)
             case ast.Call(func=ast.Name("float"), args=[ast.Constant(text)]):
                 return float(str(text))
+            case ast.UnaryOp(ast.USub(), ast.Call(func=ast.Name("float")) as number):
+                return -value(number)
         try:
             return ast.literal_eval(node)
         except ValueError:
@@ -168,6 +171,15 @@ def python_value(source: str) -> Any:
         return value(ast.parse(source.strip(), mode="eval").body)
     except (SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
         raise FuzzyGymError(f"cannot read {source!r:.80} as Python") from None
+
+
+def is_plain(value: Any) -> bool:
+    """Whether no part of the value is a `PythonObject`."""
+    if isinstance(value, dict):
+        return is_plain(list(value.items()))
+    if isinstance(value, list | tuple):
+        return all(map(is_plain, value))
+    return not isinstance(value, PythonObject)
 
 
 class _Composer(yaml.BaseLoader):
@@ -212,7 +224,9 @@ class _Reader:
 
     def _scalar(self, node: yaml.Node, tag: str) -> Any:
         text = node.value
-        if tag == "str":
+        # PyYAML leaves text such as None or 0900 unquoted, since it reads them back as text.
+        is_dumped_text = self.written_by_zoo and tag == "plain" and _DUMPED_TEXT.fullmatch(text)
+        if tag == "str" or is_dumped_text:
             return text
         if not self.written_by_zoo and _GROUPED_NUMBER.fullmatch(text):
             raise _problem(node, f"write {text} as 1000 or 0.5 are written, or quote it as text")

@@ -106,13 +106,13 @@ class PolicyAgent(BaseAlgorithm):
         episode_start: Any = None,
         deterministic: bool = False,
         action_masks: ArrayLike | None = None,
-    ) -> tuple[np.ndarray, None]:
-        """Act on one observation or a batch. Masks follow sb3-contrib's convention."""
+    ) -> tuple[np.ndarray, tuple[np.ndarray] | None]:
+        """Act on one observation or a batch, with the arguments of `Policy.predict`."""
         if action_masks is not None:
             batch = self.policy.observation_space.flatten(observation).shape[:-1]
             action_masks = flat_masks(action_masks, batch, self.policy.action_space)
-        if deterministic:
-            return self.policy.predict(observation, action_masks=action_masks)
+        if deterministic or self.policy.memory is not None:
+            return self.policy.predict(observation, state, episode_start, True, action_masks)
         return self.policy.sample(observation, self._sampling_rng, action_masks=action_masks), None
 
     def set_random_seed(self, seed: int | None = None) -> None:

@@ -6,13 +6,11 @@ A forbidden action is never tried, so its value means nothing and may well be th
 import math
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback, EventCallback
 
-from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import Space
 
 
@@ -45,23 +43,3 @@ class _MaskedAgent:
     def predict(self, observation: Any, **options: Any) -> Any:
         options["action_masks"] = get_action_masks(self._env).reshape(self._env.num_envs, -1)
         return self._agent.predict(observation, **options)
-
-
-class ObeyMasks(gym.Wrapper[Any, Any, Any, Any]):
-    """Replaces a forbidden action with the allowed one that the policy prefers."""
-
-    def __init__(self, env: gym.Env[Any, Any], policy: Policy) -> None:
-        super().__init__(env)
-        self._policy = policy
-
-    def reset(self, **kwargs: Any) -> Any:
-        self._observation, info = super().reset(**kwargs)
-        return self._observation, info
-
-    def step(self, action: Any) -> Any:
-        head: Any = self._policy.head
-        masks = get_action_masks(self.env)
-        if not head.allowed(masks)[head.index(action)]:
-            action, _ = self._policy.predict(self._observation, action_masks=masks)
-        self._observation, *outcome = super().step(action)
-        return self._observation, *outcome

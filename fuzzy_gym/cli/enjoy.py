@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from fuzzy_gym.cli.zoo_flags import zoo_parser
-from fuzzy_gym.trained import locate, shipped
+from fuzzy_gym.trained import shipped
 
 
 def main(argv: list[str]) -> int:
     parser = zoo_parser(
         "enjoy",
-        "Watch an agent with RL Zoo: a saved file, your latest run, or else one that ships "
+        "Watch an agent: a saved file, your latest run, or else one that ships "
         f"with fuzzy-gym ({', '.join(shipped())}).",
         "-n STEPS, --no-render, --seed, --stochastic, --load-best and --load-checkpoint",
     )
@@ -28,5 +28,5 @@ def main(argv: list[str]) -> int:
 
     from fuzzy_gym.zoo.watching import enjoy
 
-    enjoy(locate(argv[0]) if has_file else None, options, zoo_flags)
+    enjoy(argv[0] if has_file else None, options, zoo_flags)
     return 0

@@ -1,6 +1,7 @@
 """The `fuzzy-gym` command. Each subcommand is a module with a `main(argv)`."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -10,6 +11,8 @@ import gymnasium
 
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.runtime.interrupts import sigterm_as_interrupt
+from fuzzy_gym.tasks.recipe import UnknownEnvError, import_users_module
+from fuzzy_gym.zoo import UnnamedModuleError, standing_packages
 
 COMMANDS = {
     "train": "train an agent with RL Zoo",
@@ -35,10 +38,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = parser.parse_args(arguments[:1]).command
     try:
         with sigterm_as_interrupt():
+            _import_standing_packages()
             return import_module(f"fuzzy_gym.cli.{command}").main(arguments[1:])
     except (FuzzyGymError, OSError, gymnasium.error.Error) as error:
         print(f"fuzzy-gym {command}: error: {error}", file=sys.stderr)
+        if flags := _missing_flags(error):
+            print(f"Run: {shlex.join(['fuzzy-gym', *arguments, *flags])}", file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
         print(f"fuzzy-gym {command}: interrupted", file=sys.stderr)
         return INTERRUPTED
+
+
+def _import_standing_packages() -> None:
+    for module in standing_packages():
+        try:
+            import_users_module(module)
+        except ModuleNotFoundError as error:
+            raise FuzzyGymError(f"FUZZY_GYM_PACKAGES names {module}: {error}") from error
+
+
+def _missing_flags(error: Exception) -> list[str]:
+    """What would let the command import modules that so far only a file has named."""
+    if isinstance(error, UnknownEnvError) and error.env_id:
+        return ["--env", error.env_id]
+    return error.flags if isinstance(error, UnnamedModuleError) else []

@@ -8,7 +8,7 @@ from fuzzy_gym.cli.zoo_flags import zoo_parser
 def main(argv: list[str]) -> int:
     parser = zoo_parser(
         "train",
-        "Train an agent with RL Zoo. Ctrl-C stops early and keeps the model.",
+        "Train an agent with RL Zoo. Ctrl-C or SIGTERM stops early and keeps the model.",
         "--seed, --eval-freq, --save-freq, --tensorboard-log, --progress and --optimize",
     )
     parser.add_argument(
@@ -18,9 +18,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "-params", "--hyperparams", nargs="+", metavar="KEY:VALUE", help="hyperparameters to change"
     )
-    parser.add_argument("-i", "--trained-agent", help="a saved agent to go on training")
+    parser.add_argument("-i", "--trained-agent", help="a saved agent or run to go on training")
     parser.add_argument("-n", "--n-timesteps", type=float, help="steps to train for")
-    parser.add_argument("--storage", help="the Optuna storage that --optimize shares")
     options, zoo_flags = parser.parse_known_args(argv)
 
     from fuzzy_gym.zoo.training import train

@@ -2,8 +2,6 @@
 
 import argparse
 
-from fuzzy_gym.zoo import DEFAULT_ALGORITHM
-
 
 def zoo_parser(command: str, description: str, epilog: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -13,10 +11,9 @@ def zoo_parser(command: str, description: str, epilog: str) -> argparse.Argument
     )
     parser.add_argument(
         "--algo",
-        default=DEFAULT_ALGORITHM,
         help="afcdrl (the default), cdrl, fcdrl, gfcdrl, fast_fcdrl, or one of the zoo's",
     )
-    parser.add_argument("--env", help="an environment id (default: CartPole-v1)")
+    parser.add_argument("--env", help="an id, or module:Id for your own (default: CartPole-v1)")
     parser.add_argument(
         "--env-kwargs", nargs="+", metavar="KEY:VALUE", help="options of the environment"
     )
@@ -25,7 +22,7 @@ def zoo_parser(command: str, description: str, epilog: str) -> argparse.Argument
         nargs="+",
         default=[],
         metavar="MODULE",
-        help="modules to import, which register your own environments",
+        help="modules to import, which register your own environments or hold your own wrappers",
     )
     parser.add_argument("--zoo-help", action="store_true", help="list all of the zoo's flags")
     return parser

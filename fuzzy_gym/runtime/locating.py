@@ -68,7 +68,7 @@ def numbered_runs(folder: Path, env_name: str) -> dict[int, Path]:
     return {
         int(match[1]): model.parent
         for model in folder.glob("*/*.zip")
-        if (match := re.fullmatch(rf"{re.escape(env_name)}_(\d+)(_[-\w]+)?", model.parent.name))
+        if (match := re.fullmatch(rf"{re.escape(env_name)}_(\d+)", model.parent.name))
     }
 
 

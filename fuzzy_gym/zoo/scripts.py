@@ -2,44 +2,27 @@
 
 import argparse
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 from rl_zoo3.utils import StoreDict
 
-from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.tasks.recipe import import_users_module
-
-# These report bad input with asserts and built-in errors.
-_LIBRARIES = ("rl_zoo3", "stable_baselines3", "sb3_contrib", "gymnasium", "optuna", "sqlalchemy")
+from fuzzy_gym.compression.teachers.zoo import ZooRun
+from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.tasks.recipe import EnvRecipe, import_users_module
+from fuzzy_gym.zoo import standing_packages
 
 
 def run_script(command: str, script: Callable[[], object], argv: Sequence[object]) -> None:
     """Call one of the zoo's entry points, which take their arguments from `sys.argv`."""
     before, sys.argv = sys.argv, [f"fuzzy-gym {command}", *map(str, argv)]
     try:
-        with plain_errors():
-            script()
+        script()
     finally:
         sys.argv = before
-
-
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """Turn the zoo's complaints into one line. A fault in the user's code keeps its traceback."""
-    try:
-        yield
-    except (FuzzyGymError, OSError):
-        raise
-    except Exception as error:
-        frames = traceback.walk_tb(error.__traceback__)
-        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
-        if [package for package in packages if package != "importlib"][-1] not in _LIBRARIES:
-            raise
-        raise FuzzyGymError(f"{type(error).__name__}: {' '.join(str(error).split())}") from error
 
 
 def import_packages(modules: Sequence[str]) -> None:
@@ -51,14 +34,36 @@ def import_packages(modules: Sequence[str]) -> None:
             raise FuzzyGymError(f"cannot import {module}: {error}") from error
 
 
+def named_object(path: str) -> Any:
+    """The class or function that a dotted name in the user's own file means."""
+    module, _, name = path.rpartition(".")
+    require(module, f"write {path!r} with its module, as in gymnasium.wrappers.ClipAction")
+    import_packages([module])
+    require(hasattr(sys.modules[module], name), f"{module} has no {name}")
+    return getattr(sys.modules[module], name)
+
+
 def registered_id(env: str) -> str:
     """The id alone. Gymnasium's `module:Id` form, which the zoo refuses, imports the module."""
-    module, _, env_id = env.rpartition(":")
-    import_packages([module] if module else [])
-    try:
-        return gym.spec(env_id).id
-    except gym.error.Error as error:
-        raise FuzzyGymError(f"{error} For one of your own, add --gym-packages MODULE.") from error
+    return EnvRecipe(env).spec().id
+
+
+def env_creator(env_id: str) -> Any:
+    """The class or function that makes a registered environment."""
+    creator = gym.spec(env_id).entry_point
+    require(creator, f"{env_id} is registered without an entry_point")
+    return load_env_creator(creator) if isinstance(creator, str) else creator
+
+
+def id_of_run(run: ZooRun) -> str:
+    """The run's id. If it is unknown, the error suggests the module that `train` was given."""
+    return replace(run, env_kwargs={}, wrappers=[], vec_wrappers=[]).recipe().spec().id
+
+
+def modules_named(envs: Sequence[str | None], packages: Sequence[str]) -> list[str]:
+    """Those in FUZZY_GYM_PACKAGES, in `--gym-packages` and in a `module:Id`."""
+    prefixes = [env.rpartition(":")[0] for env in envs if env and ":" in env]
+    return list(dict.fromkeys([*standing_packages(), *packages, *prefixes]))
 
 
 def parse_pairs(pairs: Sequence[str] | None) -> dict[str, Any]:

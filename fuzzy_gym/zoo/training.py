@@ -1,94 +1,84 @@
 """Launching the zoo's `train`."""
 
 import argparse
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
-import optuna
-from filelock import FileLock
-from rl_zoo3.train import train as zoo_train
+import rl_zoo3.train
 
-from fuzzy_gym.runtime.locating import find_model
-from fuzzy_gym.zoo import DEFAULT_ENVIRONMENT, config, registry, scripts
+from fuzzy_gym.compression.teachers.zoo import read_run
+from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.locating import SavedModel, find_model
+from fuzzy_gym.yaml_files import is_plain, read_yaml
+from fuzzy_gym.zoo import DEFAULT_ALGORITHM, DEFAULT_ENVIRONMENT, config, registry, scripts
+from fuzzy_gym.zoo.manager import Entry, Manager
 
 
 def train(options: argparse.Namespace, zoo_flags: list[str]) -> None:
     """`options` are the flags that `cli/train.py` knows, and `zoo_flags` all the others."""
     registry.register()
     if options.zoo_help:
-        scripts.run_script("train", zoo_train, ["--help"])
-    registry.require_trainable(options.algo)
+        scripts.run_script("train", rl_zoo3.train.train, ["--help"])
     scripts.import_packages(options.gym_packages)
+    earlier = options.trained_agent and find_model(options.trained_agent, prefer_trained=True)
+    saved_kwargs = _continue_as_begun(options, earlier) if earlier else {}
+    algo = options.algo or DEFAULT_ALGORITHM
+    registry.require_trainable(algo)
     env_id = scripts.registered_id(options.env or DEFAULT_ENVIRONMENT)
-    argv: list[object] = ["--algo", options.algo, "--env", env_id, "-f", options.log_folder]
-    argv += scripts.flag("--gym-packages", options.gym_packages)
-    if options.trained_agent:
-        argv += ["-i", find_model(options.trained_agent, prefer_trained=True).file]
-    if options.storage:
-        argv += ["--storage", options.storage]
-    with ExitStack() as stack:
-        argv += stack.enter_context(_hyperparameter_flags(options, env_id))
-        stack.enter_context(
-            _one_start_at_a_time(options.log_folder / options.algo, options.storage)
-        )
-        scripts.run_script("train", zoo_train, argv + list(zoo_flags))
+    conf = options.conf_file or config.default_config(algo)
+    entry = _entry(options, algo, env_id, Path(conf), saved_kwargs)
+
+    argv = ["--algo", algo, "--env", env_id, "-f", options.log_folder, "-conf", conf]
+    # args.yml then records the modules, so that later commands can suggest them.
+    argv += scripts.flag(
+        "--gym-packages", scripts.modules_named([options.env], options.gym_packages)
+    )
+    argv += scripts.flag("-params", options.hyperparams)
+    argv += scripts.flag("--env-kwargs", options.env_kwargs)
+    if earlier:
+        argv += ["-i", earlier.file]
+    if entry is None and options.n_timesteps is not None:
+        argv += ["-n", int(options.n_timesteps)]
+    # The zoo's script has its flags and its tracking, and no argument for the manager's class.
+    with patch.object(rl_zoo3.train, "ExperimentManager", partial(Manager, entry=entry)):
+        scripts.run_script("train", rl_zoo3.train.train, argv + zoo_flags)
 
 
-@contextmanager
-def _hyperparameter_flags(options: argparse.Namespace, env_id: str) -> Iterator[list[str]]:
-    pairs, env_pairs = options.hyperparams or [], options.env_kwargs or []
-    changes = scripts.parse_pairs(pairs)
-    scripts.parse_pairs(env_pairs)
-    path = Path(options.conf_file or config.default_config(options.algo))
+def _continue_as_begun(options: argparse.Namespace, model: SavedModel) -> dict[str, Any]:
+    """Fill in the algorithm and environment of a run. Returns the environment's options."""
+    if model.settings is None:
+        return {}
+    arguments = read_yaml(model.settings / "args.yml", written_by_zoo=True)
+    options.algo = options.algo or arguments.get("algo", kind=str)
+    run = None if options.env else read_run(model)
+    if run is None:
+        return {}
+    options.env = scripts.id_of_run(run)
+    require(
+        is_plain(run.env_kwargs),
+        f"only code could rebuild this run's environment. Give --env {options.env} and its options",
+    )
+    return run.env_kwargs
+
+
+def _entry(
+    options: argparse.Namespace, algo: str, env_id: str, path: Path, saved_kwargs: dict[str, Any]
+) -> Entry | None:
+    """The checked hyperparameters. None for those in Python, which are the zoo's to run."""
+    changes = scripts.parse_pairs(options.hyperparams)
+    env_kwargs = config.env_arguments(env_id, scripts.parse_pairs(options.env_kwargs))
     if path.suffix == ".py" or not (path.is_file() or path.suffix.lower() in (".yml", ".yaml")):
-        # Hyperparameters in Python, which are the zoo's to run.
-        steps = [] if options.n_timesteps is None else ["-n", str(int(options.n_timesteps))]
-        flags = scripts.flag("-params", pairs) + scripts.flag("--env-kwargs", env_pairs)
-        yield [*flags, *steps, "-conf", options.conf_file]
-        return
+        require(not saved_kwargs, f"with {path}, give --env {env_id} and its options")
+        return None
     if options.n_timesteps is not None:
         changes["n_timesteps"] = options.n_timesteps
-    entry = config.hyperparameters(options.algo, env_id, path, changes)
-    if options.trained_agent and not options.conf_file and options.algo in registry.LEARNERS:
+    entry = config.hyperparameters(algo, env_id, path, changes)
+    if env_kwargs := saved_kwargs | entry.pop("env_kwargs", {}) | env_kwargs:
+        entry["env_kwargs"] = env_kwargs
+    if options.trained_agent and not options.conf_file and algo in registry.LEARNERS:
         # The saved table has its shape already, whatever our file says of a new one.
-        for key in set(registry.LEARNERS[options.algo].settings_class.structural) - set(changes):
+        for key in set(registry.LEARNERS[algo].settings_class.structural) - set(changes):
             entry.pop(key, None)
-    # The zoo gives a file's env_kwargs neither to its evaluations nor to its videos.
-    env_pairs = [
-        f"{key}:{value!r}" for key, value in entry.get("env_kwargs", {}).items()
-    ] + env_pairs
-    # Already in the entry, but only as -params do they outrank those of a --trial-id.
-    pairs = [pair for pair in pairs if pair.partition(":")[0] not in config.ZOO_KEYS]
-    flags = scripts.flag("-params", pairs) + scripts.flag("--env-kwargs", env_pairs)
-    with config.offered(entry, env_id, path) as name:
-        yield [*flags, "-conf", name]
-
-
-@contextmanager
-def _one_start_at_a_time(folder: Path, storage: str | None) -> Iterator[None]:
-    """Hold a lock until the zoo has made this run's folder.
-
-    It numbers a run after the folders that it sees, so two that start together would share one.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", thread_local=False)
-    lock.acquire()
-    earlier, over = set(folder.glob("*/")), threading.Event()
-
-    def release_once_numbered() -> None:
-        while not over.wait(0.02) and set(folder.glob("*/")) <= earlier:
-            pass
-        lock.release()
-
-    watcher = threading.Thread(target=release_once_numbered, daemon=True)
-    watcher.start()
-    try:
-        if storage and not storage.endswith(".log"):
-            with scripts.plain_errors():
-                optuna.storages.RDBStorage(storage)  # two at once race to create its tables
-        yield
-    finally:
-        over.set()
-        watcher.join()
+    return entry

@@ -1,156 +1,157 @@
-"""Launching the zoo's `enjoy` and `record_video`."""
+"""`enjoy`: finding the agent that is meant, and who plays it.
+
+The zoo's script runs code from a run's files, so it gets only the zoo's own algorithms.
+"""
 
 import argparse
-import re
 import runpy
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
 from huggingface_sb3 import EnvironmentName
 from rl_zoo3 import ALGOS
 from rl_zoo3.enjoy import enjoy as zoo_enjoy
 
-from fuzzy_gym.agents import ALGORITHMS, load_agent
-from fuzzy_gym.agents.masking import ObeyMasks
+from fuzzy_gym.agents import ALGORITHMS
+from fuzzy_gym.compression.teachers.zoo import read_run
+from fuzzy_gym.runtime.archive import is_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.runtime.locating import find_model
-from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.recipe import Env, EnvRecipe
+from fuzzy_gym.runtime.locating import (
+    BEST,
+    COMPRESSED,
+    SavedModel,
+    checkpoints,
+    find_model,
+    numbered_runs,
+)
 from fuzzy_gym.trained import shipped
-from fuzzy_gym.zoo import DEFAULT_ENVIRONMENT, registry, scripts
+from fuzzy_gym.zoo import DEFAULT_ALGORITHM, DEFAULT_ENVIRONMENT, config, playing, registry, scripts
 
 LOGS = Path("logs")
 
 
-def enjoy(file: Path | None, options: argparse.Namespace, zoo_flags: list[str]) -> None:
+def enjoy(path: str | None, options: argparse.Namespace, zoo_flags: list[str]) -> None:
     """`options` are the flags that `cli/enjoy.py` knows, and `zoo_flags` all the others."""
     registry.register()
     if options.zoo_help:
         scripts.run_script("enjoy", zoo_enjoy, ["--help"])
+    require(
+        not options.video or find_spec("moviepy"),
+        "--video needs moviepy: install fuzzy-gym's `video` extra",
+    )
     scripts.import_packages(options.gym_packages)
-    env_id = options.env and scripts.registered_id(options.env)
-    if file is None and options.folder and (options.folder / "policy.zip").is_file():
-        file = options.folder
-    elif file is not None and (run_flags := _as_run(file)):
-        file, env_id = None, run_flags.pop("env")
-        vars(options).update(run_flags)
-    if file is None:
-        registry.require_known(options.algo)
-        env_id = env_id or DEFAULT_ENVIRONMENT
-        folder, algo = options.folder or LOGS, options.algo
-        models = _saved_models(folder / algo, env_id)
-        run = options.exp_id or max(models, default=0)
-        if run in models and not _zoo_can_play(algo, models[run]):
-            file = models[run]
-        elif run or (algo not in ALGORITHMS and options.folder is None):
-            scripts.parse_pairs(options.env_kwargs)
-            flags = ["--algo", algo, "--env", env_id, "--exp-id", run]
-            # With no folder, the zoo fetches the published agent of one of its own algorithms.
-            flags += ["-f", folder] if run else []
-            flags += scripts.flag("--env-kwargs", options.env_kwargs)
-            _launch([*flags, *zoo_flags], options.video)
+    flags = playing.parser().parse_args(zoo_flags)
+    if path is None and options.folder and (options.folder / COMPRESSED).is_file():
+        path = str(options.folder)
+    place, model = _named(path, flags) if path else _from_logs(options, flags)
+    with _video_folder(options.video) as videos:
+        if model and (place is None or is_archive(model.file)):
+            playing.play(model, options, flags, videos)
             return
+        argv = [*(place or []), *scripts.flag("--env-kwargs", options.env_kwargs), *zoo_flags]
+        if model:
+            argv += _checked_for_zoo(model, options, path is not None)
+        if videos is None:
+            scripts.run_script("enjoy", zoo_enjoy, argv)
         else:
-            file = _shipped_instead(options.folder, algo, env_id)
-    with _staged(find_model(file).file, env_id, options.env_kwargs) as staged_flags:
-        _launch([*staged_flags, *zoo_flags], options.video)
+            record = partial(runpy.run_module, "rl_zoo3.record_video", run_name="__main__")
+            scripts.run_script("enjoy", record, [*argv, "-o", videos, "--no-render"])
 
 
-def _as_run(path: Path) -> dict[str, Any] | None:
-    """The options that name a folder such as logs/fcdrl/CartPole-v1_2, if it is one."""
-    path = path.resolve()
-    name, _, number = path.name.rpartition("_")
-    ids = [env_id for env_id in gym.registry if EnvironmentName(env_id) == name]
-    if not (path.is_dir() and ids and number.isdigit() and path.parent.name in ALGOS):
-        return None
-    return {
-        "folder": path.parents[1],
-        "algo": path.parent.name,
-        "env": ids[0],
-        "exp_id": int(number),
-    }
+# The flags that name a run to the zoo, if it may be one of its own; and the model, if it is here.
+Found = tuple[list[object] | None, SavedModel | None]
 
 
-def _saved_models(folder: Path, env_id: str) -> dict[int, Path]:
-    """By run number, its final model or else another. A search or a failed start saves none."""
-    name = EnvironmentName(env_id)
-    return {
-        int(match[1]): model
-        for model in sorted(folder.glob("*/*.zip"), key=lambda model: model.stem == name)
-        if (match := re.fullmatch(rf"{re.escape(name)}_(\d+)", model.parent.name))
-    }
+def _named(path: str, flags: argparse.Namespace) -> Found:
+    folder = Path(path).expanduser().resolve()
+    model, number = _chosen(path, flags), folder.name.rpartition("_")[2]
+    algo = folder.parent.name
+    is_run = folder.is_dir() and model.file.resolve().parent == folder and number.isdigit()
+    if is_run and algo in ALGOS and algo not in ALGORITHMS:
+        return ["--algo", algo, "-f", folder.parents[1], "--exp-id", number], model
+    require(
+        is_archive(model.file) or not zipfile.is_zipfile(model.file),
+        f"{model.file} is not a file that fuzzy-gym saved. To play one of the zoo's algorithms, "
+        "name its run's folder, laid out as logs/ppo/CartPole-v1_1",
+    )
+    return None, model
 
 
-def _zoo_can_play(algo: str, model: Path) -> bool:
-    """It knows nothing of action masks, or of how a compressed policy's folder is laid out."""
-    if algo in registry.LEARNERS:
-        return not load_agent(model).uses_masks
-    return algo not in ALGORITHMS
-
-
-def _shipped_instead(folder: Path | None, algo: str, env_id: str) -> Path:
-    name = f"{algo}/{env_id}"
-    if folder is None and name in shipped():
-        print(f"No run in {LOGS / algo}, so this is the shipped agent {name}")
-        return shipped()[name]
-    if algo in ALGORITHMS and algo not in registry.LEARNERS:
+def _from_logs(options: argparse.Namespace, flags: argparse.Namespace) -> Found:
+    algo, logs = options.algo or DEFAULT_ALGORITHM, options.folder or LOGS
+    registry.require_known(algo)
+    env_id = scripts.registered_id(options.env or DEFAULT_ENVIRONMENT)
+    name, is_ours = EnvironmentName(env_id), algo in ALGORITHMS
+    number = options.exp_id or max(numbered_runs(logs / algo, name), default=0)
+    place: list[object] = ["--algo", algo, "--env", env_id, "--exp-id", number]
+    if number:
+        run = logs / algo / (f"{name}_{number}" if number > 0 else f"{name}.zip")
+        model = _chosen(str(run), flags, prefer_trained=algo != "compressed")
+        return None if is_ours else [*place, "-f", logs], model
+    if options.folder is None and not is_ours:
+        return place, None  # the zoo fetches its published agent
+    if options.folder is None and f"{algo}/{env_id}" in shipped():
+        print(f"No run in {logs / algo}, so this is the shipped agent {algo}/{env_id}")
+        return None, _chosen(str(shipped()[f"{algo}/{env_id}"]), flags)
+    if is_ours and algo not in registry.LEARNERS:
         fix = "Name the output folder of `compress`: fuzzy-gym enjoy DIR"
     else:
-        fix = f"Train one: fuzzy-gym train --algo {algo} --env {env_id}"
-    raise FuzzyGymError(f"{folder or LOGS} holds no {algo} agent for {env_id}. {fix}")
+        fix = f"Train one: fuzzy-gym train --algo {algo} --env {options.env or env_id}"
+    raise FuzzyGymError(f"{logs} holds no {algo} agent for {env_id}. {fix}")
+
+
+def _chosen(path: str, flags: argparse.Namespace, prefer_trained: bool = False) -> SavedModel:
+    """The model at a path, or the one of its run that the flags ask for."""
+    if not (flags.load_best or flags.load_last_checkpoint or flags.load_checkpoint is not None):
+        return find_model(path, prefer_trained=prefer_trained)
+    run = Path(path).expanduser()
+    run = run if run.is_dir() else find_model(path).file.parent
+    if flags.load_best:
+        return find_model(run / BEST)
+    saved = checkpoints(run)
+    steps = max(saved, default=0) if flags.load_checkpoint is None else flags.load_checkpoint
+    others = f"only at {', '.join(map(str, sorted(saved)))} steps" if saved else "none at all"
+    require(steps in saved, f"{run} has no such checkpoint: {others}")
+    return find_model(saved[steps])
+
+
+def _checked_for_zoo(model: SavedModel, options: argparse.Namespace, by_path: bool) -> list[str]:
+    """Refuse what would end the zoo's script in a traceback. Returns further flags for it."""
+    require(zipfile.is_zipfile(model.file), f"{model.file} is damaged: it is not a zip")
+    run = read_run(model)
+    require(
+        not (run and run.normalized) or model.statistics,
+        f"{model.settings} has no vecnormalize.pkl, without which the agent cannot act",
+    )
+    env_id = scripts.registered_id(options.env) if options.env else None
+    if by_path:
+        name = model.file.resolve().parent.name.rpartition("_")[0]
+        named = (known for known in gym.registry if EnvironmentName(known) == name)
+        env_id = scripts.id_of_run(run) if run else next(named, name)
+    env_id = scripts.registered_id(env_id or DEFAULT_ENVIRONMENT)
+    config.env_arguments(env_id, scripts.parse_pairs(options.env_kwargs))
+    return ["--env", env_id, *["--load-best"] * (model.file.name == BEST)]
 
 
 @contextmanager
-def _staged(file: Path, env_id: str | None, pairs: list[str] | None) -> Iterator[list[object]]:
-    """Flags for a temporary zoo run that holds the file, in the environment that it describes."""
-    agent = load_agent(file)
-    require(agent.recipe or env_id, f"{file} does not say how to make its environment; add --env")
-    recipe = agent.recipe or EnvRecipe(env_id or "")
-    if env_id and env_id != recipe.id:
-        recipe = replace(recipe, id=env_id, kwargs={})
-    recipe = replace(recipe, kwargs=recipe.kwargs | scripts.parse_pairs(pairs))
-    spec = recipe.spec()
-    # Checks the spaces, and tells an agent from under VecNormalize that its inputs are now raw.
-    with recipe.make(spec) as env:
-        agent.set_env(env)
-    algo = next(name for name, known in ALGORITHMS.items() if known is type(agent))
-    staged_id = f"saved/{spec.name}-v{spec.version or 0}"
-    gym.register(staged_id, partial(_make, recipe, spec, agent.policy), disable_env_checker=True)
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            agent.save(Path(folder, algo, f"{EnvironmentName(staged_id)}.zip"))
-            print(f"Playing {file} in {recipe.id}")
-            yield ["--algo", algo, "--env", staged_id, "-f", folder, "--exp-id", -1]
-    finally:
-        del gym.registry[staged_id]
-
-
-def _make(recipe: EnvRecipe, spec: EnvSpec, policy: Policy, **kwargs: Any) -> Env:
-    env = recipe.make(spec, **kwargs)
-    return ObeyMasks(env, policy) if env.has_wrapper_attr("action_masks") else env
-
-
-def _launch(argv: list[object], video_folder: Path | None) -> None:
-    if video_folder is None:
-        scripts.run_script("enjoy", zoo_enjoy, argv)
+def _video_folder(folder: Path | None) -> Iterator[str | None]:
+    """A scratch folder whose videos are then moved. Every take comes with the same name."""
+    if folder is None:
+        yield None
         return
-    require(find_spec("moviepy"), "--video needs moviepy: install fuzzy-gym's `video` extra")
-    record = partial(runpy.run_module, "rl_zoo3.record_video", run_name="__main__")
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        scripts.run_script("enjoy", record, [*argv, "-o", scratch, "--no-render"])
-        video_folder.mkdir(parents=True, exist_ok=True)
+        yield scratch
         for video in Path(scratch).glob("*.mp4"):
-            target, copies = video_folder / video.name, 1
-            while target.exists():  # the zoo gives every take the same name
+            target, copies = folder / video.name, 1
+            while target.exists():
                 copies += 1
-                target = video_folder / f"{video.stem}-{copies}.mp4"
+                target = folder / f"{video.stem}-{copies}.mp4"
             print(f"Wrote {shutil.move(video, target)}")

@@ -1,11 +1,20 @@
 """The agents that come with the package work with nothing trained first."""
 
+import ctypes
+import re
+import shutil
+import subprocess
+from hashlib import sha256
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
-from fuzzy_gym.agents import load_agent
+from fuzzy_gym import load_policy
+from fuzzy_gym.agents import FCDRL, load_agent
 from fuzzy_gym.cli.main import main
+from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.tasks.saved import play_policy
 from fuzzy_gym.trained import locate, shipped
 
@@ -41,13 +50,36 @@ def test_each_solves_its_task(name):
     )
 
 
-def test_enjoy_and_export_need_no_training(capsys):
+def test_enjoy_needs_no_training(capsys):
     assert main(["enjoy", "-n", "3"]) == 0
     assert "shipped agent afcdrl/CartPole-v1" in capsys.readouterr().out
     assert main(["enjoy", "fcdrl/FuzzySurface-v0", "--no-render", "-n", "50"]) == 0
-    assert "Episode Reward: 8" in capsys.readouterr().out
+    # The task is deterministic, and docs/zoo.md gives this agent's return.
+    assert set(re.findall(r"Episode Reward: (\S+)", capsys.readouterr().out)) == {"83.00"}
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_exported_header_balances_the_pole():
     assert main(["export", "afcdrl/CartPole-v1", "--out", "policy.h"]) == 0
-    assert "policy_act" in Path("policy.h").read_text()
+    Path("act.c").write_text(
+        '#include "policy.h"\n'
+        "int act(const float *x) { policy_action_t a[1]; return policy_act(x, a) ? -1 : a[0]; }\n"
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "act.c", "-o", "act.so", "-lm"], check=True)
+    act, env = ctypes.CDLL("./act.so").act, gym.make("CartPole-v1")
+    observation, _ = env.reset(seed=0)
+    for _ in range(500):
+        observation, _, fell, _, _ = env.step(act(ctypes.c_void_p(observation.ctypes.data)))
+        assert not fell
+
+
+def test_their_names_work_wherever_a_path_does():
+    name = "fcdrl/FuzzySurface-v0"
+    expected = load_policy(shipped()[name]).outputs(np.zeros(2, np.float32))
+    for policy in (load_policy(name), load_agent(name).policy, FCDRL.load(f"{name}.zip").policy):
+        assert np.array_equal(policy.outputs(np.zeros(2, np.float32)), expected)
+    assert load_teacher(name).provenance.sha256 == sha256(shipped()[name].read_bytes()).hexdigest()
+    assert main(["train", "--algo", "fcdrl", "--env", "FuzzySurface-v0", "-i", name, "-n5"]) == 0
 
 
 def test_a_file_of_the_users_comes_first():

@@ -7,10 +7,10 @@ import gymnasium as gym
 import numpy as np
 import optuna
 import pytest
-import rl_zoo3
 import yaml
+from stable_baselines3 import A2C
 
-from fuzzy_gym.agents import ALGORITHMS, FCDRL, CompressedAgent, load_agent
+from fuzzy_gym.agents import FCDRL, CompressedAgent, load_agent
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.numbers import Numbers
@@ -18,8 +18,7 @@ from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
 from fuzzy_gym.tasks.spaces import from_gymnasium
-from fuzzy_gym.yaml_files import read_yaml
-from fuzzy_gym.zoo import config, registry
+from fuzzy_gym.zoo import config, playing, registry
 from tests.agents.toys import Gate, Line
 
 TRAIN = ["train", "--algo", "fcdrl", "--env", "FuzzySurface-v0", "--seed", "0", "--verbose", "0"]
@@ -68,6 +67,18 @@ def mean_reward(capsys):
     return float(re.search(r"Mean reward: (\S+)", capsys.readouterr().out)[1])
 
 
+def plain_returns(model, env_id, seed, steps):
+    env, returns = gym.make(env_id), [0.0]
+    observation, _ = env.reset(seed=seed)
+    for _ in range(steps):
+        observation, reward, *ends, _ = env.step(model.predict(observation, deterministic=True)[0])
+        returns[-1] += reward
+        if any(ends):
+            observation, _ = env.reset()
+            returns.append(0.0)
+    return returns[:-1]
+
+
 def test_evaluation_checkpoints_and_enjoy(capsys):
     agent = train("--eval-freq", "500", "--eval-episodes", "1", "--save-freq", "500", "-tb", "tb")
     run = RUNS / "FuzzySurface-v0_1"
@@ -97,14 +108,6 @@ def test_every_shipped_entry_is_valid(algo):
     for name in yaml.safe_load(path.read_text()):
         env_id = "BanditTurntable-v0" if name == "default" else name
         assert config.hyperparameters(algo, env_id, path, {})["n_timesteps"] > 0
-
-
-@pytest.mark.parametrize("algo", [name for name in rl_zoo3.ALGOS if name not in ALGORITHMS])
-def test_the_checks_pass_every_entry_of_the_zoos_own(algo):
-    entries = read_yaml(config.default_config(algo)).data
-    assert "default" in entries
-    for entry in entries.values():
-        config._check_entry(algo, entry)
 
 
 def test_continuing_starts_from_the_saved_table():
@@ -156,6 +159,8 @@ def test_yaml_as_people_type_it(typed):
         (CLEAN, ["--gym-packages", "absent"], "cannot import absent"),
         (CLEAN, ["-params", "gamma=0.9"], "write KEY:VALUE"),
         (CLEAN, ["-params", "fuzzifier:1"], "greater than 1"),
+        (CLEAN, ["--env-kwargs", "gravity:3"], "'gravity'"),
+        (CLEAN, ["--storage", "sqlite:///absent/study.db"], "unable to open database"),
     ],
 )
 def test_bad_input_gets_one_line_and_starts_no_run(typed, flags, cause, capsys):
@@ -164,13 +169,13 @@ def test_bad_input_gets_one_line_and_starts_no_run(typed, flags, cause, capsys):
     assert main([*TRAIN, "-conf", "mine.yml", *flags]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line
-    assert not Path("logs").exists()
+    assert not list(Path("logs").glob("*/*/"))
 
 
 def test_enjoy_passes_over_a_run_that_failed_to_start(capsys):
     train()
-    assert main([*TRAIN, "-conf", "mine.yml", "--env-kwargs", "gravity:3"]) == 2
-    assert "gravity" in capsys.readouterr().err
+    assert main([*TRAIN, "-conf", "mine.yml", "--env-kwargs", "start_noise:-1"]) == 2
+    assert "start_noise" in capsys.readouterr().err
     assert main(ENJOY) == 0
     assert "FuzzySurface-v0_1/FuzzySurface-v0.zip" in capsys.readouterr().out
 
@@ -186,6 +191,29 @@ def test_a_files_env_kwargs_reach_evaluation_and_normalize_is_left_out():
     assert (
         main(["enjoy", str(RUNS / "FuzzySurface-v0_1/best_model"), "--no-render", "-n", "3"]) == 0
     )
+
+
+def test_continuing_a_run_needs_only_its_folder():
+    train("--env-kwargs", "observe_velocity:True")
+    assert main(["train", "-i", str(RUNS / "FuzzySurface-v0_1"), "-n", "10"]) == 0
+    assert load_agent(RUNS / "FuzzySurface-v0_2").recipe.kwargs == {"observe_velocity": True}
+
+
+def test_hyperparameters_in_python():
+    entry = {"policy": "TablePolicy", "n_timesteps": 900, "n_clusters": 3}
+    Path("mine.py").write_text(f"hyperparams = {{'default': {entry}}}")
+    agent = train("-conf", "mine.py", "-n", "300", "-params", "gamma:0.5")
+    assert (agent.num_timesteps, agent.settings.n_clusters, agent.gamma) == (300, 3, 0.5)
+
+
+def test_a_refusal_is_one_line_and_a_fault_of_the_users_keeps_its_traceback(monkeypatch, capsys):
+    assert main(["train", "--algo", "sac", "--env", "Line-v0"]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "only supports" in line
+    for method in ("__init__", "step"):
+        with monkeypatch.context() as patch, pytest.raises(KeyError, match="typo"):
+            patch.setattr(Line, method, lambda *_: {}["typo"])
+            main(["train", "--env", "Line-v0"])
 
 
 def test_ctrl_c_keeps_the_model():
@@ -210,8 +238,8 @@ def test_optimize_then_train_from_a_trial():
     assert main([*TRAIN, "-conf", "mine.yml", *study, *search]) == 0
     trials = optuna.load_study(study_name="surface", storage="sqlite:///study.db").trials
     assert [trial.state.name for trial in trials] == ["COMPLETE"] * 2
-    settings = train(*study, "--trial-id", "1", "-params", "gamma:0.5").settings
-    assert (settings.fuzzifier, settings.gamma) == (trials[1].params["fuzzifier"], 0.5)
+    settings = train(*study, "--trial-id", "0", "-params", "gamma:0.5").settings
+    assert (settings.fuzzifier, settings.gamma) == (trials[0].params["fuzzifier"], 0.5)
 
 
 def test_the_default_algorithm_searches_and_continues_with_its_replay_buffer(capsys):
@@ -225,10 +253,34 @@ def test_the_default_algorithm_searches_and_continues_with_its_replay_buffer(cap
 
 
 def test_the_zoos_own_algorithms_work_too(capsys):
-    where = ["--algo", "a2c", "--env", "FuzzySurface-v0"]
-    assert main(["train", *where, "-n", "20", "-params", "learning_rate:1e-3"]) == 0
-    assert main(["enjoy", *where, "--no-render", "-n", "200"]) == 0
-    assert mean_reward(capsys) >= -200
+    where = ["--algo", "a2c", "--env", "CartPole-v1"]
+    assert main(["train", *where, "-n", "80", "-params", "learning_rate:1e-3", "n_envs:2"]) == 0
+    model = A2C.load("logs/a2c/CartPole-v1_1/CartPole-v1.zip")
+    assert (model.num_timesteps, model.n_envs, model.lr_schedule(1)) == (80, 2, 1e-3)
+    expected = np.mean(plain_returns(model, "CartPole-v1", seed=3, steps=500))
+    for named in (where, ["logs/a2c/CartPole-v1_1"]):
+        assert main(["enjoy", *named, "--no-render", "-n", "500", "--seed", "3"]) == 0
+        assert mean_reward(capsys) == pytest.approx(expected, abs=0.006)
+
+
+def test_our_agents_play_the_episodes_that_a_plain_loop_does(capsys):
+    returns = plain_returns(load_agent("afcdrl/Pendulum-v1"), "Pendulum-v1", seed=3, steps=600)
+    flags = ["enjoy", "afcdrl/Pendulum-v1", "--no-render", "--seed", "3"]
+    assert main([*flags, "-n", "600", "--reward-log", "log"]) == 0
+    printed = re.findall(r"Episode Reward: (\S+)", capsys.readouterr().out)
+    assert list(map(float, printed)) == pytest.approx(returns, abs=0.006)
+    assert len(Path("log/0.monitor.csv").read_text().splitlines()) == 2 + 3
+
+
+def test_enjoy_takes_every_flag_of_the_zoos(capsys):
+    with pytest.raises(SystemExit):
+        main(["enjoy", "--zoo-help"])
+    theirs = set(re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", capsys.readouterr().out))
+    with pytest.raises(SystemExit):
+        main(["enjoy", "--help"])
+    ours = capsys.readouterr().out + playing.parser().format_help()
+    assert len(theirs) > 20
+    assert [flag for flag in theirs if flag not in ours] == []
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,21 @@
 """Training in processes of its own, which get killed, interrupted and crowded."""
 
+import argparse
+import os
 import resource
 import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import optuna
 import pytest
+from stable_baselines3 import A2C
 
 from fuzzy_gym.agents import FCDRL, load_agent
 from fuzzy_gym.cli.main import main
-from fuzzy_gym.zoo.training import _one_start_at_a_time
+from fuzzy_gym.zoo.manager import Manager
 
 TRAIN = ["train", "--algo", "fcdrl", "--env", "FuzzySurface-v0", "-params", "learning_starts:2000"]
 RUNS = Path("logs/fcdrl")
@@ -25,7 +27,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def start(*flags):
-    return subprocess.Popen([sys.executable, "-m", "fuzzy_gym", *TRAIN, *flags])
+    command = [sys.executable, "-m", "fuzzy_gym", *TRAIN, *flags]
+    return subprocess.Popen(command, start_new_session=True)
 
 
 def wait_for(pattern, process):
@@ -61,16 +64,13 @@ def test_a_disk_that_fills_leaves_the_previous_file():
     assert Path("agent.zip").read_bytes() == before
 
 
-def test_a_run_waits_while_another_is_choosing_its_folder():
-    def take_the_next_number(_):
-        with _one_start_at_a_time(RUNS, None):
-            number = len(list(RUNS.glob("*/")))
-            time.sleep(0.1)
-            (RUNS / str(number)).mkdir(exist_ok=True)
-
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(take_the_next_number, range(3)))
-    assert sorted(path.name for path in RUNS.glob("*/")) == ["0", "1", "2"]
+def test_runs_that_were_given_one_number_get_a_folder_each():
+    runs = [Manager(argparse.Namespace(), "fcdrl", "CartPole-v1", "logs", entry={}) for _ in "abc"]
+    assert len({run.save_path for run in runs}) == 1
+    for run in runs:
+        run.create_log_folder()
+    expected = [RUNS / f"CartPole-v1_{number}" / "CartPole-v1" for number in (1, 2, 3)]
+    assert [Path(run.params_path) for run in runs] == expected == sorted(RUNS.glob("*/*"))
 
 
 @pytest.mark.slow
@@ -81,12 +81,26 @@ def test_two_runs_started_together_get_a_folder_each():
 
 
 @pytest.mark.slow
-def test_a_real_ctrl_c_keeps_the_model():
-    run = start("-n", "1e8", "--save-freq", "5000")
-    wait_for("logs/*/*/rl_model_5000_steps.zip", run)
-    run.send_signal(signal.SIGINT)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_real_signal_keeps_the_model(number):
+    run = start("-n", "1e8", "--save-freq", "3000")
+    wait_for("logs/*/*/rl_model_3000_steps.zip", run)
+    wait_for("logs/*/*/.*.partial", run)
+    run.send_signal(number)
     assert run.wait() == 0
-    assert load_agent(RUNS / "FuzzySurface-v0_1/FuzzySurface-v0.zip").num_timesteps >= 5000
+    assert load_agent(RUNS / "FuzzySurface-v0_1/FuzzySurface-v0.zip").num_timesteps >= 3000
+    assert not list(RUNS.glob("*/.*.partial"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["as Docker does", "as timeout does"])
+def test_sigterm_keeps_a_model_of_the_zoos_that_has_workers(send):
+    workers = ["--algo", "a2c", "--vec-env", "subproc", "--eval-freq", "-1", "-params", "n_envs:2"]
+    run = start(*workers, "-n", "1e8", "--save-freq", "200")
+    wait_for("logs/*/*/rl_model_200_steps.zip", run)
+    send(run.pid, signal.SIGTERM)
+    assert run.wait(60) == 0
+    assert A2C.load("logs/a2c/FuzzySurface-v0_1/FuzzySurface-v0.zip").num_timesteps >= 200
 
 
 @pytest.mark.slow

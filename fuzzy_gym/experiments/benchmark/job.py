@@ -1,7 +1,6 @@
 """One training run and its measurements. A worker needs the job and no shared folder."""
 
 import argparse
-import copy
 import io
 import tempfile
 import threading
@@ -9,12 +8,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from rl_zoo3.exp_manager import ExperimentManager
 from sb3_contrib.common.maskable import evaluation as masked_evaluation
 from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common import evaluation
@@ -27,7 +24,8 @@ from fuzzy_gym.agents.base import PolicyAgent
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.zoo import config, registry, scripts
+from fuzzy_gym.zoo import registry, scripts
+from fuzzy_gym.zoo.manager import Manager
 
 CURVE_POINTS = 40
 EVALUATION_WIDTH = 20
@@ -54,6 +52,7 @@ def run_job(job: Job) -> tuple[Job, dict[str, Any] | str]:
         try:
             registry.register()
             scripts.import_packages(job.gym_packages)
+            scripts.registered_id(job.env)
             torch.set_num_threads(1)
             _rehearse(job)
             return job, _measure(job)
@@ -85,25 +84,20 @@ def _measure(job: Job) -> dict[str, Any]:
 
 
 @contextmanager
-def _experiment(job: Job) -> Iterator[tuple[ExperimentManager, Any]]:
+def _experiment(job: Job) -> Iterator[tuple[Manager, Any]]:
     """The model that `fuzzy-gym train` would start from with this seed."""
-    entry = copy.deepcopy(job.hyperparameters)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        config.offered(entry, job.env, Path(job.algo)) as name,
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         set_random_seed(job.seed)
-        manager = ExperimentManager(
+        manager = Manager(
             argparse.Namespace(),
             job.algo,
             job.env,
             folder,
             eval_freq=-1,
-            env_kwargs=entry.get("env_kwargs"),
             seed=job.seed,
             verbose=0,
             device="cpu",
-            config=name,
+            entry=job.hyperparameters,
         )
         model: Any = (manager.setup_experiment() or [None])[0]
         try:
@@ -112,7 +106,7 @@ def _experiment(job: Job) -> Iterator[tuple[ExperimentManager, Any]]:
             model.env.close()
 
 
-def _greedy_returns(manager: ExperimentManager, model: Any, episodes: int) -> list[float]:
+def _greedy_returns(manager: Manager, model: Any, episodes: int) -> list[float]:
     """Every algorithm and training seed meets the same episodes, which none has trained on."""
     manager.seed = int(Seeds("evaluation", 0).take(1)[0])
     env = manager.create_envs(min(episodes, EVALUATION_WIDTH), eval_env=True)

@@ -42,8 +42,7 @@ def plan(
     conf_files = conf_files or {}
     for algo in conf_files:
         require(algo in algos, f"--conf names {algo!r}, which is not among the algorithms")
-    modules = [env.rpartition(":")[0] for env in envs if ":" in env]
-    packages = tuple(dict.fromkeys([*gym_packages, *modules]))
+    packages = tuple(scripts.modules_named(envs, gym_packages))
     changes = {} if n_timesteps is None else {"n_timesteps": n_timesteps}
     entries = {}
     for env, algo in itertools.product(map(scripts.registered_id, envs), algos):
