@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fuzzy_gym.export import check_header, render_header
-from fuzzy_gym.export.files import environment_notes
+from fuzzy_gym.export import check_header, header_of_file
 from fuzzy_gym.reports.page import render_report
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.files import write_text
@@ -26,10 +25,9 @@ def write_bundle(agent: "CompressedAgent", folder: Path) -> None:
     for stale in FILES[1:]:
         (folder / stale).unlink(missing_ok=True)
     visited = np.concatenate([agent.states["student"], agent.states["teacher"]])
-    notes = [*environment_notes(agent.recipe), agent.report["summary"][0]]
-    header = render_header(agent.policy, observations=visited, notes=notes)
+    header = header_of_file(folder / "policy.zip")
     agent.report["c_check"] = check_header(header, agent.policy, visited)
     agent.save(folder / "policy.zip")
-    write_text(folder / "policy.h", header)
+    write_text(folder / "policy.h", header_of_file(folder / "policy.zip"))  # with its new hash
     write_text(folder / "report.json", json.dumps(agent.report, indent=1) + "\n")
     write_text(folder / "report.html", render_report(agent.report, agent.policy, agent.states))

@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from fuzzy_gym.agents.base import POLICY_NAME, PolicyAgent, Tree
 from fuzzy_gym.compression.options import Criteria, Request
-from fuzzy_gym.compression.readable import rule_lines, rule_table
+from fuzzy_gym.compression.readable import rule_table, rules_text
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Boxes
 from fuzzy_gym.runtime.policy import Policy
@@ -114,10 +114,7 @@ class CompressedAgent(PolicyAgent):
 
     def rules(self) -> str:
         """The rules as a table, in the observation's own units."""
-        table = rule_table(self.policy)
-        require(table, "only a policy of the rules method has rules to print")
-        assert table is not None
-        return "\n".join([*rule_lines(table), table["legend"]])
+        return rules_text(self.policy)
 
     def certify(
         self,

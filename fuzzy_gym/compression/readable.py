@@ -1,34 +1,74 @@
-"""Rules as a table that a person can read, in the task's own units."""
+"""A policy as text that a person can read, in the task's own units."""
 
 from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.runtime.heads import Choice, Continuous
+from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.layers import Layers
+from fuzzy_gym.runtime.memory import Change, Integral, Memory
 from fuzzy_gym.runtime.partitions import Memberships
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.runtime.tables import Sloped
+
+Table = dict[str, Any]
 
 
-def rule_table(policy: Policy) -> dict[str, Any] | None:
-    """`columns`, `rows` of text and a `legend`; None if the policy is not made of rules."""
-    partition, table, head = policy.partition, policy.table, policy.head
-    if not isinstance(table, Sloped):
-        return None
-    terms = np.concatenate([table.values.values[..., None], table.slopes.values], axis=-1)
-    if isinstance(head, Continuous):
-        outputs = head.space.names("action")
-        terms = terms * head.radius[:, None]
-        terms[..., 0] += head.middle
-        ending = "The action is clipped to its bounds."
+def description(policy: Policy) -> str:
+    """What it is, in a few words."""
+    partition = policy.partition
+    if policy.layers and policy.is_network:
+        widths = " and ".join(map(str, policy.layers.widths[1:]))
+        kind = f"a network of {widths} units" + " with a bypass" * policy.layers.bypass
+    elif linear_terms(policy) is not None:
+        kind = _controller(policy) or "a linear policy"
+    elif policy.table.terms is not None:
+        kind = f"{partition.n_cells:,} fuzzy rules"
     else:
-        assert isinstance(head, Choice)
-        outputs = [f"score of {action}" for action in head.actions[-head.n_outputs :]]
-        ending = f"Action {head.actions[0]} scores 0, and the highest score wins."
+        kind = f"a table of {partition.n_cells:,} {partition.adjective} cells"
+    return kind + ", with memory" * bool(policy.memory) + ", in integers" * policy.is_integer
 
-    if isinstance(partition, Memberships):
+
+def linear_terms(policy: Policy) -> np.ndarray | None:
+    """For a linear policy, (outputs, a constant and a gain for each of its `positions`)."""
+    terms = policy.table.terms
+    if terms is None or policy.is_network or policy.partition.blends:
+        return None
+    return policy.head.in_own_units(terms[0])
+
+
+def rules_text(policy: Policy) -> str:
+    """Every number of a linear policy, of rules or of a network, and how they make an action."""
+    table = rule_table(policy)
+    require(table, "only linear policies, rules and networks have rules to print, not a table")
+    assert table is not None
+    tables = (
+        _layer_tables(policy, policy.layers) if policy.layers and policy.is_network else [table]
+    )
+    blocks = ["\n".join(rule_lines(one)) for one in tables]
+    if _controller(policy):
+        blocks.insert(0, "\n".join(_equations(policy)))
+    return "\n\n".join(blocks) + "\n" + table["legend"]
+
+
+def rule_table(policy: Policy) -> Table | None:
+    """`columns`, `rows` of text and a `legend`. A network's lists its layers; a table has none."""
+    partition, head, terms = policy.partition, policy.head, policy.table.terms
+    if terms is None:
+        return None
+    columns, outputs = ["", "constant", *_read_names(policy)], head.output_names()
+    if policy.layers and policy.is_network:
+        columns, rows = ["", "units", "reads", "weights"], _layer_rows(policy, policy.layers)
+        legend = (
+            "A unit or an output is its constant plus each weight times what it reads. A unit is "
+            "0 where that is negative."
+        )
+    elif (gains := linear_terms(policy)) is not None:
+        rows = [[name, *map(decimal, row)] for name, row in zip(outputs, gains, strict=True)]
+        legend = "Each output is its constant plus each slope times its feature."
+    elif isinstance(partition, Memberships):
         rows = [["distance weight", "", *_text(partition.scale.values)]]
-        for rule, (center, own) in enumerate(zip(partition.centers.values, terms, strict=True), 1):
+        rules = zip(partition.centers.values, head.in_own_units(terms), strict=True)
+        for rule, (center, own) in enumerate(rules, 1):
             rows.append([f"rule {rule}: centre", "", *_text(center)])
             rows += [[f"  {name}", *_text(row)] for name, row in zip(outputs, own, strict=True)]
         legend = (
@@ -37,19 +77,100 @@ def rule_table(policy: Policy) -> dict[str, Any] | None:
             "length of distance weight * (feature - centre)."
         )
     else:
-        rows = [[name, *_text(row)] for name, row in zip(outputs, terms[0], strict=True)]
-        legend = "Each output is its constant plus each slope times its feature."
-    columns = ["", "constant", *policy.observation_space.names()]
-    return {"columns": columns, "rows": rows, "legend": f"{legend} {ending}"}
+        return None
+    sentences = [
+        legend,
+        head.legend,
+        *(_memory_legend(policy, policy.memory) if policy.memory else []),
+    ]
+    return {"columns": columns, "rows": rows, "legend": " ".join(filter(None, sentences))}
 
 
-def rule_lines(table: dict[str, Any]) -> list[str]:
+def rule_lines(table: Table) -> list[str]:
     rows = [table["columns"], *table["rows"]]
     label_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [
         "  ".join([label.ljust(label_width), *map(str.rjust, cells, widths)])
         for label, *cells in rows
     ]
+
+
+def decimal(value: Any) -> str:
+    """The shortest digits that read back as the same float32: a gain as the C spells it."""
+    single = np.float32(value) + np.float32(0)
+    if single == 0 or 1e-4 <= abs(single) < 1e7:
+        return np.format_float_positional(single, trim="-")
+    return np.format_float_scientific(single, trim="-")
+
+
+def _read_names(policy: Policy) -> list[str]:
+    names = policy.core.observation_space.names()
+    return [names[position] for position in policy.positions]
+
+
+def _layer_rows(policy: Policy, layers: Layers) -> list[list[str]]:
+    features = f"{layers.widths[0]} features"
+    sources = [features, *(f"layer {number}" for number in range(1, len(layers.widths)))]
+    rows = [
+        [name, str(weights.shape[0]), source, weights.format]
+        for name, source, weights in zip(sources[1:], sources, layers.weights, strict=False)
+    ]
+    last = sources[-1] + f" and the {features}" * layers.bypass
+    return [*rows, ["outputs", str(policy.head.n_outputs), last, policy.tunable()["slopes"].format]]
+
+
+def _layer_tables(policy: Policy, layers: Layers) -> list[Table]:
+    def table(rows: list[str], columns: list[str], terms: np.ndarray) -> Table:
+        cells = [[name, *_text(row)] for name, row in zip(rows, terms, strict=True)]
+        return {"columns": ["", "constant", *columns], "rows": cells}
+
+    tables, before = [], _read_names(policy)
+    for number, (weights, biases) in enumerate(zip(layers.weights, layers.biases, strict=True), 1):
+        units = [f"unit {number}.{unit + 1}" for unit in range(weights.shape[0])]
+        tables.append(table(units, before, np.column_stack([biases.values, weights.values])))
+        before = units
+    assert policy.table.terms is not None
+    last = policy.head.in_own_units(policy.table.terms[0])
+    before += _read_names(policy) * layers.bypass
+    return [*tables, table(policy.head.output_names(), before, last)]
+
+
+def _controller(policy: Policy) -> str | None:
+    """The classical name of a linear policy that remembers integrals and changes alone."""
+    if not policy.memory or policy.head.chooses or linear_terms(policy) is None:
+        return None
+    kinds = frozenset(type(term) for term in policy.memory.terms)
+    names = {(Integral,): "PI", (Change,): "PD", (Integral, Change): "PID"}
+    return next((f"a {name} controller" for own, name in names.items() if kinds == set(own)), None)
+
+
+def _equations(policy: Policy) -> list[str]:
+    gains, lines = linear_terms(policy), [f"This is {_controller(policy)}, with gains per step:"]
+    assert gains is not None
+    for output, (constant, *slopes) in zip(policy.head.output_names(), gains, strict=True):
+        named = zip(slopes, _read_names(policy), strict=True)
+        terms = [(gain, f" * {name}") for gain, name in [*named] if gain] + [(constant, "")]
+        spelt = [f"{'-' if gain < 0 else '+'} {decimal(abs(gain))}{name}" for gain, name in terms]
+        right = " ".join(spelt if constant or len(spelt) == 1 else spelt[:-1])
+        lines.append(f"{output} = {right[0].strip('+')}{right[2:]}")
+    return lines
+
+
+def _memory_legend(policy: Policy, memory: Memory) -> list[str]:
+    names, sentences = policy.observation_space.names(), []
+    for term, (limit, leak, setpoint) in zip(memory.integrals, memory.rates.T, strict=True):
+        gained = " - ".join(names[feature] for feature in term.features)
+        gained += f" {'-' if setpoint > 0 else '+'} {abs(setpoint):.5g}" * bool(setpoint)
+        lost = f"loses {leak:.5g} of itself, " * bool(leak)
+        sentences.append(
+            f"Each step the {term.name(names, policy.head)} {lost}gains {gained}, and is held "
+            f"within +-{limit:.5g}."
+        )
+    if memory.depths("feature"):
+        sentences.append("Before an episode's first step, features had their first values.")
+    if memory.depths("action"):
+        sentences.append("Earlier actions start at 0.")
+    return sentences
 
 
 def _text(values: np.ndarray) -> list[str]:

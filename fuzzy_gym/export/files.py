@@ -1,31 +1,52 @@
-"""From a saved file to a header on disk."""
+"""From a saved file to a header, or an ONNX model, on disk."""
 
+import hashlib
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from fuzzy_gym.export.header import render_header
-from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.files import write_text
+from fuzzy_gym.export.provenance import environment_notes, evidence_notes, verdict_of
+from fuzzy_gym.runtime.archive import read_archive
+from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.files import atomic_write
 from fuzzy_gym.runtime.locating import find_model
-from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.recipe import EnvRecipe
-from fuzzy_gym.tasks.saved import open_saved
+from fuzzy_gym.runtime.policy import Policy, policy_in
+from fuzzy_gym.tasks.recipe import recipe_in
 
 
-def environment_notes(recipe: EnvRecipe | None) -> list[str]:
-    """Lines for a header's opening comment: what it was made for, and what its caller must do."""
-    if recipe is None:
-        return ["Environment: not recorded. Give it what the agent was given, wrappers included."]
-    options = ", ".join(f"{name}={value!r:.60}" for name, value in recipe.kwargs.items())
-    notes = [f"Environment: {recipe.id}" + (f" with {options}" if options else "")]
-    for path, _ in recipe.wrappers:
-        notes.append(f"Not in this file, so yours to apply: the wrapper {path}")
-    if recipe.frame_stack > 1:
-        notes += [
-            f"The input stacks the last {recipe.frame_stack} observations along their last axis:",
-            "oldest first, with zeros before the episode began.",
-        ]
-    return notes
+@dataclass(frozen=True)
+class _Saved:
+    policy: Policy
+    report: dict[str, Any]  # empty for a learner
+    visited: np.ndarray | None
+    notes: list[str]
+    evidence: list[str]
+
+    @classmethod
+    def read(cls, source: Path) -> "_Saved":
+        tree = read_archive(source)
+        policy, digest = policy_in(tree, source), hashlib.sha256(source.read_bytes()).hexdigest()
+        notes = [*environment_notes(recipe_in(tree)), f"SHA-256 of {source.name}: {digest}"]
+        try:
+            agent = tree.get("agent") or {}
+            report, states = agent.get("report") or {}, agent.get("states") or {}
+            sides = [states[side] for side in ("student", "teacher") if side in states]
+            visited = np.concatenate(sides) if sides else None
+            return cls(policy, report, visited, notes, evidence_notes(report))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise FuzzyGymError(f"cannot load {source}: its report is damaged ({error})") from error
+
+    def header(self, name: str) -> str:
+        return render_header(self.policy, name, self.visited, self.notes, self.report)
+
+
+def header_of_file(file: str | PathLike[str], name: str = "policy") -> str:
+    """The header for a saved policy, with the file's verdict, whatever that is, and its hash."""
+    return _Saved.read(find_model(file).file).header(name)
 
 
 def export_file(
@@ -33,10 +54,23 @@ def export_file(
     out: str | PathLike[str],
     name: str = "policy",
     overwrite: bool = False,
+    force: bool = False,
 ) -> Policy:
-    """Write the policy in any saved file as a C header, and return that policy.
+    """Write the policy in any saved file as a C header or, to a `.onnx` path, as an ONNX model.
 
-    A file at `out` with other contents is replaced only with `overwrite`.
+    Args:
+        file: A zip or folder that fuzzy-gym saved, or a shipped agent's name.
+        out: Where to write.
+        name: The prefix of the header's identifiers.
+        overwrite: Replace a file at `out` that has other contents.
+        force: Export a compressed policy whose verdict is not a pass. A learner's file was never
+            judged, so it needs none; its header says so.
+
+    Returns:
+        The policy.
+
+    Raises:
+        FuzzyGymError: The verdict is not a pass, or a file cannot be read or written.
     """
     source, target = find_model(file).file, Path(out)
     require(not target.is_dir(), f"{out} is a folder; name a file, such as {target / 'policy.h'}")
@@ -45,11 +79,23 @@ def export_file(
         f"{out} is the saved policy itself; name another file, such as policy.h",
     )
     require(target.is_file() or not target.exists(), f"{out} is not a regular file")
-    policy, recipe = open_saved(source)
-    header = render_header(policy, name, notes=environment_notes(recipe))
+    saved = _Saved.read(source)
+    verdict = verdict_of(saved.report)
     require(
-        overwrite or not target.exists() or target.read_bytes() == header.encode(),
+        force or not saved.report or verdict == "PASS",
+        f"{file} has {'no verdict' if verdict == 'NONE' else f'the verdict {verdict}'}, and only "
+        "a PASS is exported. Certify it with `fuzzy-gym evaluate --against`, or pass --force",
+    )
+    if target.suffix.lower() == ".onnx":
+        from fuzzy_gym.export.onnx_model import render_onnx
+
+        contents = render_onnx(saved.policy, saved.visited, [*saved.evidence, *saved.notes])
+    else:
+        contents = saved.header(name).encode()
+    require(
+        overwrite or not target.exists() or target.read_bytes() == contents,
         f"{out} already exists; choose another --out, or replace it with --overwrite",
     )
-    write_text(target, header)
-    return policy
+    with atomic_write(target) as output:
+        output.write(contents)
+    return saved.policy

@@ -1,53 +1,28 @@
 """Rendering a policy as a C header. The C itself is in `templates/`, one file for each part."""
 
 import hashlib
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import jinja2
 import numpy as np
 
 from fuzzy_gym.export import syntax
+from fuzzy_gym.export.layout import Layout
+from fuzzy_gym.export.provenance import evidence_notes
 from fuzzy_gym.export.vectors import choose_vectors
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.heads import Choice, Probabilities
-from fuzzy_gym.runtime.partitions import Memberships, NearestFew, Voronoi
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import FEATURE_LIMIT
 
 TEMPLATES = Path(__file__).with_name("templates")
 MAX_BYTES = 2**24
-# Larger observations are read in place and more outputs are computed a block at a time, so that
-# the stack stays small whatever the policy's size.
-MAX_COPIED_FEATURES = 32
-MAX_BLOCK = 24
-MAX_UNROLLED_BYTES = 4096  # beyond this, unrolled code outgrows a microcontroller's flash
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,39}")
-
-
-class Axis(NamedTuple):
-    """An axis of an array in C order. `expression` spells its share of a flat position."""
-
-    number: int
-    length: int
-    stride: int
-    outermost: bool
-
-    def expression(self, flat: str) -> str:
-        quotient = flat if self.stride == 1 else f"{flat} / {self.stride}"
-        return quotient if self.outermost else f"{quotient} % {self.length}"
-
-
-def axes(shape: Sequence[int]) -> list[Axis]:
-    return [
-        Axis(number, length, math.prod(shape[number + 1 :]), math.prod(shape[:number]) == 1)
-        for number, length in enumerate(shape)
-    ]
+_COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
 
 
 def render_header(
@@ -55,50 +30,57 @@ def render_header(
     name: str = "policy",
     observations: np.ndarray | None = None,
     notes: Sequence[str] = (),
+    report: Mapping[str, Any] | None = None,
 ) -> str:
     """The text of a C99 header that computes the policy's deterministic action.
 
     Args:
         policy: What to export.
         name: The prefix of every identifier; macros get it in capitals.
-        observations: Flat features (n, d) to take test vectors from. Left out, they are spread
-            over the partition.
+        observations: Flat features (n, d) to take test vectors and the inputs' ranges from. Left
+            out, the vectors are spread over the partition.
         notes: Lines of any text for the opening comment.
+        report: The policy's report, for its verdict. Left out, the header says that it has none.
+
+    Raises:
+        FuzzyGymError: The name is no C identifier, or the policy is past 16 MiB.
     """
     require(
         policy.nbytes <= MAX_BYTES,
         f"the policy's constants take {policy.nbytes:,} bytes, past the export limit of "
         f"{MAX_BYTES:,}; make it smaller with `fuzzy-gym compress`",
     )
-    partition, table, head = policy.partition, policy.table, policy.head
-    arrays = partition.constants() | table.constants() | head.constants()
-    constants = {key: syntax.Constant(name, key, numbers) for key, numbers in arrays.items()}
+    templates, layout = environment(name), Layout(policy, name)
     features = None if observations is None else as_features(policy, observations)
-    templates = environment(name)
-    body = templates.get_template("body.jinja").render(
-        constants,
-        constants=constants.values(),
-        formats={numbers.format for numbers in arrays.values()},
-        nbytes=policy.nbytes,
-        partition=partition,
-        table=table,
-        head=head,
-        n_features=partition.n_features,
-        chooses=isinstance(head, Choice),
-        clamps=isinstance(partition, Voronoi | NearestFew),
-        copies=partition.n_features <= MAX_COPIED_FEATURES,
-        unrolls=isinstance(partition, Memberships) and policy.nbytes <= MAX_UNROLLED_BYTES,
-        block=min(max(head.n_outputs, 1), MAX_BLOCK),
+
+    def render(template: str, **more: Any) -> str:
+        return templates.get_template(f"{template}.jinja").render(layout.context, **more)
+
+    # The header is built from its entry points upward, so that it holds only what they use.
+    code = render("code")
+    for helper in reversed(render("helpers").strip().split("\n\n")):
+        if re.findall(r"(\w+)\(", _COMMENT.sub("", helper))[0] in _words(code):
+            code = f"{helper}\n\n{code}"
+    used = _words(code)
+    declarations = [
+        text
+        for constant in layout.constants.values()
+        for symbol, text in constant.declarations().items()
+        if symbol in used
+    ]
+    body = render(
+        "body",
+        code=code,
+        used=used,
+        declarations=declarations,
         vectors=choose_vectors(policy, features),
     )
-    return templates.get_template("header.jinja").render(
-        body=body,
+    return render(
+        "header",
+        body=re.sub(r"\n{3,}", "\n\n", body),
         digest=hashlib.sha256(body.encode()).hexdigest()[:8].upper(),
-        notes=notes,
-        inputs=policy.observation_space,
-        head=head,
-        chooses=isinstance(head, Choice),
-        stochastic=isinstance(head, Probabilities),
+        notes=[*evidence_notes(report), *notes],
+        seen=None if features is None else np.array([features.min(0), features.max(0)]),
     )
 
 
@@ -133,10 +115,24 @@ def environment(name: str) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals.update(axes=axes, zip=zip)
+    templates.globals.update(axes=syntax.axes, zip=zip, template=_template)
     templates.filters.update(
         comment=syntax.comment,
+        paragraph=syntax.paragraph,
         initializer=syntax.initializer,
-        template=lambda part: re.sub(r"\B([A-Z])", r"_\1", type(part).__name__).lower() + ".jinja",
+        real=syntax.real,
+        plus=syntax.plus,
+        decimal=syntax.decimal,
     )
     return templates
+
+
+def _template(folder: str, part: object) -> str:
+    """The file in `folder` that is named after the part's class, or its nearest base class."""
+    names = (re.sub(r"\B([A-Z])", r"_\1", kind.__name__).lower() for kind in type(part).__mro__)
+    paths = (f"{folder}/{name}.jinja" for name in names)
+    return next(path for path in paths if (TEMPLATES / path).exists())
+
+
+def _words(code: str) -> set[str]:
+    return set(re.findall(r"\w+", _COMMENT.sub("", code)))

@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
 
 from fuzzy_gym.export.header import as_features, environment
-from fuzzy_gym.export.rounding import allowed_choices, allowed_interval
-from fuzzy_gym.runtime.heads import Choice
+from fuzzy_gym.export.rounding import RELATIVE_ERROR, judge_actions
+from fuzzy_gym.export.vectors import gliding
 from fuzzy_gym.runtime.policy import Policy
 
 _TIMEOUT_SECONDS = 300
+# The driver resets a policy with memory this often, so that first steps are checked too.
+EPISODE_STEPS = 200
 
 
 def find_compiler() -> list[str] | None:
@@ -35,40 +38,63 @@ def build_driver(header: str, name: str, folder: Path, compiler: Sequence[str]) 
     return program
 
 
-def reply_type(policy: Policy) -> np.dtype:
+def reply_type(policy: Policy, fixed: bool = False) -> np.dtype:
     """The driver's answer to one observation."""
     space = policy.action_space
-    action = np.float32 if space.kind == "box" else np.int32
-    return np.dtype([("status", np.int32), ("action", action, (space.size,))])
+    action = "i4" if space.kind != "box" else "i2" if fixed else "f4"
+    fields: list[Any] = [("status", "i4"), ("action", action, (space.size,))]
+    if policy.memory is not None:
+        fields.append(("state", policy.memory.state_type(policy.is_integer)))
+    return np.dtype(fields)
 
 
 def run_driver(
     program: Path, policy: Policy, features: np.ndarray, masks: np.ndarray | None = None
 ) -> np.ndarray:
-    """Records of `status` and `action`, one for each observation."""
-    requests = np.ascontiguousarray(features, dtype=np.float32).view(np.uint8)
+    """Records of `status`, `action` and, with memory, the `state` after it, for each observation.
+
+    Features in int16 go to an integer policy's `_fixed` entry.
+    """
+    fixed = np.asarray(features).dtype == np.int16
+    requests = np.ascontiguousarray(features, dtype=np.int16 if fixed else np.float32).view("u1")
     if masks is not None:
         requests = np.hstack([requests, masks.astype(np.uint8)])
-    replies = _run([program, "act" if masks is None else "masked"], requests.tobytes())
-    return np.frombuffer(replies, reply_type(policy))
+    mode = "fixed-" * fixed + ("act" if masks is None else "masked")
+    replies = _run([program, mode, str(EPISODE_STEPS)], requests.tobytes())
+    return np.frombuffer(replies, reply_type(policy, fixed)).reshape(len(requests))
 
 
 def compare(
     policy: Policy, features: np.ndarray, replies: np.ndarray, masks: np.ndarray | None = None
 ) -> dict[str, Any]:
-    """Count the replies that float32 rounding cannot explain, and measure those that it can."""
-    head, actions = policy.head, replies["action"]
-    features = as_features(policy, features)
-    expected = policy.act(features, masks).reshape(actions.shape).astype(actions.dtype)
-    if isinstance(head, Choice):
-        listed = head.actions.reshape(head.n_actions, -1).astype(actions.dtype)
-        chosen = np.all(actions[:, None] == listed, axis=-1)
-        right = np.any(chosen & allowed_choices(policy, features, masks), axis=1)
-        rounding = {"near_ties": int(np.sum(right & np.any(actions != expected, axis=1)))}
+    """Count the replies that differ, in an integer policy, or that rounding cannot explain.
+
+    With memory, each step is judged from the state that the C itself had reached.
+    """
+    actions, memory = replies["action"], policy.memory
+    before = after = policy.initial_state(len(features))
+    if memory is not None:
+        after = structured_to_unstructured(replies["state"], np.float64)
+        starts = np.arange(len(after))[:, None] % EPISODE_STEPS == 0
+        before = np.where(starts, 0, np.nan_to_num(np.roll(after, 1, axis=0)))
+    if policy.is_integer:
+        if features.dtype == np.int16:
+            expected, state = policy.step_fixed(features, before, masks)
+        else:
+            expected, state = policy.step(as_features(policy, features), before, masks)
+        expected = expected.reshape(actions.shape).astype(actions.dtype)
+        right = np.all(actions == expected, axis=1) & np.all(after == state, axis=1)
+        rounding: dict[str, Any] = {"exact": True}
+    elif memory is None:
+        right, rounding = judge_actions(policy, as_features(policy, features), actions, masks)
     else:
-        least, most = allowed_interval(policy, features)
-        right = np.all((least <= actions) & (actions <= most), axis=1)
-        rounding = {"largest_difference": np.nan_to_num(np.abs(actions - expected)).max().item()}
+        extended, state = memory.advance(as_features(policy, features), before)
+        right, rounding = judge_actions(policy.core, extended, actions, masks)
+        state = memory.record(state, policy.head.to_positions(actions))
+        is_action = [slot.kind == "action" for slot in memory.slots]
+        sizes = np.abs(before) + np.abs(state)
+        sizes[:, np.flatnonzero(is_action)] += 1
+        right &= np.all(np.abs(after - state) <= RELATIVE_ERROR * sizes, axis=1)
     mismatches = int(np.sum(~right | (replies["status"] != 0)))
     return {"observations": len(features), "mismatches": mismatches, **rounding}
 
@@ -76,24 +102,38 @@ def compare(
 def check_header(
     header: str, policy: Policy, observations: np.ndarray, name: str = "policy"
 ) -> dict[str, Any]:
-    """Compile the header, run its self-test, and compare it with Python on flat features (n, d).
+    """Compile the header, run its self-test, and compare it with Python.
 
-    Returns JSON values. `status` is "match", "mismatch" or "not checked", and `summary` says why.
+    Args:
+        header: The text that `render_header` gave.
+        policy: The policy that it should compute.
+        observations: Flat features (n, d). A policy with memory is run along them, and then
+            along as many steps that glide between them.
+        name: The prefix that the header was given.
+
+    Returns:
+        JSON values. `status` is "match", "mismatch" (which includes a header that does not
+        compile, or crashes) or, without a compiler, "not checked". `summary` says why.
     """
     features = as_features(policy, observations)
+    if policy.memory is not None:
+        features = np.concatenate([features, gliding(features, len(features))])
     compiler = find_compiler()
     if compiler is None:
-        return _unchecked("no C compiler was found (set CC to name one)")
+        summary = "The C was not checked: no C compiler was found (set CC to name one)."
+        return {"status": "not checked", "summary": summary}
     with tempfile.TemporaryDirectory() as folder:
         try:
             program = build_driver(header, name, Path(folder), [*compiler, "-std=c99", "-O2"])
             failures = int(_run([program, "self-test"]))
-            counts = compare(policy, features, run_driver(program, policy, features))
+            replies = run_driver(program, policy, features)
         except subprocess.CalledProcessError as error:
-            complaint = error.stderr.decode(errors="replace").strip()[:500]
-            return _unchecked(f"{Path(error.cmd[0]).name} failed: {complaint or error.returncode}")
-        except (OSError, subprocess.TimeoutExpired) as error:
-            return _unchecked(str(error))
+            what = "crashed" if isinstance(error.cmd[0], Path) else "did not compile"
+            complaint = error.stderr.decode(errors="replace").replace(folder + os.sep, "").strip()
+            return _failed(f"{what} ({complaint[:500] or f'exit status {error.returncode}'})")
+        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+            return _failed(f"did not run to its end ({error})")
+    counts = compare(policy, features, replies)
     return {
         "status": "mismatch" if failures or counts["mismatches"] else "match",
         "summary": _summary(counts, failures),
@@ -110,7 +150,9 @@ def _summary(counts: dict[str, Any], failures: int) -> str:
             f"The compiled C disagrees with Python on {counts['mismatches']:,} of {total} and "
             f"fails {failures} of its own tests: do not deploy it."
         )
-    if "largest_difference" in counts:
+    if "exact" in counts:
+        rounding = ", bit for bit"
+    elif "largest_difference" in counts:
         rounding = f", to within {counts['largest_difference']:.1g}"
     else:
         ties = counts["near_ties"]
@@ -118,8 +160,8 @@ def _summary(counts: dict[str, Any], failures: int) -> str:
     return f"The compiled C agrees with Python on {total}{rounding}."
 
 
-def _unchecked(reason: str) -> dict[str, Any]:
-    return {"status": "not checked", "summary": f"The C was not checked: {reason}."}
+def _failed(how: str) -> dict[str, Any]:
+    return {"status": "mismatch", "summary": f"The C {how}: do not deploy it."}
 
 
 def _run(command: Sequence[str | Path], stdin: bytes = b"") -> bytes:

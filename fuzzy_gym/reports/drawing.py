@@ -42,7 +42,8 @@ def draw_field(
 
 
 def draw_color_bar(axes: Axes, scale: ScalarMappable, label: str) -> None:
-    bar = axes.figure.colorbar(scale, cax=axes.inset_axes((1.03, 0, 0.04, 1)), label=label)
+    bar = axes.figure.colorbar(scale, cax=axes.inset_axes((1.03, 0, 0.04, 1)))
+    bar.set_label(label, parse_math=False)
     bar.ax.spines[:].set_visible(False)
 
 
@@ -59,9 +60,10 @@ def draw_key(axes: Axes, labels: Sequence[str], colors: np.ndarray, title: str =
     """A legend of coloured squares beside the axes, unless it would be too long to read."""
     if len(labels) <= MAX_LEGEND_ENTRIES:
         squares = [Patch(color=color) for color in colors]
-        axes.legend(
+        key = axes.legend(
             squares, labels, title=title, loc="upper left", bbox_to_anchor=(1, 1), handlelength=1
         )
+        key.get_title().set_parse_math(False)
 
 
 def draw_distributions(

@@ -1,7 +1,8 @@
 """A policy's partition, values and actions, drawn over a plane."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,27 +22,39 @@ from fuzzy_gym.reports.drawing import (
 )
 from fuzzy_gym.reports.plane import Plane
 from fuzzy_gym.reports.style import BLUE, COLORS, DIVERGING, INK
-from fuzzy_gym.runtime.partitions import Grid, Partition, Representatives, Whole
+from fuzzy_gym.runtime.partitions import Partition, Representatives
+from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import Space
 
 MAX_DOTS = 3000
-_NAMES = {"Memberships": "fuzzy", "NearestFew": "overlapping", "Voronoi": "Voronoi"}
+_MOST_UNUSED = 20
 
 
 @dataclass(frozen=True, eq=False)
 class ActionColors:
-    """How one dimension of the action is coloured: by name where it has few values."""
+    """How one dimension of the action is coloured: by name where it has few values.
+
+    Given the actions that will be `shown`, the scale leaves out bounds that are far beyond them.
+    """
 
     space: Space
     dimension: int
+    shown: np.ndarray | None = None
 
     @cached_property
     def label(self) -> str:
-        return "action" if self.space.size == 1 else self.space.names("action")[self.dimension]
+        plain = self.space.size == 1 and not self.space.labels
+        return "action" if plain else self.space.names("action")[self.dimension]
 
     @cached_property
     def bounds(self) -> tuple[float, float]:
-        return self.space.low[self.dimension], self.space.high[self.dimension]
+        low, high = self.space.low[self.dimension], self.space.high[self.dimension]
+        if self.space.kind != "box" or (self.shown is None and self.space.bounded):
+            return low, high
+        largest = 1.0 if self.shown is None else float(np.abs(self.values(self.shown)).max()) or 1.0
+        if max(-low, high) <= _MOST_UNUSED * largest:
+            return low, high
+        return max(low, -largest), min(high, largest)
 
     @cached_property
     def levels(self) -> np.ndarray | None:
@@ -73,7 +86,7 @@ def draw_numbers(axes: Axes, plane: Plane, values: np.ndarray, title: str, label
     """A field of the plane as a heat map or, on a line, as a curve."""
     if plane.is_line:
         axes.stairs(values, cell_edges(plane.points[0]), baseline=None, color=BLUE, linewidth=1.6)
-        axes.set_ylabel(label)
+        axes.set_ylabel(label, parse_math=False)
     else:
         draw_field(axes, plane.points[0], plane.points[1], values, label)
     plane.frame(axes, title)
@@ -115,38 +128,40 @@ def draw_taken_actions(
     plane.frame(axes, title)
 
 
-def draw_partition(axes: Axes, plane: Plane, partition: Partition) -> None:
-    title = f"Partition: {_describe(partition)}"
+def draw_partition(axes: Axes, plane: Plane, policy: Policy) -> None:
+    """For a policy with no memory or network in front of its partition."""
+    partition, count = policy.partition, policy.partition.n_cells
+    title = f"Partition: {f'{count:,} {partition.adjective} cells' if count > 1 else 'one cell'}"
+    landmarks = dict(zip(policy.positions, partition.landmarks, strict=True))
     if isinstance(partition, Representatives):
-        _draw_cells(axes, plane, partition)
-        _draw_centers(axes, plane, partition)
+        _draw_cells(axes, plane, lambda x: _strongest_cell(partition, x[:, policy.positions]))
+        held = np.outer(plane.reference, np.ones(count))
+        _draw_centers(axes, plane, [landmarks.get(i, held[i]) for i in plane.shown])
         title += ", centres projected" * plane.is_slice
     else:
-        _draw_edges(axes, plane, partition)
+        _draw_edges(axes, plane, landmarks if count > 1 else {})
     plane.frame(axes, title)
 
 
-def _draw_edges(axes: Axes, plane: Plane, partition: Partition) -> None:
+def _draw_edges(axes: Axes, plane: Plane, landmarks: dict[int, np.ndarray]) -> None:
     axes.set_facecolor(to_rgba(BLUE, 0.1))
     if plane.is_line:
         axes.set(yticks=[], ylim=(0, 1))
-    if isinstance(partition, Whole):
-        return
     lines: Any = (
         (axes.vlines, axes.get_xaxis_transform()),
         (axes.hlines, axes.get_yaxis_transform()),
     )
     for feature, points, (draw, across) in zip(plane.shown, plane.points, lines, strict=False):
-        edges = cell_edges(points)
-        if isinstance(partition, Grid):
-            edges = partition.feature_edges[feature]
+        edges = landmarks.get(feature, np.empty(0))
+        if feature in landmarks and not len(edges) and plane.space.discrete[feature]:
+            edges = cell_edges(points)
         width = min(1, 30 / max(len(edges), 1))
         draw(edges, 0, 1, transform=across, color=BLUE, linewidth=width)
 
 
-def _draw_cells(axes: Axes, plane: Plane, partition: Partition) -> None:
+def _draw_cells(axes: Axes, plane: Plane, strongest: Callable[[np.ndarray], np.ndarray]) -> None:
     """Each point has the colour of its strongest cell, paler where that cell's weight is low."""
-    cells, weights = np.moveaxis(plane.field(partial(_strongest_cell, partition)), -1, 0)
+    cells, weights = np.moveaxis(plane.field(strongest), -1, 0)
     rgba = to_rgba_array(COLORS)[cells.astype(int) % len(COLORS)]
     rgba[..., 3] = 0.1 + 0.55 * weights / weights.max()
     x = plane.points[0]
@@ -160,9 +175,9 @@ def _draw_cells(axes: Axes, plane: Plane, partition: Partition) -> None:
     draw_image(axes, x, plane.points[1], rgba)
 
 
-def _draw_centers(axes: Axes, plane: Plane, partition: Representatives) -> None:
+def _draw_centers(axes: Axes, plane: Plane, centers: list[np.ndarray]) -> None:
     """A few centres are numbered as the rules are, in the colours of their cells."""
-    count, centers = partition.n_cells, partition.centers.values[:, plane.shown].T
+    count = len(centers[0])
     x, y = centers[0], np.ones(count) if plane.is_line else centers[1]
     if count > len(COLORS):
         axes.scatter(x, y, s=max(400 / count, 2), color=INK, linewidths=0, zorder=3)
@@ -170,13 +185,6 @@ def _draw_centers(axes: Axes, plane: Plane, partition: Representatives) -> None:
     axes.scatter(x, y, s=40, c=COLORS[:count], edgecolors=INK, zorder=3)
     for number, place in enumerate(zip(x, y, strict=True), 1):
         axes.annotate(str(number), place, (4, 4), textcoords="offset points")
-
-
-def _describe(partition: Partition) -> str:
-    if isinstance(partition, Whole):
-        return "one cell"
-    kind = _NAMES.get(type(partition).__name__, "grid")
-    return f"{partition.n_cells:,} {kind} cell{'s' * (partition.n_cells > 1)}"
 
 
 def _strongest_cell(partition: Partition, features: np.ndarray) -> np.ndarray:
@@ -191,5 +199,6 @@ def _strongest_cell(partition: Partition, features: np.ndarray) -> np.ndarray:
 def _span_actions(axes: Axes, colors: ActionColors) -> None:
     low, high = colors.bounds
     margin = (high - low) / 10 or 1
-    axes.set(ylim=(low - margin, high + margin), ylabel=colors.label)
+    axes.set_ylim(low - margin, high + margin)
+    axes.set_ylabel(colors.label, parse_math=False)
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=colors.space.kind != "box"))

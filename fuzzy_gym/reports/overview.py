@@ -4,7 +4,7 @@ import math
 import os
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from fuzzy_gym.compression.readable import description
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.envs.surface import SurfaceEnv
 from fuzzy_gym.envs.terrain import Terrain
@@ -65,18 +66,24 @@ def plot(
     )
     play = _play(agent, policy, env, range(seed, seed + episodes))
     visited = play.episodes.features if play.episodes else None
+    if memory := policy.memory:  # what it remembers is drawn as further features
+        if state is not None:
+            state = memory.advance(state[None], policy.initial_state(1))[0][0]
+        if played := play.episodes:
+            visited = memory.replay(played.features, played.actions, played.times, policy.head)
+            play.episodes = replace(played, features=visited)
     if play.terrain and features is None:
         features = (0, 1)
-    plane = Plane.of(policy, visited, features, state)
+    plane = Plane.of(policy.core, visited, features, state)
     if state is None:
         state = plane.reference if visited is None else visited[0]
-    drawers = list(_Overview(agent, policy, plane, play, state).panels())
+    drawers = list(_Overview(agent, policy.core, plane, play, state).panels())
     columns = 2 if len(drawers) == 4 else min(len(drawers), 3)
     notes = [note for note in (plane.held(), *play.notes) if note]
     where = f" in {play.name}" if play.name else ""
-    heading = [f"{type(agent).__name__}{where}: {policy.nbytes:,} bytes"]
+    heading = [f"{type(agent).__name__}{where}: {description(policy)}, {policy.nbytes:,} bytes"]
     if play.episodes:
-        heading[0] += f", mean return {play.episodes.returns.mean():.4g} over {episodes} episodes"
+        heading.append(f"Mean return {play.episodes.returns.mean():.4g} over {episodes} episodes")
     heading += textwrap.wrap(" ".join(notes), 60 * columns)
     rows, width = math.ceil(len(drawers) / columns), 4.6 if columns > 1 else 7.5
     with style.panels(rows, columns, (width, 3.8), squeeze=False) as (figure, grid):
@@ -131,7 +138,8 @@ class _Overview:
 
     def _maps(self, learned: bool) -> Iterator[Callable[[Axes], None]]:
         head = self.policy.head
-        yield self._partition
+        if not self.policy.is_network:
+            yield self._partition
         if isinstance(head, Choice) and head.n_actions > 1:
             yield partial(self._values, head=head, learned=learned)
         actions = self.plane.field(self.policy.act)
@@ -145,7 +153,7 @@ class _Overview:
         return self.play.terrain if self.plane.shown == (0, 1) else None
 
     def _partition(self, axes: Axes) -> None:
-        maps.draw_partition(axes, self.plane, self.policy.partition)
+        maps.draw_partition(axes, self.plane, self.policy)
         if self._terrain:
             drawing.draw_terrain(axes, self._terrain)
 
@@ -181,7 +189,8 @@ class _Overview:
             title = (
                 "Policy" if space.size == 1 else f"Policy, action {dimension + 1} of {space.size}"
             )
-            maps.draw_actions(axes, self.plane, actions, maps.ActionColors(space, dimension), title)
+            colors = maps.ActionColors(space, dimension, actions)
+            maps.draw_actions(axes, self.plane, actions, colors, title)
             color = style.INK
         episodes = self.play.episodes
         if episodes and (self._terrain or not (self.plane.is_line or self.plane.is_slice)):
@@ -190,8 +199,8 @@ class _Overview:
                 axes.plot(*path.T, color=color, linewidth=1, scalex=False, scaley=False)
 
     def _taken_actions(self, axes: Axes, states: np.ndarray) -> None:
-        colors = maps.ActionColors(self.policy.action_space, 0)
         actions = self.policy.act(states)
+        colors = maps.ActionColors(self.policy.action_space, 0, actions)
         maps.draw_taken_actions(
             axes, self.plane, states, actions, colors, "Policy in visited states"
         )

@@ -12,9 +12,8 @@ from matplotlib.ticker import MaxNLocator
 
 from fuzzy_gym.reports.drawing import cell_edges
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.partitions import Grid, Representatives
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.runtime.spaces import NO_BOUND, Space
 
 RESOLUTION = 192
 MAX_DISCRETE_POINTS = 1000
@@ -97,12 +96,10 @@ class Plane:
 
 def _landmarks(policy: Policy) -> list[np.ndarray]:
     """For each feature, the values at which the partition has a centre or an edge."""
-    partition = policy.partition
-    if isinstance(partition, Representatives):
-        return list(partition.centers.values.T)
-    if isinstance(partition, Grid):
-        return partition.feature_edges
-    return [np.empty(0)] * partition.n_features
+    landmarks = [np.empty(0)] * policy.observation_space.size
+    for position, own in zip(policy.positions, policy.partition.landmarks, strict=False):
+        landmarks[position] = own
+    return landmarks
 
 
 def _stand_ins(space: Space, landmarks: list[np.ndarray]) -> np.ndarray:
@@ -123,8 +120,7 @@ def _points(space: Space, feature: int, known: np.ndarray, at_bounds: bool = Fal
     if space.discrete[feature]:
         return np.arange(low, high + 1, np.ceil((high - low + 1) / MAX_DISCRETE_POINTS))
     spread = float(np.ptp(known))
-    # Many environments declare the largest float32 in place of infinity.
-    bounded = max(-low, high) < 1e30
+    bounded = max(-low, high) < NO_BOUND
     if not (bounded and (at_bounds or spread == 0 or spread > (high - low) / 2)):
         margin = spread / 8 or max(1.0, abs(known[0]))
         low, high = max(low, known.min() - margin), min(high, known.max() + margin)

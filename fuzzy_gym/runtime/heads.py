@@ -58,6 +58,10 @@ class Head(Component):
     def position_name(self, dimension: int) -> str:
         return _less(self.space.names("action")[dimension], self.space.low[dimension])
 
+    def to_fixed(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
+        """The action as an integer policy gives it in C, (n, dimensions)."""
+        return self.act(outputs, masks).reshape(len(outputs), -1)
+
     def decide(
         self, outputs: np.ndarray, masks: ArrayLike | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -235,6 +239,11 @@ class SeparateScores(Head):
         require(flags[..., self._slots].any(axis=-1).all(), "the action mask allows no action")
         return flags
 
+    def picks(self, actions: np.ndarray) -> np.ndarray:
+        """Flags for the `scores` that stand for flat actions (n, dimensions)."""
+        values = np.concatenate([np.arange(count) for count in self.counts])
+        return np.repeat(actions - self.space.low, self.counts, axis=1) == values
+
     def choose(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
         """The position of the best value in each dimension, (..., dimensions)."""
         scores = self.scores(outputs)
@@ -354,6 +363,16 @@ class Choice(Head):
         """One number for each joint action."""
         return outputs
 
+    def picks(self, actions: np.ndarray) -> np.ndarray:
+        """Flags for the `scores` that stand for flat actions (n, dimensions)."""
+        listed = self.actions.reshape(self.n_actions, -1).astype(actions.dtype)
+        return np.all(actions[:, None] == listed, axis=-1)
+
+    def to_fixed(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
+        if self.box_levels is None:
+            return super().to_fixed(outputs, masks)
+        return self.digits[self.choose(outputs, masks)]
+
     def choose(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
         scores = self.scores(outputs)
         if masks is not None:
@@ -464,6 +483,9 @@ class Probabilities(Choice):
         edges = self.edges.values
         values = rng.uniform(edges[dimensions, bins], edges[dimensions, bins + 1])
         return self.space.unflatten(values.clip(self.space.low, self.space.high))
+
+
+Chooser = Choice | SeparateScores
 
 
 def student_head(

@@ -186,7 +186,8 @@ class Memory(Component):
         """How C lays a state out."""
         wide, narrow = ("i4", "i2") if integer else ("f4", "f4")
         count = len(self.integrals)
-        types = [wide] * count + [narrow] * (self.state_size - count)
+        types = [wide] * count + [narrow] * (len(self.slots) - count)
+        types += ["i2" if integer else "i4"] * (self.state_size - len(self.slots))
         return np.dtype([("", own) for own in types], align=True)
 
     @cached_property
@@ -225,19 +226,19 @@ class Memory(Component):
     def shift(self, features: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rest of `advance`, for a state whose integrals are up to date."""
         known = np.concatenate([state, features, np.zeros_like(features[:, :1])], axis=1)
-        kept, present, newer = self._moves["feature"]
+        kept, present, newer = self.moves["feature"]
         state = state.astype(np.float64)
         if kept:
             started = known[:, self.state_size - 1, None] != 0
             known[:, kept] = np.where(started, known[:, kept], known[:, present])
             state[:, kept], state[:, -1] = known[:, newer], 1
-        plus, minus = self._differences
+        plus, minus = self.differences
         terms = known[:, plus] - known[:, minus]
         return np.concatenate([features, terms], axis=1, dtype=np.float64), state
 
     def record(self, state: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """The state once actions were taken at these positions (n, dimensions)."""
-        kept, _, newer = self._moves["action"]
+        kept, _, newer = self.moves["action"]
         if not kept:
             return state
         bounded = positions.clip(-FEATURE_LIMIT, FEATURE_LIMIT).astype(np.float32)
@@ -269,12 +270,12 @@ class Memory(Component):
         return self.slots.index(slot) if slot in self.slots else self.state_size + slot.number
 
     @cached_property
-    def _differences(self) -> tuple[list[int], list[int]]:
+    def differences(self) -> tuple[list[int], list[int]]:
         columns = [[*map(self._column, slots), -1] for slots in self.sources]
         return [own[0] for own in columns], [own[1] for own in columns]
 
     @cached_property
-    def _moves(self) -> dict[str, tuple[list[int], list[int], list[int]]]:
+    def moves(self) -> dict[str, tuple[list[int], list[int], list[int]]]:
         """By kind: the columns of its slots, of their present values, and of those a step newer."""
         moves: dict[str, tuple[list[int], list[int], list[int]]] = {}
         for kind in ("feature", "action"):

@@ -88,6 +88,11 @@ class Policy(Part):
         return self.layers is not None and bool(self.layers.weights)
 
     @property
+    def positions(self) -> np.ndarray:
+        """Those of the `core`'s features that it reads."""
+        return self.layers.positions if self.layers else np.arange(self.partition.n_features)
+
+    @property
     def is_integer(self) -> bool:
         return self.scales is not None
 
@@ -179,10 +184,16 @@ class Policy(Part):
         if self.memory is None:
             return self.act(features, masks), state
         inputs = features if self.scales is None else self.scales.encode(features)
-        memory = (self.program and self.program.memory) or self.memory
-        extended, state = memory.advance(inputs, state)
-        actions, positions = self._head.decide(self._outputs(extended), masks)
-        return actions, memory.record(state, positions)
+        return self._step(inputs, state, masks)[1:]
+
+    def step_fixed(
+        self, inputs: np.ndarray, state: np.ndarray, masks: ArrayLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `step`, from int16 inputs (n, d) to the integers that the C's `_fixed` entry gives."""
+        require(self.is_integer, "only an integer policy takes int16 inputs")
+        require(np.asarray(inputs).dtype == np.int16, "the inputs must be int16")
+        outputs, _, state = self._step(inputs.astype(np.float64), state, masks)
+        return self._head.to_fixed(outputs, masks).astype(np.int32), state
 
     def predict(
         self,
@@ -253,6 +264,17 @@ class Policy(Part):
             f"the state is not one that this policy's predict returned for a batch of {n}",
         )
         return np.where(starts, fresh, state[0])
+
+    def _step(
+        self, inputs: np.ndarray, state: np.ndarray, masks: ArrayLike | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Outputs, actions and the next state."""
+        memory = self.program.memory if self.program else self.memory
+        if memory:
+            inputs, state = memory.advance(inputs, state)
+        outputs = self._outputs(inputs)
+        actions, positions = self._head.decide(outputs, masks)
+        return outputs, actions, memory.record(state, positions) if memory else state
 
     def _outputs(self, inputs: np.ndarray) -> np.ndarray:
         if inputs.ndim == 1 or len(inputs) <= self._batch_size:

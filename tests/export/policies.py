@@ -166,8 +166,6 @@ KINDS = {
     "db4": lambda m: (m.grid(21, 7), m.wavelet((21, 7, 2), 2, (3, 2, 0), 90), TWO_MOTORS),
     "gmm": lambda m: (m.grid(6, 7), m.mixture((6, 7), (), outputs=2), TWO_MOTORS),
     "joint gmm": lambda m: (m.grid(6, 7), m.mixture((42,), (40,)), BINNED),
-}
-NETWORKS = {
     "network": lambda m: m.network(22, (24,), UNBOUNDED, bypass=True),
     "pruned network": lambda m: m.network(9, (7, 5), SEPARATE, inputs=[0, 3, 4, 8]),
     "gains": lambda m: m.network(5, (), HALF_BOUNDED, bypass=True, inputs=[1, 2, 4]),
@@ -245,7 +243,7 @@ EXTREMES = {
     "300 rows": lambda m: (m.grid(4), m.dense(4, 300), scores(300)),
     "one action": lambda m: (partitions.Whole(2), m.dense(1, 0), scores(1, first_is_zero=True)),
 }
-EVERY_KIND = KINDS | NETWORKS | MEMORIES | EXTREMES
+EVERY_KIND = KINDS | MEMORIES | EXTREMES
 INTEGER_KINDS = [
     *("bins", "states", "linear", "rules", "sparse", "network", "pruned network", "gains"),
     *("two gains", "pruned rules", *MEMORIES, "376 features", "no rows", "300 rows", "wide linear"),

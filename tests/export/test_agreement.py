@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from fuzzy_gym.export.host import compare, run_driver
+from fuzzy_gym.export.host import EPISODE_STEPS, compare, run_driver
 from fuzzy_gym.export.vectors import invent_features
 from fuzzy_gym.runtime import heads, partitions, tables
 from fuzzy_gym.runtime.numbers import REAL_FORMATS, Numbers
@@ -15,8 +15,6 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.spaces import from_gymnasium
 from tests.export.policies import (
     EVERY_KIND,
-    EXTREMES,
-    KINDS,
     SANITIZERS,
     box,
     build,
@@ -24,18 +22,25 @@ from tests.export.policies import (
     make_integer,
     make_policy,
     needs_gcc,
+    play,
     scores,
 )
 
 pytestmark = needs_gcc
 
 UNWRITTEN = 0x55555555
-ALL_KINDS = [*KINDS, *EXTREMES]
+ALL_KINDS = list(EVERY_KIND)
 QUICK = list(zip(ALL_KINDS, itertools.cycle(REAL_FORMATS)))
+PACKED = [
+    ("network", "int4"),
+    ("pruned network", "int3"),
+    ("rules", "int7"),
+    ("wide linear", "int12"),
+]
 CASES = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
     for case in itertools.product(ALL_KINDS, REAL_FORMATS)
-]
+] + PACKED
 
 
 def with_neighbors(values):
@@ -51,6 +56,7 @@ def hard_inputs(policy, usual, rng):
     if isinstance(partition, partitions.Grid):
         special += list(with_neighbors(partition.edges.values))
     on_centers = partition.centers.values if hasattr(partition, "centers") else usual[:1]
+    on_centers = np.resize(on_centers, (len(on_centers), usual.shape[1]))
     far = rng.normal(size=usual.shape) * 10 ** rng.uniform(0, 30, (len(usual), 1))
     mixed = np.where(rng.random(usual.shape) < 0.5, usual, rng.choice(special, usual.shape))
     return np.concatenate([on_centers, far, mixed]).astype(np.float32)
@@ -62,9 +68,9 @@ def test_c_acts_as_python_does(kind, format, tmp_path):
     program = build(policy, tmp_path, *SANITIZERS)
     assert subprocess.check_output([program, "self-test"]).strip() == b"0"
 
-    usual = invent_features(policy, 300)
-    expected = policy.predict(usual)[0].reshape(len(usual), -1)
-    close = np.isclose(run_driver(program, policy, usual)["action"], expected, rtol=0, atol=1e-4)
+    usual = invent_features(policy, 2 * EPISODE_STEPS)
+    expected = play(policy, usual, EPISODE_STEPS)
+    close = np.isclose(run_driver(program, policy, usual)["action"], expected, 1e-5, 1e-4)
     assert close.all(axis=1).mean() >= 0.99
 
     features = np.concatenate([usual, hard_inputs(policy, usual, rng)])
@@ -76,7 +82,7 @@ def test_c_acts_as_python_does(kind, format, tmp_path):
     assert np.all(replies["status"] == 1)
     assert np.all(replies["action"].view(np.int32) == UNWRITTEN)
 
-    if isinstance(policy.head, heads.Choice):
+    if policy.head.chooses:
         counts = policy.head.counts
         flags = [rng.random((len(usual), count)) for count in counts]
         masks = np.hstack([(own > 0.5) | (own == own.max(axis=1, keepdims=True)) for own in flags])

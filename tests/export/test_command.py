@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 
 from fuzzy_gym.cli.main import main
@@ -10,7 +12,9 @@ from tests.export.policies import make_policy
 def saved_policy(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     wrappers = (("gymnasium.wrappers.TimeAwareObservation", {}),)
-    recipe = EnvRecipe("Odd*/-v0", {"gravity": 3}, wrappers, frame_stack=2)
+    recipe = EnvRecipe(
+        "Odd*/-v0", {"gravity": 3, "login": {"key": "hunter2"}}, wrappers, frame_stack=2
+    )
     tree = {"policy": make_policy("linear").to_tree(), "environment": recipe.to_tree()}
     write_archive("agent.zip", tree)
 
@@ -22,7 +26,42 @@ def test_the_header_says_what_it_was_made_for(tmp_path, capsys):
     assert "Environment: Odd*\\/-v0 with gravity=3" in header
     assert "yours to apply: the wrapper gymnasium.wrappers.TimeAwareObservation" in header
     assert "stacks the last 2 observations" in header
+    assert "hunter2" not in header
+    assert "Verdict: NONE" in header
+    assert hashlib.sha256((tmp_path / "agent.zip").read_bytes()).hexdigest() in header
     assert "policy_" not in header.lower()
+
+
+def save_judged(verdict):
+    report = {
+        "verdict": verdict,
+        "summary": ["What was shown."],
+        "limits": [{"text": "fell<=0.01", "verdict": verdict}],
+        "conditions": {"windy": {"verdict": "pass"}},
+        "environment": {"control_period": 0.02},
+    }
+    tree = {"policy": make_policy("linear").to_tree(), "agent": {"report": report}}
+    write_archive("small.zip", tree)
+
+
+def test_the_header_carries_the_evidence(tmp_path):
+    save_judged("pass")
+    assert main(["export", "small.zip"]) == 0
+    assert (
+        " * Verdict: PASS\n *     What was shown.\n * Limit fell<=0.01: PASS\n"
+        " * Condition windy: PASS\n * Control period: 0.02 s (50 Hz)\n"
+    ) in (tmp_path / "policy.h").read_text()
+
+
+@pytest.mark.parametrize("out", ["policy.h", "policy.onnx"])
+@pytest.mark.parametrize("verdict", ["fail", "inconclusive", None])
+def test_anything_but_a_pass_must_be_asked_for(verdict, out, tmp_path, capsys):
+    save_judged(verdict)
+    assert main(["export", "small.zip", "--out", out]) == 2
+    assert "--force" in capsys.readouterr().err
+    assert not (tmp_path / out).exists()
+    assert main(["export", "small.zip", "--out", out, "--force"]) == 0
+    assert f"Verdict: {str(verdict).upper()}".encode() in (tmp_path / out).read_bytes()
 
 
 def test_an_edited_header_is_kept_unless_told(tmp_path, capsys):
@@ -39,7 +78,7 @@ def test_an_edited_header_is_kept_unless_told(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["missing.zip"], "no saved policy"),
+        (["missing.zip"], "no run folder or zip"),
         (["truncated.zip"], "truncated"),
         (["agent.zip", "--name", "my-policy"], "the name must be"),
         (["agent.zip", "--name", "2nd"], "the name must be"),

@@ -10,13 +10,31 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError
+from fuzzy_gym.compression.readable import rule_table
 from fuzzy_gym.export import check_header, header, render_header
 from fuzzy_gym.export.vectors import choose_vectors, invent_features
 from fuzzy_gym.runtime import partitions, tables
+from fuzzy_gym.runtime.integer.converting import to_integer
+from fuzzy_gym.runtime.layers import Layers
+from fuzzy_gym.runtime.memory import Change, EarlierAction, Integral, Memory
 from fuzzy_gym.runtime.numbers import REAL_FORMATS, Numbers
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.spaces import from_gymnasium
-from tests.export.policies import EXTREMES, KINDS, WARNINGS, make_policy, needs_gcc, scores
+from tests.export.policies import (
+    EVERY_KIND,
+    INTEGER_KINDS,
+    KINDS,
+    TORQUE,
+    TWO_MOTORS,
+    WARNINGS,
+    Maker,
+    box,
+    make_integer,
+    make_policy,
+    needs_gcc,
+    scores,
+    usual_states,
+)
 
 pytestmark = needs_gcc
 
@@ -34,7 +52,10 @@ def every_header():
     formats = REAL_FORMATS[::-1]
     return [
         render_header(make_policy(kind, formats[i % 4]), f"p{i}")
-        for i, kind in enumerate([*KINDS, *EXTREMES])
+        for i, kind in enumerate(EVERY_KIND)
+    ] + [
+        render_header(make_integer(kind, f"int{8 - i % 7}"), f"p{len(EVERY_KIND) + i}")
+        for i, kind in enumerate(INTEGER_KINDS)
     ]
 
 
@@ -62,15 +83,27 @@ def test_two_policies_with_one_name_do_not_compile(tmp_path):
     assert "policy_act" in compile_in(tmp_path, first + second, "gcc", "-fsyntax-only").stderr
 
 
-@pytest.mark.parametrize(("kind", "format"), list(zip(KINDS, cycle(REAL_FORMATS))))
+@pytest.mark.parametrize(
+    ("kind", "format"),
+    [
+        *zip(
+            [kind for kind in KINDS if kind not in ("linear", "gains", "two gains")],
+            cycle(REAL_FORMATS),
+        ),
+        ("network", "int3"),
+    ],
+)
 def test_constants_are_read_only_and_as_large_as_reported(kind, format, tmp_path):
     policy = make_policy(kind, format)
     compile_in(tmp_path, render_header(policy) + CALLER, "gcc", "-c", "-fno-stack-protector")
     listing = subprocess.check_output(["nm", "-P", "-td", tmp_path / "main.o"], text=True)
     symbols = [line.split() for line in listing.splitlines()]
-    assert sum(int(row[3]) for row in symbols if row[1] == "r") == policy.nbytes
+    written_out = sum(own.nbytes for own in policy.head.constants().values()) * (
+        kind == "wide linear"
+    )
+    assert sum(int(row[3]) for row in symbols if row[1] == "r") + written_out == policy.nbytes
     assert {row[1] for row in symbols} <= set("rtTU")
-    assert {row[0] for row in symbols if row[1] == "U"} <= {"expf", "powf", "rintf", "memcpy"}
+    assert {row[0] for row in symbols if row[1] == "U"} <= {"expf", "powf", "memcpy"}
 
 
 def test_text_stays_text(tmp_path):
@@ -91,8 +124,8 @@ def test_the_header_lists_structured_inputs_in_order():
     text = render_header(Policy(from_gymnasium(space), policy.partition, policy.table, policy.head))
     assert re.findall(r"observation\[\d\] is (.*)", text) == [
         "obs['gear'], a whole number from 1 to 3",
-        "obs['pose'][0][0]",
-        "obs['pose'][0][1]",
+        "obs['pose'][0][0], from -1 to 1",
+        "obs['pose'][0][1], from -1 to 1",
     ]
 
 
@@ -135,14 +168,83 @@ def test_ties_within_rounding_are_not_mismatches():
 
 
 @pytest.mark.parametrize(
-    ("compiler", "reason"), [("no-such-compiler", "no C compiler"), ("gcc -nostdinc", "math.h")]
+    ("compiler", "damage", "status", "reason"),
+    [
+        ("no-such-compiler", "", "not checked", "no C compiler"),
+        ("gcc -nostdinc", "", "mismatch", "did not compile"),
+        ("gcc", "not C;", "mismatch", "did not compile"),
+        ("gcc", "__builtin_trap();", "mismatch", "crashed"),
+        ("gcc", "exit(0);", "mismatch", "did not run to its end"),
+    ],
 )
-def test_without_a_working_compiler_the_check_says_so(compiler, reason, monkeypatch):
+def test_only_a_missing_compiler_is_no_failure(compiler, damage, status, reason, monkeypatch):
     monkeypatch.setenv("CC", compiler)
     policy = make_policy("linear")
-    result = check_header(render_header(policy), policy, np.zeros((1, 4)))
-    assert result["status"] == "not checked"
+    text = render_header(policy).replace("    return 0;\n}", f"{damage} return 0;\n}}")
+    result = check_header(text, policy, np.zeros((1, 4)))
+    assert result["status"] == status
     assert reason in result["summary"]
+
+
+@pytest.mark.parametrize("make", [make_policy, make_integer])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        ("[i - 1];", "[i];"),
+        ("started = 1", "started = 0"),
+        ("memset(state, 0, sizeof *state)", "(void)state"),
+    ],
+)
+def test_the_check_sees_a_damaged_memory(make, damage):
+    policy = make("linear with memory")
+    features = usual_states(policy)[0]
+    text = render_header(policy, observations=features)
+    assert "POLICY_TEST_VECTORS 16" in text
+    assert "policy_act(" not in text
+    assert check_header(text.replace(*damage), policy, features)["mismatches"] > 0
+
+
+NAMES = ["dim", "int", "θ", "θ̇", "a b", "a-b", "A_B_4", "", "NULL", *HOSTILE]
+
+
+@pytest.mark.parametrize("integer", [False, True])
+@pytest.mark.parametrize("kind", ["linear", "rules"])
+def test_names_stay_text(kind, integer):
+    size, maker = len(NAMES), Maker("int8")
+    memory = Memory(
+        size, (*map(Change, range(size)), EarlierAction(0), Integral(9, 10)), Numbers.of(1)
+    )
+    read = Layers(2 * size + 2, (), (), True, Numbers.indices([9, size + 9, 2 * size + 1]))
+    partition = partitions.Whole(3) if kind == "linear" else maker.memberships(2, 3, 1.25)
+    table = maker.sloped(partition.n_cells, 2, 3)
+    policy = Policy(box(size), partition, table, TWO_MOTORS, read, memory).named(NAMES, HOSTILE[:2])
+    features, extended = usual_states(policy)
+    policy = to_integer(policy, extended) if integer else policy
+    report = {
+        "verdict": "pass",
+        "summary": HOSTILE,
+        "conditions": {HOSTILE[0]: {"verdict": "pass"}},
+    }
+    text = render_header(policy, report=report | {"limits": [{"text": HOSTILE[3]}]})
+    assert text.isascii()
+    assert "#define POLICY_IN_DIM 0\n#define POLICY_IN_INT 1\n" in text
+    assert check_header(text, policy, features)["status"] == "match"
+
+
+def test_a_linear_policy_shows_the_gains_that_rules_prints_and_nothing_unused():
+    table = tables.Sloped(
+        Numbers.of([[0.25]], "float8"), Numbers.of([[[-8.25, 0, 0.0068]]], "float16")
+    )
+    policy = Policy(box(3), partitions.Whole(3), table, TORQUE).named(
+        ["angle", "x", "speed"], ["u"]
+    )
+    assert rule_table(policy)["rows"] == [["u", "0.5", "-16.5", "0", "0.01360321"]]
+    text = " ".join(render_header(policy).split())
+    assert (
+        "outputs[0] = 0.5f - 16.5f * features[POLICY_IN_ANGLE] "
+        "+ 0.01360321f * features[POLICY_IN_SPEED];"
+    ) in text
+    assert not re.search("float8|float16|mask|math.h|_CELLS|_FLASH|_BLOCK", text)
 
 
 def test_vectors_cover_a_space_far_from_the_origin():

@@ -48,18 +48,18 @@ class Stepped(Continuous):
         inward = np.ceil(np.abs(ends + self.zeros) / 2**22) * [[1], [-1]]
         return np.where(self._pinned, 0, np.where(self._allows(ends), ends, ends + inward))
 
-    def integers(self, outputs: np.ndarray) -> np.ndarray:
+    def to_fixed(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
         return clamp(np.ldexp(outputs, -self.exponents), *self.ends)
 
     def act(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
         if masks is not None:
             raise FuzzyGymError("action masks need discrete actions")
-        return self.space.unflatten(self.decode(self.integers(outputs)))
+        return self.space.unflatten(self.decode(self.to_fixed(outputs)))
 
     def decide(
         self, outputs: np.ndarray, masks: ArrayLike | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        return self.act(outputs, masks), np.ldexp(self.integers(outputs), self.exponents)
+        return self.act(outputs, masks), np.ldexp(self.to_fixed(outputs), self.exponents)
 
     def decode(self, integers: np.ndarray) -> np.ndarray:
         return (integers + self.zeros).astype(np.float32) * self.steps

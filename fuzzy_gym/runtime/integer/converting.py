@@ -57,7 +57,7 @@ class _Conversion:
     def __init__(self, policy: Policy, states: np.ndarray, format: str) -> None:
         self.source, self.values, self.format = policy, states, format
         self.kind = reader_for(policy.partition, policy.table)
-        self.positions = policy.layers.positions if policy.layers else np.arange(states.shape[1])
+        self.positions = policy.positions
         self.scales: dict[str, Any] = {}
         self.signals, self.slack = self._inputs()
         if policy.memory is not None:

@@ -62,7 +62,7 @@ class IntegerMemory:
         handed = exponents_of("integrals", integrals, len(summed)) if summed else units
         self.shifts = Shifts.of(handed - units)
         first = memory.n_features
-        self._handed = [first + i for i, term in enumerate(memory.terms) if term in summed]
+        self.handed = [first + i for i, term in enumerate(memory.terms) if term in summed]
 
     def advance(self, inputs: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         state = state.astype(np.float64)
@@ -70,7 +70,7 @@ class IntegerMemory:
         grown = sums - share(sums, self.leaks) + self.memory.errors(inputs) - self.setpoints
         sums[:] = clamp(grown, -self.limits, self.limits)
         extended, state = self.memory.shift(inputs, state)
-        extended[:, self._handed] = self.shifts.apply(sums)
+        extended[:, self.handed] = self.shifts.apply(sums)
         return clamp(extended, -ONE, INT16_MAX), state
 
     def record(self, state: np.ndarray, positions: np.ndarray) -> np.ndarray:
