@@ -86,10 +86,11 @@ def _require_agreement(contents: bytes, policy: Policy, features: np.ndarray) ->
         else:
             inputs = memory.advance(features, state)[0] if memory else features
             right = judge_actions(policy.core, inputs, actions.reshape(len(features), -1))[0]
-        agrees = right.all() and (
-            not memory or np.isclose(*after, next_state, 1e-3, 1e-3).mean() > 0.99
+        error = 0 if policy.is_integer else 1e-3 * np.abs(next_state).max(axis=0)
+        require(
+            right.all() and all(np.all(np.abs(own - next_state) <= error) for own in after),
+            "onnxruntime disagrees with Python on this policy, so nothing was written",
         )
-        require(agrees, "onnxruntime disagrees with Python on this policy, so nothing was written")
         features, state = 0.9 * features + 0.1 * np.roll(features, 1, 0), [state, *after][-1]
 
 

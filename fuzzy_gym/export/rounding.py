@@ -52,7 +52,7 @@ def judge_actions(
     expected = policy.act(features, masks).reshape(actions.shape).astype(actions.dtype)
     if isinstance(head, Chooser):
         allowed = head.picks(actions) & allowed_choices(policy, features, masks)
-        right = np.logical_or.reduceat(allowed, _starts(head), axis=1).all(axis=1)
+        right = np.all(np.logical_or.reduceat(allowed, _starts(head), axis=1), axis=1)
         return right, {"near_ties": int(np.sum(right & np.any(actions != expected, axis=1)))}
     least, most = allowed_interval(policy, features)
     right = np.all((least <= actions) & (actions <= most), axis=1)

@@ -19,9 +19,9 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense, Sloped
 from fuzzy_gym.tasks.recipe import EnvRecipe
 from fuzzy_gym.tasks.spaces import from_gymnasium
-from tests.export.policies import EXTREMES, KINDS, TORQUE, box, make_policy, scores
+from tests.export.policies import EVERY_KIND, TORQUE, box, make_policy, scores
 
-QUICK = ["nearest few", "dft", "no terms"]
+QUICK = ["nearest few", "dft", "no terms", "pruned rules", "network with memory"]
 
 
 @pytest.fixture
@@ -49,10 +49,7 @@ def linear(slopes, space=None):
 
 @pytest.mark.parametrize(
     "kind",
-    [
-        pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow)
-        for kind in KINDS | EXTREMES
-    ],
+    [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in EVERY_KIND],
 )
 def test_every_kind_of_policy_is_drawn_without_an_environment(kind, tmp_path):
     notes = plot(make_policy(kind), tmp_path / "policy.png")
@@ -158,3 +155,14 @@ def test_the_command_keeps_an_existing_picture(walker, tmp_path, monkeypatch, ca
     assert main(["plot", "walker.zip", "--overwrite"]) == 0
     assert "No episodes were played: cannot find the environment" in capsys.readouterr().out
     assert Image.open("walker.png").format == "PNG"
+
+
+@pytest.mark.parametrize("kind", ["two gains", "PI", "pruned network"])
+def test_names_stay_text(kind, tmp_path):
+    policy = make_policy(kind)
+    names = [f"$\\nonsense{i}$" for i in range(9)]
+    policy = policy.named(
+        names[: policy.observation_space.size], names[-policy.action_space.size :]
+    )
+    plot(policy, tmp_path / "policy.svg")
+    assert "<!-- $\\nonsense8$ -->" in (tmp_path / "policy.svg").read_text()
