@@ -26,6 +26,7 @@ _DECIMAL = re.compile(rf"[-+]?({_DIGITS}\.?({_DIGITS})?|\.{_DIGITS})(?P<power>[e
 _NOT_FINITE = re.compile(r"([-+]?)(?:\.|np\.|numpy\.|math\.)?(inf|nan)(?:inity)?", re.IGNORECASE)
 _GROUPED_NUMBER = re.compile(r"[-+]?[0-9][0-9.]*([,'\s][0-9][0-9.]*)+([eE][-+]?[0-9]+)?")
 _DUMPED_TEXT = re.compile(r"None|(?i:[-+]?(inf(inity)?|nan))|0[0-9]*[89][0-9]*")
+_INVISIBLE = re.compile(rb"( *|[^#:]*: ?)(\t|\xc2\xa0)")  # in an indentation, or after a key
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -92,7 +93,12 @@ def read_yaml(path: str | os.PathLike[str], *, written_by_zoo: bool = False) -> 
         began = error.context_mark and "block" not in str(error.context)
         mark = error.context_mark if began else error.problem_mark
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise FuzzyGymError(f"{path}, line {mark.line + 1 if mark else 1}: {problem}") from None
+        line = mark.line + 1 if mark else 1
+        for number, text in enumerate(content.splitlines()[:line], 1):
+            if number >= line - 1 and _INVISIBLE.match(text):
+                line, problem = number, "replace the tab or no-break space with plain spaces"
+                break
+        raise FuzzyGymError(f"{path}, line {line}: {problem}") from None
     except yaml.YAMLError as error:
         cause = str(error).splitlines()[0]
         raise FuzzyGymError(f"{path} is not UTF-8 text ({cause}); save it as that") from None
@@ -224,6 +230,8 @@ class _Reader:
 
     def _scalar(self, node: yaml.Node, tag: str) -> Any:
         text = node.value
+        if tag == "plain" and not self.written_by_zoo and "\N{NO-BREAK SPACE}" in text:
+            raise _problem(node, "replace the no-break space with a plain one")
         # PyYAML leaves text such as None or 0900 unquoted, since it reads them back as text.
         is_dumped_text = self.written_by_zoo and tag == "plain" and _DUMPED_TEXT.fullmatch(text)
         if tag == "str" or is_dumped_text:

@@ -8,7 +8,7 @@ import runpy
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -58,11 +58,18 @@ def enjoy(path: str | None, options: argparse.Namespace, zoo_flags: list[str]) -
         argv = [*(place or []), *scripts.flag("--env-kwargs", options.env_kwargs), *zoo_flags]
         if model:
             argv += _checked_for_zoo(model, options, path is not None)
-        if videos is None:
-            scripts.run_script("enjoy", zoo_enjoy, argv)
-        else:
-            record = partial(runpy.run_module, "rl_zoo3.record_video", run_name="__main__")
-            scripts.run_script("enjoy", record, [*argv, "-o", videos, "--no-render"])
+        _launch(argv, videos)
+
+
+def _launch(argv: list[object], videos: str | None) -> None:
+    script: Callable[[], object] = zoo_enjoy
+    if videos:
+        script = partial(runpy.run_module, "rl_zoo3.record_video", run_name="__main__")
+        argv = [*argv, "-o", videos, "--no-render"]
+    try:
+        scripts.run_script("enjoy", script, argv)
+    except ModuleNotFoundError as error:  # often the retired `gym`, in an old agent's pickles
+        raise FuzzyGymError(f"the zoo needs the module {error.name} to play this agent") from error
 
 
 # The flags that name a run to the zoo, if it may be one of its own; and the model, if it is here.
