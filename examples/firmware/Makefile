@@ -2,7 +2,8 @@
 #
 #     make -f examples/firmware/Makefile POLICY=policy.h        (or add the goal m0 or m4)
 #
-# On Debian it needs gcc-arm-none-eabi, libnewlib-arm-none-eabi and qemu-system-arm.
+# On Debian it needs gcc-arm-none-eabi, libnewlib-arm-none-eabi and qemu-system-arm. The goal avr
+# builds the Arduino sketch for an Uno instead, with gcc-avr, avr-libc, arduino-core-avr and simavr.
 
 export POLICY = policy.h
 export BUILD = build/firmware
@@ -23,7 +24,13 @@ LINK = $(COMPILE) $(MEMORY) -T "$$SOURCE/link.ld" -nostartfiles --specs=nano.spe
 EMULATE = qemu-system-arm -machine $(MACHINE) -icount shift=4 -display none -monitor none \
 	-serial none -chardev stdio,id=console -semihosting-config enable=on,chardev=console
 
-.PHONY: all m0 m4
+export ARDUINO = /usr/share/arduino/hardware/arduino/avr
+CORE = "$$ARDUINO/cores/arduino"
+AVR = avr-gcc -mmcu=atmega328p -Os -I $(OUT) -ffunction-sections -fdata-sections -Wl,--gc-sections
+SKETCH = $(AVR) -DF_CPU=16000000L -I $(CORE) -I "$$ARDUINO/variants/standard"
+CORE_FILES = main.cpp HardwareSerial.cpp HardwareSerial0.cpp Print.cpp abi.cpp wiring.c hooks.c
+
+.PHONY: all m0 m4 avr
 all: m0 m4
 
 m0 m4:
@@ -36,3 +43,19 @@ m0 m4:
 	@arm-none-eabi-size $(OUT)/act.elf | \
 		awk 'NR == 2 { print "flash bytes:", $$1 + $$2; print "static RAM bytes:", $$2 + $$3 }'
 	@$(EMULATE) -kernel $(OUT)/firmware.elf < /dev/null
+
+avr:
+	@echo "ATmega328P at 16 MHz, emulated by simavr"
+	@mkdir -p $(OUT) && cp -- "$$POLICY" $(OUT)/policy.h
+	@$(AVR) -std=c99 -Wall -Wextra -Wconversion -Werror "$$SOURCE/act.c" -nostartfiles \
+		-Wl,--entry=act -lm -o $(OUT)/act.elf
+	@avr-size $(OUT)/act.elf | \
+		awk 'NR == 2 { print "flash bytes:", $$1 + $$2; print "static RAM bytes:", $$2 + $$3 }'
+	@$(SKETCH) -std=gnu++11 -Wall -Wextra -Werror -include Arduino.h -x c++ \
+		-c "$$SOURCE/arduino/arduino.ino" -o $(OUT)/sketch.o
+	@for file in $(CORE_FILES); do test -e $(OUT)/$$file.o || \
+		$(SKETCH) -w -std=gnu++11 -c $(CORE)/$$file -o $(OUT)/$$file.o || exit; done
+	@$(AVR) $(OUT)/sketch.o $(CORE_FILES:%=$(OUT)/%.o) -lm -o $(OUT)/sketch.elf
+	@timeout 60 simavr -m atmega328p -f 16000000 $(OUT)/sketch.elf 2>&1 | \
+		grep -aoE '(self-test|microseconds): [A-Za-z0-9]+' | tee $(OUT)/serial.txt
+	@grep -q microseconds $(OUT)/serial.txt

@@ -1,18 +1,16 @@
 /* Runs the policy's self-test, then measures its stack and instructions on the test vectors. */
 #define POLICY_SELF_TEST
+#include "act.h"
 #include "board.h"
-#include "policy.h"
 
 #define PAINTED_WORDS 2048
 #define PAINT 0xc0dec0deu
 #define CALIBRATION_LOOPS 100000u
 
-int act(const float *observation, policy_action_t *action);
-
-static policy_action_t action[POLICY_ACTION_DIM];
+static output_t action[POLICY_ACTION_DIM];
 
 /* Paints the free stack, acts, and looks how deep the paint was disturbed. */
-static inline uint32_t stack_bytes(const float *observation)
+static inline uint32_t stack_bytes(const input_t *observation)
 {
     volatile uint32_t *top;
     __asm__ volatile("mov %0, sp" : "=r"(top));
@@ -25,7 +23,7 @@ static inline uint32_t stack_bytes(const float *observation)
 
 /* Times one action against a loop of two instructions. Exact only where, as under QEMU's -icount,
  * every instruction takes the same time; on a board, board_ticks() counts cycles. */
-static inline uint32_t instructions(const float *observation)
+static inline uint32_t instructions(const input_t *observation)
 {
     uint32_t loops = CALIBRATION_LOOPS;
     const uint64_t start = board_ticks();

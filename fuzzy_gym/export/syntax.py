@@ -177,10 +177,9 @@ class Constant:
         )
         return f"{self.prefix}_unpack({self.symbol}, {position or 0}, {self.numbers.bits})"
 
-    def shifting(self, expression: str, index: str) -> str:
-        """The expression, shifted right by one of these amounts, or by the one for all."""
-        amounts = self.numbers.values
-        return f"({expression} >> {amounts[0] if len(amounts) == 1 else self.code(index)})"
+    def amount(self, index: str) -> str:
+        """One of these shifts, or the one for all."""
+        return self.code(index) if self.numbers.codes.size > 1 else str(self.numbers.codes[0])
 
     @property
     def _stored(self) -> np.ndarray:

@@ -168,6 +168,7 @@ KINDS = {
     "joint gmm": lambda m: (m.grid(6, 7), m.mixture((42,), (40,)), BINNED),
     "network": lambda m: m.network(22, (24,), UNBOUNDED, bypass=True),
     "pruned network": lambda m: m.network(9, (7, 5), SEPARATE, inputs=[0, 3, 4, 8]),
+    "odd network": lambda m: m.network(11, (9, 10), UNIT),
     "gains": lambda m: m.network(5, (), HALF_BOUNDED, bypass=True, inputs=[1, 2, 4]),
     "wide linear": lambda m: m.network(376, (), HALF_BOUNDED, bypass=True),
     "two gains": lambda m: (partitions.Whole(2), m.sloped(1, 2, 2), TWO_MOTORS),
@@ -246,7 +247,7 @@ EXTREMES = {
 EVERY_KIND = KINDS | MEMORIES | EXTREMES
 INTEGER_KINDS = [
     *("bins", "states", "linear", "rules", "sparse", "network", "pruned network", "gains"),
-    *("two gains", "pruned rules", *MEMORIES, "376 features", "no rows", "300 rows", "wide linear"),
+    *("odd network", "two gains", "pruned rules", *MEMORIES, "376 features", "no rows", "300 rows", "wide linear"),
 ]
 
 

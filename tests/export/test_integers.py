@@ -28,7 +28,7 @@ pytestmark = needs_gcc
 
 UBSAN = ["-fsanitize=undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 FORMATS = ["int8", "float8", "int4", "int12", "int5"]
-QUICK = list(zip(INTEGER_KINDS, itertools.cycle(FORMATS)))
+QUICK = list(zip(INTEGER_KINDS, itertools.cycle(FORMATS))) + [("odd network", "int4")]
 CASES = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
     for case in dict.fromkeys([*QUICK, *itertools.product(INTEGER_KINDS, ["int8", "int4"])])

@@ -19,8 +19,10 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense, Sloped, Sparse
 
 HEADROOM = 4  # a signal saturates at no less than this many times the largest value seen
-# A signal with small weights may give up this many bits, so that its products need no shift.
-_SLACK = 3
+# A signal with small weights may give up bits, so that its products need no shift: this many, or
+# more where nothing else reads it.
+_SLACK, _SOLE_SLACK = 3, 7
+_WIDEST_BOUNDS = 32  # an input never saturates within declared bounds of up to this many half-ranges
 _FAR_FROM_ZERO = 16  # an input gets an offset if its middle is this many half-ranges from 0
 _SILENT = -EXPONENT_LIMIT  # the exponent of a signal that was always 0, and so can take any
 
@@ -95,21 +97,27 @@ class _Conversion:
         middle, radius = (high + low) / 2, (high - low) / 2
         far = (np.abs(middle) > _FAR_FROM_ZERO * radius) & (radius > 0)
         origins = np.where(far, middle, 0).astype(np.float32).astype(np.float64)
-        reach = HEADROOM * np.maximum(high - origins, origins - low)
+        seen = np.maximum(high - origins, origins - low)
         declared = np.maximum(space.high - origins, origins - space.low)
-        reach = np.where(reach <= HEADROOM * declared, np.minimum(reach, declared), reach)
-        exponents = _holding(reach)
+        widest = np.maximum(HEADROOM * seen, _WIDEST_BOUNDS * radius)
+        if (memory := self.source.memory) is not None:  # a change is a small share of the range
+            widest[memory.features] = HEADROOM * seen[memory.features]
+        respected = (seen <= declared) & (declared <= np.where(seen > 0, widest, 0))
+        exponents = _holding(np.where(respected, declared, HEADROOM * seen))
         if isinstance(partition, Lattice):
             require(self.source.memory is None, "a table of discrete states cannot have memory")
             starts, counts = np.array(partition.starts), np.array(partition.counts)
             fits = np.maximum(-starts, starts + counts) <= INT16_MAX
             origins[self.positions] = np.where(fits, 0, starts + counts // 2)
             exponents[self.positions] = 0
-        slack = np.where(far | (np.abs(middle) <= 2 * radius), _SLACK, 0)
+        layers = self.source.layers
+        read_twice = self.kind is Rules or (layers and layers.weights and layers.bypass)
+        spare = _holding(HEADROOM * radius) + (_SLACK if read_twice else _SOLE_SLACK) - exponents
+        slack = np.where(radius > 0, spare.clip(0), _SLACK)
         return Signals(exponents, origins), slack
 
     def _remember(self, memory: Memory) -> None:
-        """What the memory reads keeps its finest scale: a change is a small share of the range."""
+        """What the memory reads keeps its finest scale."""
         exponents, head, size = self.signals.exponents, self.source.head, memory.n_features
         kept = memory.features
         exponents[kept] = np.where(exponents[kept] == _SILENT, -14, exponents[kept])
@@ -140,7 +148,7 @@ class _Conversion:
             # A bias far above its unit's range would cost the other biases their precision.
             finest = _holding(np.maximum(HEADROOM * self.values.max(axis=0), folded / 8))
             units.append(np.maximum(finest, sum_exponents(rounded[-1], self.signals.exponents)[1]))
-            self.signals, self.slack = Signals.from_zero(units[-1]), np.full(len(finest), _SLACK)
+            self.signals, self.slack = Signals.from_zero(units[-1]), np.full(len(finest), _SOLE_SLACK)
         if layers.bypass and units:
             self.signals = self.signals.then(self.handed.at(self.positions))
             units[-1] = self.signals.exponents[: len(units[-1])]
