@@ -247,7 +247,16 @@ EXTREMES = {
 EVERY_KIND = KINDS | MEMORIES | EXTREMES
 INTEGER_KINDS = [
     *("bins", "states", "linear", "rules", "sparse", "network", "pruned network", "gains"),
-    *("odd network", "two gains", "pruned rules", *MEMORIES, "376 features", "no rows", "300 rows", "wide linear"),
+    *(
+        "odd network",
+        "two gains",
+        "pruned rules",
+        *MEMORIES,
+        "376 features",
+        "no rows",
+        "300 rows",
+        "wide linear",
+    ),
 ]
 
 
@@ -280,3 +289,14 @@ def play(policy, features, length=40):
 def make_integer(kind, format="int8"):
     policy = make_policy(kind, format)
     return to_integer(policy, usual_states(policy)[1])
+
+
+def worst_inputs(policy, rng):
+    """Corners of the int16 cube: those that a row of the first weights likes best, and others."""
+    size = policy.observation_space.size
+    signs = [rng.choice([-1, 1], (200, size)), np.ones((200, size))]
+    first = next((own for name, own in policy.constants().items() if "weights" in name), None)
+    if first is not None and first.shape[-1] == size:
+        signs.append(np.sign(first.values))
+    signs = np.concatenate(signs)
+    return np.where(np.concatenate([signs, -signs]) < 0, -32768, 32767).astype(np.int16)

@@ -22,28 +22,18 @@ from tests.export.policies import (
     make_integer,
     needs_gcc,
     usual_states,
+    worst_inputs,
 )
 
 pytestmark = needs_gcc
 
 UBSAN = ["-fsanitize=undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 FORMATS = ["int8", "float8", "int4", "int12", "int5"]
-QUICK = list(zip(INTEGER_KINDS, itertools.cycle(FORMATS))) + [("odd network", "int4")]
+QUICK = [*zip(INTEGER_KINDS, itertools.cycle(FORMATS)), ("odd network", "int4")]
 CASES = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
     for case in dict.fromkeys([*QUICK, *itertools.product(INTEGER_KINDS, ["int8", "int4"])])
 ]
-
-
-def worst_inputs(policy, rng):
-    """Corners of the int16 cube: those that a row of the first weights likes best, and others."""
-    size = policy.observation_space.size
-    signs = [rng.choice([-1, 1], (200, size)), np.ones((200, size))]
-    first = next((own for name, own in policy.constants().items() if "weights" in name), None)
-    if first is not None and first.shape[-1] == size:
-        signs.append(np.sign(first.values))
-    signs = np.concatenate(signs)
-    return np.where(np.concatenate([signs, -signs]) < 0, -32768, 32767).astype(np.int16)
 
 
 def assert_same_bits(program, policy, inputs, masks=None):

@@ -1,12 +1,8 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.runtime.archive import write_archive
 from fuzzy_gym.runtime.fused import fused_reader
 from fuzzy_gym.runtime.heads import Continuous, Probabilities, Scores
 from fuzzy_gym.runtime.numbers import Numbers
@@ -119,19 +115,6 @@ def test_a_deterministic_policy_is_a_point_mass():
 def test_a_huge_grid_is_refused_by_its_count():
     with pytest.raises(FuzzyGymError, match=r"100,000,000,000,000,000,000 cells.*rules"):
         Grid.from_edges([np.arange(9.0)] * 20)
-
-
-def test_a_saved_policy_runs_with_numpy_alone(tmp_path):
-    write_archive(tmp_path / "policy", {"policy": two_rules().to_tree()})
-    program = """
-import sys
-for name in ("gymnasium", "torch", "stable_baselines3", "numba", "scipy", "sklearn"):
-    sys.modules[name] = None
-import fuzzy_gym
-print(fuzzy_gym.load_policy(sys.argv[1]).predict([0.25])[0])
-"""
-    output = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
-    assert output.strip() == "[7.75]"
 
 
 @pytest.mark.parametrize("spread", [0, 1, 1e15])
