@@ -1,10 +1,11 @@
 """Compressed policies against other ways to deploy their teachers.
 
+    python benchmarks/deployment.py chips FOLDER [FOLDER ...]
     python benchmarks/deployment.py speed TEACHER FOLDER [TEACHER FOLDER ...]
     python benchmarks/deployment.py flash TEACHER FOLDER [TEACHER FOLDER ...]
 
-FOLDER is what `fuzzy-gym compress TEACHER --out FOLDER` wrote. Both need the `benchmarks` extra;
-`speed` needs gcc and `flash` the Arm compiler and QEMU. Each prints a Markdown table.
+FOLDER is what `fuzzy-gym compress TEACHER --out FOLDER` wrote, and TEACHER is Stable-Baselines3's.
+They need the `benchmarks` extra and the tools in .ci/run. Each prints a Markdown table.
 """
 
 import argparse
@@ -14,25 +15,27 @@ import subprocess
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import emlearn
 import numpy as np
 import onnx
 import onnxruntime
 import torch
+from fuzzy_gym.tasks.task import Task
 from onnxruntime.quantization import quantize_dynamic
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from stable_baselines3.common.policies import BasePolicy
 
 from fuzzy_gym import load_policy
+from fuzzy_gym.compression.readable import description
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.compression.teachers.sb3_zip import read_sb3_zip
-from fuzzy_gym.export import render_header
+from fuzzy_gym.export import header_of_file, render_header
+from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.locating import find_model
-from fuzzy_gym.tasks.episodes import Act, Arena
+from fuzzy_gym.tasks.actors import Act, Reflex, Uniform
 from fuzzy_gym.tasks.seeds import Seeds
 
 FIRMWARE = Path(__file__).parents[1] / "examples" / "firmware"
@@ -45,11 +48,10 @@ IMITATION_EPISODES, SELECTION_EPISODES, TEST_EPISODES = 8, 10, 30
 C_TIMER = """
 #include <stdio.h>
 #include <time.h>
-#include "policy.h"
-int act(const float *observation, policy_action_t *action);
+#include "act.h"
 int main(void) {
-    static float observations[%d][POLICY_OBS_DIM];
-    policy_action_t action[POLICY_ACTION_DIM];
+    static input_t observations[%d][POLICY_OBS_DIM];
+    output_t action[POLICY_ACTION_DIM];
     size_t count = fread(observations, sizeof *observations, %d, stdin), calls = 0;
     clock_t start = clock();
     for (; clock() - start < CLOCKS_PER_SEC / 50; calls += 10 * count)
@@ -77,9 +79,10 @@ class Case:
     def __init__(self, source: Path, folder: Path, scratch: Path) -> None:
         self.teacher, self.policy = load_teacher(source), load_policy(folder)
         self.network = read_sb3_zip(find_model(source).file).policy
-        self.arena, self.scratch = Arena(self.teacher.env.make), scratch
+        self.task, self.scratch = Task(self.teacher.env), scratch
         self.name = f"{self.teacher.family} {self.teacher.env.name}"
-        (scratch / "policy.h").write_text(render_header(self.policy))
+        self.header = header_of_file(folder)
+        (scratch / "policy.h").write_text(self.header)
         torch.onnx.export(
             Actor(self.network),
             (torch.zeros(1, self.teacher.observation_space.size),),
@@ -95,12 +98,14 @@ class Case:
         return onnxruntime.InferenceSession(self.scratch / file, options)
 
     def mean_return(self, act: Act, purpose: str, episodes: int) -> float:
-        return self.arena.play(act, Seeds(purpose, 0).take(episodes)).returns.mean()
+        return self.task.play(Reflex(act), Seeds(purpose, 0).take(episodes)).returns.mean()
 
     def scorer(self, purpose: str, episodes: int) -> Callable[[Act], float]:
         """Scores on fixed seeds, where a random policy is 0 and the teacher 1."""
         play = partial(self.mean_return, purpose=purpose, episodes=episodes)
-        floor, top = play(self.arena.random_policy(0)), play(self.teacher.act)
+        space, seeds = self.task.action_space, Seeds(purpose, 0).take(episodes)
+        floor = self.task.play(Uniform(space, space.low, space.high), seeds).returns.mean()
+        top = play(self.teacher.act)
         return lambda act: (play(act) - floor) / (top - floor)
 
 
@@ -116,11 +121,20 @@ def microseconds(function: Callable[..., object], inputs: list) -> float:
 
 
 def speed(case: Case) -> dict[str, str]:
-    episodes = case.arena.play(case.policy.act, Seeds("evaluation", 0).take(5), record=True)
-    raw = np.random.default_rng(0).choice(episodes.features, OBSERVATIONS)
-    inputs = case.teacher.preprocess(raw)
+    episodes = case.task.play(case.policy, Seeds("evaluation", 0).take(5), record=True)
+    raw = np.random.default_rng(0).choice(episodes.features, OBSERVATIONS).astype(np.float32)
+    inputs, scales = case.teacher.preprocess(raw), case.policy.scales
+    requests = (raw if scales is None else scales.encode(raw).astype(np.int16)).tobytes()
     (case.scratch / "timer.c").write_text(C_TIMER)
-    sources = ("-I", case.scratch, case.scratch / "timer.c", FIRMWARE / "act.c", "-lm")
+    sources = (
+        "-I",
+        case.scratch,
+        "-I",
+        FIRMWARE,
+        case.scratch / "timer.c",
+        FIRMWARE / "act.c",
+        "-lm",
+    )
     run("gcc", "-O3", *sources, "-o", case.scratch / "plain")
     run("gcc", "-O3", "-DPOLICY_UNROLL", *sources, "-o", case.scratch / "unrolled")
     session = case.session("teacher.onnx")
@@ -129,8 +143,8 @@ def speed(case: Case) -> dict[str, str]:
         lambda: microseconds(case.policy.predict, list(raw)),
         lambda: microseconds(case.policy.predict, [raw] * 5) / OBSERVATIONS,
         lambda: microseconds(partial(session.run, None), [{"inputs": x} for x in inputs[:, None]]),
-        lambda: float(run(case.scratch / "plain", stdin=raw.tobytes())),
-        lambda: float(run(case.scratch / "unrolled", stdin=raw.tobytes())),
+        lambda: float(run(case.scratch / "plain", stdin=requests)),
+        lambda: float(run(case.scratch / "unrolled", stdin=requests)),
     )
     # Interleaved, so that a change in the machine's load falls on all of them.
     rounds = [[contender() for contender in contenders] for _ in range(ROUNDS)]
@@ -164,7 +178,7 @@ def int8_network(case: Case) -> tuple[int, Act]:
     return sum(onnx.numpy_helper.to_array(array).nbytes for array in arrays), act
 
 
-def emlearn_trees(case: Case) -> tuple[int, Act]:
+def emlearn_trees(case: Case) -> tuple[str, Act]:
     """A tree for each action dimension: the smallest that scores well, or else the best."""
     space, seeds = case.teacher.action_space, Seeds("imitation", 0)
     kind = DecisionTreeRegressor if space.kind == "box" else DecisionTreeClassifier
@@ -178,7 +192,8 @@ def emlearn_trees(case: Case) -> tuple[int, Act]:
         return space.unflatten(np.column_stack(columns))
 
     def visit(driver: Act) -> np.ndarray:
-        return case.arena.play(driver, seeds.take(IMITATION_EPISODES), record=True).features
+        played = case.task.play(Reflex(driver), seeds.take(IMITATION_EPISODES), record=True)
+        return played.features.astype(np.float32)
 
     features = visit(case.teacher.act)
     for leaves in TREE_LEAVES[:DAGGER_ROUNDS]:
@@ -190,62 +205,88 @@ def emlearn_trees(case: Case) -> tuple[int, Act]:
         if tried[-1][0] >= GOOD_SCORE:
             break
     _, trees = max(tried, key=lambda pair: pair[0])
-    return trees_flash(trees, case.scratch), partial(act, trees)
+    return trees_header(case, trees, features), partial(act, trees)
 
 
-def trees_flash(trees: list, scratch: Path) -> int:
+def trees_header(case: Case, trees: list, features: np.ndarray) -> str:
+    """Our header, for its test vectors, with the trees in place of the entry that is measured."""
+    import emlearn
+
     models = [emlearn.convert(tree, method="inline", dtype="float") for tree in trees]
     source = "".join(model.save(name=f"tree{i}") for i, model in enumerate(models))
+    source = re.sub(r"#include <(eml_\w+.h)>", rf'#include "{emlearn.includedir}/\1"', source)
     calls = "".join(f"a[{i}] = tree{i}_predict(x, 0);" for i in range(len(trees)))
-    (scratch / "trees.c").write_text(f"{source}\nvoid act(const float *x, float *a) {{ {calls} }}")
-    options = "-Os -mthumb -mcpu=cortex-m4 -mfloat-abi=hard -mfpu=fpv4-sp-d16 -nostartfiles"
-    options += " -ffunction-sections -fdata-sections -Wl,--gc-sections,--entry=act"
-    files = ("-I", emlearn.includedir, scratch / "trees.c", "-o", scratch / "trees.elf")
-    run("arm-none-eabi-gcc", *options.split(), *files)
-    text, data = run("arm-none-eabi-size", scratch / "trees.elf").splitlines()[1].split()[:2]
-    return int(text) + int(data)
+    return f"""#pragma GCC system_header
+{render_header(case.policy.in_floats(), observations=features)}
+{source}
+static inline int trees(const float *x, policy_action_t *a) {{ {calls} return 0; }}
+#define policy_act trees
+"""
+
+
+def on_board(header: str, board: str, scratch: Path) -> dict[str, int]:
+    (scratch / "policy.h").write_text(header)
+    output = run("make", "-C", scratch, "-f", FIRMWARE / "Makefile", board)
+    return {name: int(n) for name, n in re.findall(r"^(.*): (\d+)$", output, re.MULTILINE)}
 
 
 def flash(case: Case) -> dict[str, str]:
-    boards = {}
-    for board in ("m0", "m4"):
-        output = run("make", "-C", case.scratch, "-f", FIRMWARE / "Makefile", board)
-        boards[board] = {k: int(v) for k, v in re.findall(r"^(.*): (\d+)$", output, re.MULTILINE)}
-    m0, m4 = boards.values()
     score = case.scorer("evaluation", TEST_EPISODES)
-    contenders = {
-        "Ours": (m4["flash bytes"], case.policy.act),
-        "int8 network": int8_network(case),
-        "emlearn trees": emlearn_trees(case),
-    }
+
+    def cell(header: str, act: Act) -> str:
+        m0 = on_board(header, "m0", case.scratch)
+        return f"{m0['flash bytes']:,}; {m0['instructions']:,} ({score(act):.2f})"
+
+    size, act = int8_network(case)
     return {
-        "Constants": f"{case.policy.nbytes:,}",
-        **{name: f"{size:,} ({score(act):.2f})" for name, (size, act) in contenders.items()},
-        "M0 flash": f"{m0['flash bytes']:,}",
-        "Code, M0 / M4": f"{m0['code bytes']} / {m4['code bytes']}",
-        "Stack, M0 / M4": f"{m0['stack bytes']} / {m4['stack bytes']}",
-        "Instructions, M0 / M4": f"{m0['instructions']:,} / {m4['instructions']:,}",
+        "fuzzy-gym": cell(case.header, case.policy.act),
+        "int8 network": f"{size:,} ({score(act):.2f})",
+        "emlearn trees": cell(*emlearn_trees(case)),
     }
+
+
+def chips(folder: Path, scratch: Path) -> dict[str, str]:
+    policy, report = load_policy(folder), read_archive(folder)["agent"]["report"]
+    m0, m4, uno = (on_board(header_of_file(folder), own, scratch) for own in ("m0", "m4", "avr"))
+    return {
+        "Task": report["environment"]["name"],
+        "Student": description(policy),
+        "Constants": f"{policy.nbytes:,}",
+        "M0 flash": f"{m0['flash bytes']:,}",
+        "M0 stack": f"{m0['stack bytes']:,}",
+        "M0 instructions": f"{m0['instructions']:,}",
+        "M4 flash": f"{m4['flash bytes']:,}",
+        "M4 instructions": f"{m4['instructions']:,}",
+        "Uno flash": f"{uno['flash bytes']:,}",
+        "Uno µs": f"{uno['microseconds']:,}",
+    }
+
+
+def rows(measure: str, paths: list[Path], scratch: Path) -> Iterator[dict[str, str]]:
+    if measure == "chips":
+        yield from (chips(folder, scratch) for folder in paths)
+        return
+    for source, folder in zip(paths[::2], paths[1::2], strict=True):
+        case = Case(source, folder, scratch)
+        with case.task:
+            yield {"Teacher": case.name, **(speed if measure == "speed" else flash)(case)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("measure", choices=["speed", "flash"])
-    parser.add_argument("paths", nargs="+", type=Path, metavar="TEACHER FOLDER")
+    parser.add_argument("measure", choices=["chips", "speed", "flash"])
+    parser.add_argument("paths", nargs="+", type=Path, metavar="[TEACHER] FOLDER")
     args = parser.parse_args()
-    if len(args.paths) % 2:
+    if args.measure != "chips" and len(args.paths) % 2:
         parser.error("give a folder for each teacher")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    measure = speed if args.measure == "speed" else flash
-    for row, (source, folder) in enumerate(zip(args.paths[::2], args.paths[1::2], strict=True)):
-        with tempfile.TemporaryDirectory() as scratch:
-            case = Case(source, folder, Path(scratch))
-            cells = {"Teacher": case.name, **measure(case)}
-        if row == 0:
-            print("|", " | ".join(cells), "|\n" + "|---" * len(cells) + "|")
-        print("|", " | ".join(cells.values()), "|", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for row, cells in enumerate(rows(args.measure, args.paths, Path(scratch))):
+            if row == 0:
+                print("|", " | ".join(cells), "|\n" + "|---" * len(cells) + "|")
+            print("|", " | ".join(cells.values()), "|", flush=True)
 
 
 if __name__ == "__main__":

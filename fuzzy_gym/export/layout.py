@@ -38,7 +38,7 @@ class Layout:
         gains = linear_terms(policy)
         if gains is not None and gains[:, 1:].size > MAX_WRITTEN_GAINS:
             gains = None
-        plain = not (policy.memory or policy.layers)
+        plain = not (policy.memory or policy.is_network or "inputs" in self.constants)
         terms = policy.core.observation_space.names()[policy.observation_space.size :]
         return self.constants | {
             "constants": self.constants,
