@@ -126,15 +126,8 @@ def speed(case: Case) -> dict[str, str]:
     inputs, scales = case.teacher.preprocess(raw), case.policy.scales
     requests = (raw if scales is None else scales.encode(raw).astype(np.int16)).tobytes()
     (case.scratch / "timer.c").write_text(C_TIMER)
-    sources = (
-        "-I",
-        case.scratch,
-        "-I",
-        FIRMWARE,
-        case.scratch / "timer.c",
-        FIRMWARE / "act.c",
-        "-lm",
-    )
+    includes = ("-I", case.scratch, "-I", FIRMWARE)
+    sources = (*includes, case.scratch / "timer.c", FIRMWARE / "act.c", "-lm")
     run("gcc", "-O3", *sources, "-o", case.scratch / "plain")
     run("gcc", "-O3", "-DPOLICY_UNROLL", *sources, "-o", case.scratch / "unrolled")
     session = case.session("teacher.onnx")

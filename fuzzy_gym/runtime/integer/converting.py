@@ -186,8 +186,10 @@ class _Conversion:
 
     def _memberships(self, partition: Memberships) -> Memberships:
         inputs, centers = self.signals.exponents, partition.centers
-        if self.format != "int12" and not self.signals.origins.any():
-            centers = Numbers.of(centers.values, "int8")
+        narrow = Numbers.of(centers.values, "int8")
+        close = np.abs(narrow.values - centers.values) <= np.ptp(self.values, axis=0) / 100
+        if centers.bits <= 8 or (self.format != "int12" and close.all()):
+            centers = narrow
         weights = np.abs(partition.scale.values)
         exponents = np.where(weights > 0, fitting_exponents(weights, "int8"), _SILENT)
         offsets = np.maximum(
