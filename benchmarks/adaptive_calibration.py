@@ -14,7 +14,7 @@ from scipy.stats import wasserstein_distance
 
 from fuzzy_gym.agents import AdaptiveFCDRL
 from fuzzy_gym.reports.style import panels, save
-from fuzzy_gym.tasks.episodes import Arena
+from fuzzy_gym.tasks.task import Task
 
 SEEDS = (2000, 2001, 2002)
 N_EPISODES = 400
@@ -47,8 +47,8 @@ def compare(make: Callable[..., gym.Env], steps: int, seed: int) -> tuple[np.nda
     agent = AdaptiveFCDRL("TablePolicy", make(), seed=seed).learn(steps)
     start, _ = make().reset(seed=0)
     atoms, probabilities = agent.return_distribution(start)
-    with Arena(partial(make, max_episode_steps=LONG)) as arena:
-        episodes = arena.play(agent.policy.act, range(N_EPISODES), record=True)
+    with Task(partial(make, max_episode_steps=LONG)) as task:
+        episodes = task.play(agent.policy, range(N_EPISODES), record=True)
     rewards = (episodes.rewards[episodes.owners == episode] for episode in range(N_EPISODES))
     returns = np.array([own @ agent.gamma ** np.arange(len(own)) for own in rewards])
     return atoms, probabilities[agent.q_values(start).argmax()], returns

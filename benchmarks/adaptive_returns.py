@@ -20,7 +20,7 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 
 from fuzzy_gym.agents import AdaptiveFCDRL
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.episodes import Arena
+from fuzzy_gym.tasks.task import Task
 from fuzzy_gym.zoo.config import default_config, hyperparameters
 
 FIRST_SEED = 2000
@@ -213,8 +213,8 @@ def measure(case: Case, seed: int) -> dict[str, float]:
     if case.exact:
         found, best = exact_returns(case.make(), policy, agent.gamma)
         return result | {"return": found, "best": best}
-    with Arena(case.make) as arena:
-        episodes = arena.play(policy.act, 1000 * seed + np.arange(case.n_episodes))
+    with Task(case.make, masked=False) as task:
+        episodes = task.play(policy, 1000 * seed + np.arange(case.n_episodes))
     return result | {"return": float(episodes.returns.mean())}
 
 

@@ -25,7 +25,8 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 
-from fuzzy_gym.tasks.episodes import Arena
+from fuzzy_gym.tasks.actors import Reflex
+from fuzzy_gym.tasks.task import Task
 
 TASKS = {
     "CartPole-v1": ("dqn", 50_000),
@@ -46,7 +47,7 @@ class Curve(BaseCallback):
 
     def __init__(self, task: str, every: int, goal: float = math.inf, seconds: float = math.inf):
         super().__init__()
-        self.arena = Arena(partial(gym.make, task))
+        self.task = Task(task)
         self.every, self.due, self.goal, self.limit = every, every, goal, seconds
         self.points: Result = {"steps": [], "seconds": [], "returns": []}
 
@@ -58,7 +59,7 @@ class Curve(BaseCallback):
             return True
         self.spent += time.process_time() - self.started
         self.due += self.every
-        mean = float(self.arena.play(self._act, EPISODES).returns.mean())
+        mean = float(self.task.play(Reflex(self._act), EPISODES).returns.mean())
         for name, value in zip(self.points, (self.num_timesteps, self.spent, mean), strict=True):
             self.points[name].append(value)
         self.started = time.process_time()

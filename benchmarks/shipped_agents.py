@@ -12,8 +12,9 @@ import numpy as np
 
 from fuzzy_gym.cli.main import main as fuzzy_gym
 from fuzzy_gym.runtime.archive import read_archive, write_archive
-from fuzzy_gym.tasks.saved import open_saved, play_policy
+from fuzzy_gym.tasks.saved import open_saved
 from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.tasks.task import Task
 from fuzzy_gym.trained import FOLDER, shipped
 
 SURFACE = "FuzzySurface-v0"
@@ -55,7 +56,8 @@ def main() -> None:
     print("| Name | Return | Policy, bytes | File, kB |\n|---|---|---|---|")
     for name, path in shipped().items():
         policy, recipe = open_saved(path)
-        returns = play_policy(policy, recipe, Seeds("evaluation", 0).take(EPISODES)).returns
+        with Task(recipe) as task:
+            returns = task.play(policy, Seeds("evaluation", 0).take(EPISODES)).returns
         sizes = f"{policy.nbytes:,} | {path.stat().st_size / 1000:,.0f}"
         print(f"| `{name}` | {returns.mean():.1f} ± {returns.std():.1f} | {sizes} |")
 

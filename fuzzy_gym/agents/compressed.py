@@ -1,60 +1,30 @@
-"""`compress`, and the agent that it returns."""
+"""The agent that `compress` returns."""
 
 import os
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from fuzzy_gym.agents.base import POLICY_NAME, PolicyAgent, Tree
-from fuzzy_gym.compression.options import Criteria, Request
+from fuzzy_gym.agents.keywords import checked
+from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.compression.readable import rule_table, rules_text
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Boxes
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.episodes import Arena, Episodes
+from fuzzy_gym.tasks.choosing import choose_env
+from fuzzy_gym.tasks.conditions import ConditionsLike
+from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.source import EnvSource, env_source
 
-
-def compress(
-    teacher: Any,
-    env: Any = None,
-    *,
-    env_kwargs: dict[str, Any] | None = None,
-    vec_normalize: Any = None,
-    verbose: int = 0,
-    **options: Any,
-) -> "CompressedAgent":
-    """Find the smallest policy that keeps a teacher's return, and certify it.
-
-    Args:
-        teacher: A Stable-Baselines3 model or one of ours, the path of a zip or of a zoo run
-            folder, a shipped agent's name, or a function from one observation to an action.
-        env: An id, an Env, a VecEnv or a function that makes one. By default, the teacher's own.
-        env_kwargs: Arguments for `gym.make`.
-        vec_normalize: The teacher's `VecNormalize`, or its file, if it cannot be found.
-        verbose: 1 prints each candidate as it is tried.
-        **options: The fields of `Request` (method, components, max_bytes, rollouts, seed,
-            n_jobs), of `Criteria` (tolerance, return_tolerance, confidence, max_episodes,
-            time_limit) and of `GridOptions` (recipe, target, n_bins, action_bins, temperature,
-            min_visits), all in `fuzzy_gym.compression.options`.
-
-    Returns:
-        The student, whatever its verdict: read `report["verdict"]`.
-    """
-    from fuzzy_gym.compression.pipeline import compress_teacher
-    from fuzzy_gym.compression.teachers import load_teacher
-
-    request = Request.from_options(**options)
-    loaded = load_teacher(teacher, env, env_kwargs=env_kwargs, vec_normalize=vec_normalize)
-    result = compress_teacher(loaded, request, _printer(verbose))
-    agent = CompressedAgent(result.policy, seed=request.seed)
-    agent.report, agent.states = result.report, result.states
-    agent.recipe, agent._source = loaded.env.recipe, loaded.env
-    return agent
+if TYPE_CHECKING:
+    from fuzzy_gym.compression.reporting import Compressed
+    from fuzzy_gym.tasks.traces import Trace
 
 
 class CompressedAgent(PolicyAgent):
@@ -63,21 +33,54 @@ class CompressedAgent(PolicyAgent):
     Attributes:
         report: What `report.json` holds.
         states: A sample of the states that teacher and student visited, and of their actions.
+        traces: Both sides over time, in a typical episode and in the worst.
     """
 
-    def __init__(self, policy: Policy, env: GymEnv | str | None = None, **kwargs: Any) -> None:
+    @checked
+    def __init__(
+        self,
+        policy: Policy,
+        env: GymEnv | str | None = None,
+        *,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: Any = "auto",
+    ) -> None:
+        """Wrap a policy, with no report. The keywords are those of Stable-Baselines3."""
         require(
             isinstance(policy, Policy),
             "a compressed agent is not trained from scratch; make one with `fuzzy-gym compress`",
         )
-        super().__init__(POLICY_NAME, None, **kwargs)
+        super().__init__(
+            POLICY_NAME,
+            None,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+        )
         self._stored = policy
         self._source: EnvSource | None = None
         self.report: dict[str, Any] = {}
         self.states: dict[str, np.ndarray] = {}
+        self.traces: list[Trace] = []
         self._adopt_spaces(policy)
         if env is not None:
             self.set_env(env)
+
+    @classmethod
+    def of(cls, result: "Compressed", source: EnvSource) -> Self:
+        agent = cls(result.policy, seed=result.report.seed % 2**32)
+        agent.report, agent.states, agent.traces = (
+            result.report.as_json(),
+            result.states,
+            result.traces,
+        )
+        agent.recipe, agent._source = result.recipe, replace(source, recipe=result.recipe)
+        return agent
 
     def to_policy(self) -> Policy:
         return self._stored
@@ -116,6 +119,7 @@ class CompressedAgent(PolicyAgent):
         """The rules as a table, in the observation's own units."""
         return rules_text(self.policy)
 
+    @checked
     def certify(
         self,
         teacher: Any,
@@ -123,25 +127,70 @@ class CompressedAgent(PolicyAgent):
         *,
         env_kwargs: dict[str, Any] | None = None,
         vec_normalize: Any = None,
+        teacher_output: str | int | None = None,
+        action_scaling: str | None = None,
+        tolerance: float = Criteria.tolerance,
+        return_tolerance: float | None = None,
+        conditions: ConditionsLike | None = None,
+        limit: str | Sequence[str] | None = None,
+        confidence: float = Criteria.confidence,
+        max_episodes: int = Criteria.max_episodes,
+        time_limit: float = Criteria.time_limit,
+        feature_names: str | Sequence[str] | None = None,
         seed: int = 0,
         n_jobs: int | None = None,
-        **criteria: Any,
+        scheduler: str | None = None,
     ) -> dict[str, Any]:
-        """Compare with a teacher again; `criteria` are `Criteria`'s fields.
+        """Compare with a teacher again, on seeds that no compression uses.
 
-        Returns `verdict`, `summary`, `score` and `certificate`. In the agent's own environment
-        they also go into `report`.
+        Args:
+            teacher: Anything that `compress` takes.
+            env: By default, the environment that this agent was made in.
+            env_kwargs: Arguments for `gym.make`.
+            vec_normalize: The teacher's `VecNormalize` or its file, or False if it had none.
+            teacher_output: For ONNX and PyTorch, the output that holds the action.
+            action_scaling: For ONNX and PyTorch: "none", "rescale" or "tanh".
+            tolerance: The loss of mean return that a pass allows, as for `compress`.
+            return_tolerance: The same in the task's own units.
+            conditions: A YAML file or a mapping of conditions, in each of which it must pass.
+            limit: One or more bounds on a figure from `info`, such as "fell<=0.01".
+            confidence: How sure a verdict must be.
+            max_episodes: The most pairs of episodes for a verdict, in each condition.
+            time_limit: Seconds after which the verdict is what the episodes so far show.
+            feature_names: The names that `conditions` uses, if the policy has none.
+            seed: Chooses the episodes.
+            n_jobs: Processes that play episodes. By default the cores, up to 8.
+            scheduler: The address of a Dask scheduler, whose workers then play.
+
+        Returns:
+            The keys of a report that a verdict rests on: `verdict`, `summary`, `score`,
+            `certificate`, `conditions`, `limits` and others. In the agent's own environment they
+            also go into `report`.
+
+        Raises:
+            FuzzyGymError: For input that cannot be used.
         """
-        from fuzzy_gym.compression.pipeline import certify_again
+        keywords = dict(locals())
+        from fuzzy_gym.certification.setup import Setup
+        from fuzzy_gym.compression.pipeline import certify
+        from fuzzy_gym.compression.report import TeacherFacts
         from fuzzy_gym.compression.teachers import load_teacher
 
+        setup, own = Setup.of(keywords), self._own_env()
         loaded = load_teacher(
-            teacher, env or self._own_env(), env_kwargs=env_kwargs, vec_normalize=vec_normalize
+            teacher,
+            choose_env(env, env_kwargs, own)[0] if own else env,
+            env_kwargs=None if own else env_kwargs,
+            vec_normalize=vec_normalize,
+            teacher_output=teacher_output,
+            action_scaling=action_scaling,
         )
-        fields = certify_again(self.policy, loaded, Criteria(**criteria), seed, n_jobs)
+        findings = asdict(certify(self.policy, loaded, setup, seed))
         if env is None and not env_kwargs:
-            self.report = self.report | fields
-        return fields
+            self.report, self.traces = self.report | findings, []
+            if "teacher" in self.report:
+                self.report["teacher"] = asdict(TeacherFacts.of(loaded))
+        return findings
 
     def learn(
         self,
@@ -157,8 +206,10 @@ class CompressedAgent(PolicyAgent):
         It runs whole generations on copies of the environment. The size stays the same, and the
         result is kept only if it does better than the starting policy on the same new episodes.
         """
-        from fuzzy_gym.compression.report import SHOWN_STATES
+        from fuzzy_gym.compression.reporting import SHOWN_STATES
         from fuzzy_gym.compression.students.refinement import improve
+        from fuzzy_gym.tasks.replay import ReplayCheck
+        from fuzzy_gym.tasks.task import Task
 
         require(self._own_env(), "learning needs an environment; call set_env first")
         source = env_source(self._own_env())
@@ -190,12 +241,13 @@ class CompressedAgent(PolicyAgent):
 
         start = self._stored
         try:
-            with Arena(source.make) as arena:
+            with Task(source) as task:
                 seed = int(self._sampling_rng.integers(2**31))
+                ReplayCheck(task, start, seed)
                 seeds = Seeds("refinement", seed)
-                start = improve(start, arena, seeds, seed, advance)
+                start = improve(start, task, seeds, seed, advance)
                 if self.states:
-                    visited = arena.play(start.act, seeds.take(8), record=True, masked=True)
+                    visited = task.play(start, seeds.take(8), record=True)
                     self.states = self.states | {"student": visited.sample(SHOWN_STATES)}
         finally:  # an interrupted search has not shown that it did better
             self._stored = start
@@ -227,12 +279,11 @@ class CompressedAgent(PolicyAgent):
         return self._source or self.env or self.recipe
 
     def _void_certificate(self) -> None:
-        report = self.report
+        from fuzzy_gym.certification.findings import Findings
+
+        report, self.traces = self.report, []
         self.report = report | {
-            "verdict": None,
-            "summary": ["No verdict: the policy has been refined since it was certified."],
-            "score": None,
-            "certificate": None,
+            **asdict(Findings(["No verdict: the policy has been refined since it was certified."])),
             "refined": True,
             "w1": None,
             "errors": None,
@@ -242,7 +293,7 @@ class CompressedAgent(PolicyAgent):
             "candidates": [one | {"chosen": False} for one in report.get("candidates", [])],
         }
         self.report.pop("c_check", None)
-        if self.states:
+        if self.states and self.policy.memory is None:
             actions = self.policy.act(self.states["teacher"])
             self.states = self.states | {"student_actions": actions}
 
@@ -250,11 +301,11 @@ class CompressedAgent(PolicyAgent):
         """The policy is given, so there is nothing to build."""
 
     def _contents(self) -> Tree:
-        return {"report": self.report, "states": self.states}
+        return {"report": self.report, "states": self.states, "traces": self.traces}
 
     def _set_contents(self, policy: Policy, contents: Tree) -> None:
         self._stored, self.report = policy, dict(contents["report"])
-        self.states = dict(contents["states"])
+        self.states, self.traces = dict(contents["states"]), list(contents["traces"])
 
     @classmethod
     def _from_contents(
@@ -265,7 +316,3 @@ class CompressedAgent(PolicyAgent):
         agent = cls(policy, **kwargs)
         agent._set_contents(policy, contents)
         return agent
-
-
-def _printer(verbose: int) -> Callable[[str], None]:
-    return lambda line: print(line, flush=True) if verbose else None

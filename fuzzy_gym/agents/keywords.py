@@ -1,26 +1,27 @@
-"""Constructors that name every keyword, and still suggest the right one for a misspelt one."""
+"""Functions that name every keyword, and still suggest the right one for a misspelt one."""
 
 import difflib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 from fuzzy_gym.runtime.errors import FuzzyGymError
 
 _Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
-def checked(constructor: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
+def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Refuse an unknown keyword with the closest known one, where Python only names it."""
-    known = list(inspect.signature(constructor).parameters)[1:]
+    known = [name for name in inspect.signature(function).parameters if name != "self"]
 
-    @functools.wraps(constructor)
-    def construct(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> None:
+    @functools.wraps(function)
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         require_known(kwargs, known)
-        constructor(*args, **kwargs)
+        return function(*args, **kwargs)
 
-    return construct
+    return call
 
 
 def require_known(names: Iterable[str], known: Collection[str]) -> None:

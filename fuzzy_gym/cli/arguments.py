@@ -4,7 +4,7 @@ import argparse
 import ast
 from typing import Any
 
-from fuzzy_gym.compression.options import Criteria
+from fuzzy_gym.certification.criteria import Criteria
 
 
 def add_environment(parser: argparse.ArgumentParser, default: str) -> None:
@@ -19,13 +19,24 @@ def add_environment(parser: argparse.ArgumentParser, default: str) -> None:
         metavar="KEY:VALUE",
         help="arguments for gym.make, such as g:9.81",
     )
-    group.add_argument(
-        "--vec-normalize", metavar="FILE", help="the teacher's vecnormalize.pkl, if kept apart"
+    group.add_argument("--feature-names", metavar="A,B,C", help="(the environment's or teacher's)")
+    add = parser.add_argument_group("reading the teacher").add_argument
+    add("--vec-normalize", metavar="FILE", help="its vecnormalize.pkl, if kept apart; or none")
+    add("--teacher-output", metavar="NAME", help="which output of a network holds the action")
+    add(
+        "--action-scaling",
+        choices=("none", "rescale", "tanh"),
+        help="what turns a network's output into a Box action",
     )
 
 
+def teacher_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("vec_normalize", "teacher_output", "action_scaling")
+    return {name: getattr(arguments, name) for name in names}
+
+
 def add_criteria(parser: argparse.ArgumentParser) -> None:
-    """Adds a flag for each field of `Criteria`."""
+    """Adds the flags that `Setup.of` reads."""
     usual = Criteria()
     group = parser.add_argument_group("certificate")
     tolerance = group.add_mutually_exclusive_group()
@@ -34,10 +45,20 @@ def add_criteria(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=usual.tolerance,
         metavar="SHARE",
-        help="allowed loss, as a share of the teacher's lead over a random policy (%(default)s)",
+        help="allowed loss. The default, %(default)s, is at most 2%% of the teacher's lead over a "
+        "trivial policy and at most 5%% of its own return or cost",
     )
     tolerance.add_argument(
         "--return-tolerance", type=float, metavar="RETURN", help="allowed loss, in return units"
+    )
+    group.add_argument(
+        "--conditions", metavar="FILE.yml", help="noise, delay and other changes to pass under"
+    )
+    group.add_argument(
+        "--limit",
+        action="append",
+        metavar="KEY<=VALUE",
+        help='bound a figure from `info`, such as "fell<=0.01" or "max(torque)<=5"; repeatable',
     )
     group.add_argument(
         "--confidence", type=float, default=usual.confidence, metavar="P", help="(%(default)s)"
@@ -57,6 +78,7 @@ def add_criteria(parser: argparse.ArgumentParser) -> None:
         help="stop, keeping the best so far (%(default).0f)",
     )
     group.add_argument("--n-jobs", type=int, metavar="N", help="processes (the cores, up to 8)")
+    group.add_argument("--scheduler", metavar="ADDRESS", help="play on this Dask cluster")
 
 
 def _keyword(text: str) -> tuple[str, Any]:

@@ -4,42 +4,57 @@ import argparse
 from typing import Any
 
 from fuzzy_gym.cli.arguments import add_criteria, add_environment
-from fuzzy_gym.compression.options import METHODS, RECIPES, TARGETS, Request
+from fuzzy_gym.compression.options import METHODS, RECIPES, TARGETS, GridOptions, Request
+from fuzzy_gym.runtime.interrupts import deferred_interrupt
 
 
 def main(argv: list[str]) -> int:
     options = vars(_parser().parse_args(argv))
-    teacher, env, out, overwrite = map(options.pop, ("teacher", "env", "out", "overwrite"))
-    env_kwargs, vec_normalize = dict(options.pop("env_kwargs")), options.pop("vec_normalize")
-    Request.from_options(**options)  # refuse a bad option before the slow imports
+    out, overwrite = options.pop("out"), options.pop("overwrite")
+    options["env_kwargs"] = dict(options["env_kwargs"]) or None
+    _refuse_bad_options(options)
 
     from fuzzy_gym.agents.bundle import FILES, write_bundle
-    from fuzzy_gym.agents.compressed import compress
+    from fuzzy_gym.compressing import Interrupted, compress
     from fuzzy_gym.folders import claim_folder
 
     with claim_folder(out, FILES, overwrite=overwrite) as folder:
-        small = compress(
-            teacher, env, env_kwargs=env_kwargs, vec_normalize=vec_normalize, verbose=1, **options
-        )
-        write_bundle(small, folder)
+        try:
+            small = compress(verbose=1, **options)
+        except Interrupted as interruption:
+            small = interruption.student
+        with deferred_interrupt():
+            write_bundle(small, folder)
     if small.report["rules"]:
         print(f"\n{small.rules()}")
     print("", *_result(small.report), f"Wrote {', '.join(FILES)} in {out}", sep="\n")
+    if small.report["interrupted"]:
+        raise KeyboardInterrupt
     matches = small.report["c_check"]["status"] != "mismatch"
     return 0 if small.report["verdict"] == "pass" and matches else 1
+
+
+def _refuse_bad_options(options: dict[str, Any]) -> None:
+    """Before the slow imports."""
+    from fuzzy_gym.certification.setup import Setup, picked
+
+    Request(grid=GridOptions(**picked(GridOptions, options)), **picked(Request, options))
+    Setup.of(options)
 
 
 def _result(report: dict[str, Any]) -> list[str]:
     size = "" if report["components"] is None else f" ({report['components']})"
     teacher_bytes = report["teacher"]["bytes"]
-    returns = (f"{name} {mean:.5g}" for name, mean in report["returns"].items() if mean is not None)
+    state = f" and {report['state_bytes']:,} of state" * bool(report["state_bytes"])
+    stages = (f"{name} {mean:.5g}" for name, mean in report["returns"].items() if mean is not None)
     return [
         *report["teacher"]["notes"],
-        f"Method: {report['method']}{size} in {report['format']}, {report['bytes']:,} bytes"
+        f"Method: {report['method']}{size} in {report['format']}, {report['bytes']:,} bytes{state}"
         + (f" against the teacher's {teacher_bytes:,}." if teacher_bytes else "."),
-        f"Returns: {', '.join(returns)}.",
+        *[f"Returns: {', '.join(stages)}."] * bool(report["errors"]),
         *["The time limit cut the search short."] * report["stopped_early"],
         report["c_check"]["summary"],
+        "",
         *report["summary"],
     ]
 
@@ -51,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exits 0 on a pass, 1 on any other verdict or none, and 2 on bad input.",
     )
     add = parser.add_argument
-    add("teacher", metavar="TEACHER", help="a zoo run folder or a .zip")
+    add("teacher", metavar="TEACHER", help="a zoo run folder, or a .zip, .onnx, .pt or .pt2 file")
     add("--out", required=True, metavar="DIR", help="where to write the policy and its reports")
     add("--overwrite", action="store_true", help="replace an earlier result in DIR")
     add("--method", choices=METHODS, default="auto", help="(%(default)s)")
@@ -59,9 +74,10 @@ def _parser() -> argparse.ArgumentParser:
         "--components",
         type=int,
         metavar="N",
-        help="coefficients, rank, Gaussians or rules (the fewest within tolerance)",
+        help="rules, hidden units, coefficients, rank or Gaussians (the fewest that pass)",
     )
     add("--max-bytes", type=int, metavar="N", help="find the best policy of at most this size")
+    add("--integer", action="store_true", help="compute in integers, with the same bits in C")
     add("--rollouts", type=int, metavar="N", help="the teacher's episodes (64; 200 for a grid)")
     add("--seed", type=int, default=0, help="(%(default)s)")
     add_environment(parser, "the teacher's")

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from fuzzy_gym.compression import bounds
-from fuzzy_gym.compression.selection import Candidate
+from fuzzy_gym.compression.judging import Candidate
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation, teacher_probabilities
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.runtime.heads import Probabilities
+from fuzzy_gym.tasks.actors import at_random
 from fuzzy_gym.tasks.episodes import Episodes
 
 _USUAL_GAMMA = 0.99
@@ -36,7 +37,8 @@ def applicable_bounds(
     reward_range = _reward_range(fresh)
     found = []
     if teacher.action_space.kind == "box":
-        widest = float(np.mean(teacher.action_space.high - teacher.action_space.low))
+        random = at_random(teacher.action_space, fresh.actions)
+        widest = float(np.mean(random.high - random.low))
         statement = (
             f"On the teacher's states, the mean actions differ by at most {w1:.3g} on average. "
             "This bounds actions, not returns."
@@ -58,7 +60,7 @@ def applicable_bounds(
 
 def pruning_bound(tabulation: Tabulation, binned: Episodes) -> dict[str, Any]:
     """`binned` records the unpruned table on seeds that had no part in the pruning."""
-    pruned = ~tabulation.kept[tabulation.partition.cell(binned.features)]
+    pruned = ~tabulation.kept[tabulation.partition.cell(binned.features.astype(np.float32))]
     touched, episodes = len(np.unique(binned.owners[pruned])), len(binned.seeds)
     horizon = int(binned.lengths.max())
     reward_range = _reward_range(binned)

@@ -1,124 +1,128 @@
-"""Compression from end to end: measure the teacher, search, certify, report."""
+"""Compression from end to end: examine the teacher, search, certify, report."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
-
-from fuzzy_gym.compression.baseline import EPISODES, Baseline
-from fuzzy_gym.compression.certificate import Certificate, Terms, certify
-from fuzzy_gym.compression.options import Criteria, Request
-from fuzzy_gym.compression.report import build_report, verdict_fields
+from fuzzy_gym.certification.baseline import EPISODES
+from fuzzy_gym.certification.examination import Examination
+from fuzzy_gym.certification.findings import Findings
+from fuzzy_gym.certification.setup import Setup
+from fuzzy_gym.certification.sitting import Sitting
+from fuzzy_gym.certification.wording import baseline
+from fuzzy_gym.compression.clock import Clock
+from fuzzy_gym.compression.judging import Candidate, Judge
+from fuzzy_gym.compression.options import Request
+from fuzzy_gym.compression.progress import Progress
+from fuzzy_gym.compression.report import Run
+from fuzzy_gym.compression.reporting import Compressed, gather
 from fuzzy_gym.compression.search import Search
-from fuzzy_gym.compression.selection import Candidate, Selector
-from fuzzy_gym.compression.students.tables.tabulation import (
-    MAX_TABULATED_CELLS,
-    action_head,
-    planned_counts,
-)
+from fuzzy_gym.compression.students.tables.tabulation import MAX_TABULATED_CELLS, planned_counts
 from fuzzy_gym.compression.teachers import Teacher
-from fuzzy_gym.compression.workers import Workers
+from fuzzy_gym.compression.workshop import Workshop
 from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.heads import student_head
 from fuzzy_gym.runtime.partitions import require_few_cells
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.spaces import require_same_layout
-
-Progress = Callable[[str], None]
+from fuzzy_gym.tasks.task import Task
 
 _GRID_ROLLOUTS = 200
-_SEARCH_SHARE_OF_TIME = 0.75
 # What each try at a certificate may spend of the error probability. They sum to 1.
 _ATTEMPT_SHARES = (0.6, 0.25, 0.15)
 
 
-@dataclass(frozen=True)
-class Compressed:
-    policy: Policy
-    report: dict[str, Any]
-    states: dict[str, np.ndarray]
-
-
-def compress_teacher(teacher: Teacher, request: Request, progress: Progress) -> Compressed:
-    started, criteria = time.time(), request.criteria
-    require(action_head(teacher.action_space).n_outputs, "there is only one action to choose from")
+def compress_teacher(
+    teacher: Teacher, request: Request, setup: Setup, progress: Progress, command: str
+) -> Compressed:
+    """After Ctrl-C it returns the best student so far, if there is one, as `interrupted`."""
+    clock = Clock(setup.criteria.time_limit)
+    require(student_head(teacher.action_space).n_outputs, "there is only one action to choose from")
     if not request.uses_rules:
         counts = planned_counts(teacher.observation_space, request.grid.n_bins)
         require_few_cells(counts, MAX_TABULATED_CELLS)
-    with Workers(teacher, request.n_jobs) as workers:
-        rollouts = request.rollouts or (EPISODES if request.uses_rules else _GRID_ROLLOUTS)
-        baseline = Baseline.measure(workers, request.seed, rollouts)
-        progress(baseline.sentence())
-        deadline = started + _SEARCH_SHARE_OF_TIME * criteria.time_limit
-        selector = Selector(workers, baseline, request, deadline, progress)
-        search = Search(workers, baseline.teacher, selector, request)
-        if baseline.beats_random:
-            terms, deadline = baseline.terms(criteria), started + criteria.time_limit
-            chosen, certificate = _find(workers, search, request, terms, deadline, progress)
-        else:
-            chosen, certificate = search.first(), None
-        report, states = build_report(
-            workers, baseline, request, chosen, certificate, selector.trials
-        )
-    report |= {"stopped_early": selector.stopped_early, "seconds": time.time() - started}
-    return Compressed(chosen.policy, report, states)
+    rollouts = request.rollouts or (EPISODES if request.uses_rules else _GRID_ROLLOUTS)
+    with _task(teacher, setup, setup.feature_names) as task:
+        examination = _examine(task, teacher, setup, request.seed, rollouts)
+        progress.say(baseline(examination.as_trained.baseline))
+        judge = Judge(examination)
+        search = Search(Workshop.of(examination, teacher, request), judge, clock, progress)
+
+        def report(chosen: Candidate, findings: Findings, interrupted: bool = False) -> Compressed:
+            run = Run(clock.seconds, task.steps, clock.stopped_early, interrupted, command)
+            return gather(examination, teacher, request, chosen, findings, judge.trials, run)
+
+        try:
+            if examination.objection:
+                return report(search.first(), Findings.withheld(examination, examination.objection))
+            chosen, sitting = _find(examination, search, request, clock, progress)
+            return report(chosen, Findings.of(examination, sitting))
+        except KeyboardInterrupt:
+            task.abandon_workers()
+            if (best := search.best()) is None:
+                raise
+            reason = "the run was interrupted, and this is the best student so far"
+            return report(best.candidate, Findings.withheld(examination, reason), interrupted=True)
+
+
+def certify(policy: Policy, teacher: Teacher, setup: Setup, seed: int) -> Findings:
+    """On seeds that no compression uses."""
+    deadline = time.time() + setup.criteria.time_limit
+    with _task(
+        teacher, setup, setup.feature_names or policy.observation_space.labels or None
+    ) as task:
+        task.require_fit(policy)
+        examination = _examine(task, teacher, setup, seed)
+        if examination.objection:
+            return Findings.withheld(examination, examination.objection)
+        sitting = Sitting(examination, policy, "evaluation")
+        sitting.run(deadline)
+        return Findings.of(examination, sitting)
+
+
+def _task(teacher: Teacher, setup: Setup, feature_names: Sequence[str] | None) -> Task:
+    return Task(
+        teacher.env,
+        teacher,
+        masked=teacher.uses_masks,
+        feature_names=feature_names,
+        n_jobs=setup.n_jobs,
+        scheduler=setup.scheduler,
+    )
+
+
+def _examine(
+    task: Task, teacher: Teacher, setup: Setup, seed: int, rollouts: int = EPISODES
+) -> Examination:
+    return Examination(
+        task,
+        setup.criteria,
+        seed,
+        conditions=setup.conditions,
+        limits=setup.limits,
+        adviser=teacher.adviser,
+        rollouts=rollouts,
+        doubt=teacher.doubt,
+    )
 
 
 def _find(
-    workers: Workers,
-    search: Search,
-    request: Request,
-    terms: Terms,
-    deadline: float,
-    progress: Progress,
-) -> tuple[Candidate, Certificate]:
+    examination: Examination, search: Search, request: Request, clock: Clock, progress: Progress
+) -> tuple[Candidate, Sitting]:
     """Certify the search's choice. If it does not pass, search on and try again on new seeds."""
-    seeds = Seeds("certificate", request.seed)
     may_retry = request.components is None and request.max_bytes is None
     shares = _ATTEMPT_SHARES if may_retry else (1.0,)
     trial = search.run()
-    for attempt, share in enumerate(shares, 1):
+    for number, share in enumerate(shares, 1):
         chosen = trial.candidate
-        progress(f"Certifying {chosen} ({trial.nbytes:,} bytes) on fresh seeds")
-        own_terms = replace(terms, share=share, attempt=attempt)
-        certificate = _certify(workers, chosen.policy, own_terms, seeds, deadline)
-        is_last = attempt == len(shares) or not trial.accepted or time.time() >= deadline
-        if certificate.verdict == "pass" or is_last:
+        progress.say(f"Certifying {chosen} ({trial.nbytes:,} bytes) on fresh seeds")
+        sitting = Sitting(examination, chosen.policy, "certificate", number, share, trial.seen)
+        if number == len(shares) or not trial.accepted:
             break
-        progress(f"The verdict is {certificate.verdict}; looking for another candidate")
+        sitting.run(clock.final_deadline, may_give_up=True)
+        if sitting.passes_where_it_can or time.time() >= clock.final_deadline:
+            break
+        progress.say("It will not pass; looking for another candidate")
         trial = search.run(rejecting=trial)
         if trial.candidate is chosen or not trial.accepted:
             break
-    return chosen, certificate
-
-
-def certify_again(
-    policy: Policy, teacher: Teacher, criteria: Criteria, seed: int, n_jobs: int | None
-) -> dict[str, Any]:
-    """The verdict fields of a report, from seeds that no compression uses."""
-    deadline = time.time() + criteria.time_limit
-    require_same_layout("observations", policy.observation_space, teacher.observation_space)
-    require_same_layout("actions", policy.action_space, teacher.action_space)
-    with Workers(teacher, n_jobs) as workers:
-        baseline, certificate = Baseline.measure(workers, seed), None
-        if baseline.beats_random:
-            seeds = Seeds("evaluation", seed)
-            certificate = _certify(workers, policy, baseline.terms(criteria), seeds, deadline)
-    fields = verdict_fields(baseline, certificate)
-    if certificate is not None:
-        fields["summary"].append(baseline.sentence())
-    return fields
-
-
-def _certify(
-    workers: Workers, policy: Policy, terms: Terms, seeds: Seeds, deadline: float
-) -> Certificate:
-    def play_pairs(count: int) -> tuple[Episodes, Episodes]:
-        play = partial(workers.play, seeds=seeds.take(count), replayable=True)
-        return play(None), play(policy)
-
-    return certify(play_pairs, terms, deadline)
+    sitting.run(clock.final_deadline)
+    return chosen, sitting

@@ -1,133 +1,120 @@
-"""Gathering what `report.json` and `report.html` say about a compressed policy."""
+"""`Report`: the evidence for a student. JSON, HTML, the terminal and the C comment are views."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-
-from fuzzy_gym.compression import analysis
-from fuzzy_gym.compression.baseline import Baseline
-from fuzzy_gym.compression.bounds import three_errors
-from fuzzy_gym.compression.certificate import BATCH, Certificate
-from fuzzy_gym.compression.options import Request
-from fuzzy_gym.compression.readable import rule_table
-from fuzzy_gym.compression.selection import Candidate, Trial
-from fuzzy_gym.compression.workers import Workers
-from fuzzy_gym.tasks.seeds import Seeds
-
-_RECORDED_EPISODES = 20
-SHOWN_STATES = 1500
+from fuzzy_gym.certification.findings import Findings
+from fuzzy_gym.compression.teachers import Teacher
 
 
-def verdict_fields(baseline: Baseline, certificate: Certificate | None) -> dict[str, Any]:
-    if certificate is None:
-        return {
-            "verdict": None,
-            "summary": baseline.no_verdict(),
-            "score": None,
-            "certificate": None,
-        }
-    return {
-        "verdict": certificate.verdict,
-        "summary": certificate.sentences(),
-        "score": baseline.score(certificate.mean_difference),
-        "certificate": asdict(certificate),
-    }
+@dataclass(frozen=True)
+class StudentFacts:
+    """`bytes` counts every constant that the C needs, and `state_bytes` its memory."""
+
+    method: str
+    components: int | None
+    format: str
+    refined: bool
+    integer: bool
+    bytes: int
+    state_bytes: int
 
 
-def build_report(
-    workers: Workers,
-    baseline: Baseline,
-    request: Request,
-    chosen: Candidate,
-    certificate: Certificate | None,
-    trials: list[Trial],
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The report, and a sample of the states and actions behind its pictures."""
-    teacher, policy, tabulation = workers.bench.teacher, chosen.policy, chosen.tabulation
-    if certificate is None:
-        seeds = Seeds("certificate", request.seed).take(BATCH)
-        original, projected = (workers.play(one, seeds).returns for one in (None, policy))
-    else:
-        seeds = np.array(certificate.seeds)
-        original, projected = np.array([certificate.teacher_returns, certificate.student_returns])
-    if tabulation is not None:  # every stage is measured on the same seeds
-        seeds, original, projected = (own[: 2 * BATCH] for own in (seeds, original, projected))
-    returns = {
-        "random": float(baseline.random.returns.mean()),
-        "teacher": float(original.mean()),
-        "binned": None,
-        "pruned": None,
-        "projected": float(projected.mean()),
-    }
+@dataclass(frozen=True)
+class CandidateFacts(StudentFacts):
+    """On the selection seeds."""
 
-    theirs, ours = (workers.play(one, seeds[:_RECORDED_EPISODES], True) for one in (None, policy))
-    stride = 1 + len(theirs.features) // SHOWN_STATES
-    shown, masks = theirs.features[::stride], theirs.masks[::stride] if theirs.masks.size else None
-    states = {
-        "teacher": shown,
-        "student": ours.sample(SHOWN_STATES),
-        "teacher_actions": workers.bench.teacher_act(shown, masks),
-        "student_actions": policy.act(shown, masks),
-    }
-    w1 = analysis.mean_wasserstein(teacher, chosen, states, request.grid.temperature)
-    bounds = analysis.applicable_bounds(teacher, theirs, states, w1)
-
-    errors = None
-    if tabulation is not None:
-        prunes = not tabulation.kept.all()
-        binned = workers.play(tabulation.binned(), seeds, record=prunes)
-        pruned = workers.play(tabulation.pruned(), seeds) if prunes else binned
-        stages = [
-            float(own.mean()) for own in (original, binned.returns, pruned.returns, projected)
-        ]
-        returns["binned"], returns["pruned"] = stages[1:3]
-        errors = three_errors(*stages)._asdict()
-        bounds += [analysis.pruning_bound(tabulation, binned)] if prunes else []
-
-    recipe, parameters = teacher.env.recipe, teacher.n_parameters
-    return {
-        **_describe(chosen),
-        **verdict_fields(baseline, certificate),
-        "w1": w1,
-        "seed": int(request.seed),
-        "recipe": request.grid.recipe if tabulation else None,
-        "target": tabulation.target if tabulation else "action",
-        "bins": list(tabulation.partition.counts) if tabulation else None,
-        "environment": {
-            "name": teacher.env.name,
-            "kwargs": {key: repr(value) for key, value in recipe.kwargs.items()} if recipe else {},
-            "inputs": policy.observation_space.names(),
-        },
-        "teacher": {
-            "family": teacher.family,
-            "parameters": parameters,
-            "bytes": parameters and 4 * parameters,
-            "notes": list(teacher.notes),
-        },
-        "returns": returns,
-        "errors": errors,
-        "bounds": bounds,
-        "rules": rule_table(policy),
-        "candidates": [
-            _describe(trial.candidate)
-            | {
-                "episodes": trial.episodes,
-                "mean_return": trial.mean_return,
-                "score": trial.score,
-                "accepted": trial.accepted,
-                "chosen": trial.candidate is chosen,
-            }
-            for trial in trials
-        ],
-    }, states
+    episodes: int
+    mean_return: float
+    score: float
+    accepted: bool
+    flaws: list[str]
+    chosen: bool
 
 
-def _describe(candidate: Candidate) -> dict[str, Any]:
-    return {
-        "method": candidate.method,
-        "components": candidate.components and int(candidate.components),
-        "format": candidate.format,
-        "refined": candidate.refined,
-        "bytes": candidate.policy.nbytes,
-    }
+@dataclass(frozen=True)
+class EnvironmentFacts:
+    """`kwargs` hold no text values. `spread` is what a condition's noise is a share of."""
+
+    name: str
+    kwargs: dict[str, str]
+    inputs: list[str]
+    actions: list[str]
+    spread: list[float]
+    control_period: float | None
+
+
+@dataclass(frozen=True)
+class TeacherFacts:
+    name: str
+    sha256: str | None
+    family: str
+    parameters: int | None
+    bytes: int | None
+    notes: list[str]
+
+    @classmethod
+    def of(cls, teacher: Teacher) -> "TeacherFacts":
+        """`bytes` is its acting network in float32."""
+        origin, count = teacher.provenance, teacher.n_parameters
+        return cls(
+            origin.name, origin.sha256, teacher.family, count, count and 4 * count, [*teacher.notes]
+        )
+
+
+@dataclass(frozen=True)
+class Returns:
+    """Means. `projected` is the student; `binned` and `pruned` are a table's earlier stages."""
+
+    random: float
+    trivial: float
+    teacher: float
+    binned: float | None = None
+    pruned: float | None = None
+    projected: float | None = None
+
+
+@dataclass(frozen=True)
+class InputSaturation:
+    """Of `steps` that an integer student played, the share with any input beyond its range."""
+
+    steps: int
+    share: float
+    features: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    steps: int
+    stopped_early: bool
+    interrupted: bool
+    command: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """`recipe`, `bins` and `errors` are for tables. docs/certificate.md describes each key."""
+
+    student: StudentFacts
+    findings: Findings
+    run: Run
+    seed: int
+    recipe: str | None
+    target: str
+    bins: list[int] | None
+    environment: EnvironmentFacts
+    teacher: TeacherFacts
+    versions: dict[str, str]
+    returns: Returns
+    rules: dict[str, Any] | None
+    candidates: list[CandidateFacts]
+    w1: float | None
+    errors: dict[str, float] | None
+    bounds: list[dict[str, Any]]
+    input_saturation: InputSaturation | None
+
+    def as_json(self) -> dict[str, Any]:
+        """What `report.json` holds, with the fields of the first three at the top."""
+        tree = asdict(self)
+        return tree.pop("student") | tree.pop("findings") | tree.pop("run") | tree

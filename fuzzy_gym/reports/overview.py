@@ -22,7 +22,8 @@ from fuzzy_gym.reports.plane import Plane
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Choice, Probabilities
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.episodes import Arena, Episodes
+from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.tasks.task import Task
 
 MAX_ACTION_PANELS = 4
 MAX_RIDGES = 9
@@ -101,8 +102,8 @@ def _play(agent: Any, policy: Policy, env: Any, seeds: range) -> _Play:
         return _Play()
     try:
         source = load_teacher(agent, env).env
-        with Arena(source.make) as arena:
-            episodes = arena.play(policy.act, seeds, record=True, masked=True)
+        with Task(source.make) as task:
+            episodes = task.play(policy, seeds, record=True).whole()
     except (FuzzyGymError, gym.error.Error) as error:
         if env is not None:
             raise

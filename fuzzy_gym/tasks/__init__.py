@@ -1,1 +1,1 @@
-"""Rebuilding environments and playing seeded episodes in them."""
+"""The user's environment, and seeded episodes in it that are shown to be the user's."""

@@ -3,7 +3,16 @@
 import numpy as np
 
 # Ranges cannot meet, whatever seeds the user picks: no certificate reuses a seed that chose it.
-PURPOSES = ("imitation", "refinement", "selection", "certificate", "evaluation")
+PURPOSES = (
+    "imitation",
+    "refinement",
+    "selection",
+    "certificate",
+    "evaluation",
+    "baseline",
+    "checks",
+    "robustness",
+)
 _RANGE = 10**8
 
 

@@ -1,5 +1,6 @@
 """Between Gymnasium's spaces and the runtime's description of them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,26 @@ def to_gymnasium(space: Space) -> spaces.Space[Any]:
         limits = np.iinfo(dtype)
         low, high = np.clip([low, high], limits.min, np.nextafter(limits.max + 1.0, 0))
     return spaces.Box(np.asarray(low, dtype), np.asarray(high, dtype), space.shape, dtype)
+
+
+def features_of(space: Space, observations: Sequence[Any]) -> np.ndarray:
+    """Flat float64 features (n, d). Shapes may differ from the space's by axes of length 1."""
+    try:
+        if space.parts:
+            members = zip(space.keys or range(len(space.parts)), space.parts, strict=True)
+            return np.hstack(
+                [features_of(part, [one[key] for one in observations]) for key, part in members]
+            )
+        try:
+            array = np.array(observations, np.float64)
+        except ValueError:  # `reset` and `step` disagree about an axis of length 1
+            array = np.array([np.squeeze(one) for one in observations], np.float64)
+    except (LookupError, TypeError, ValueError) as error:
+        raise FuzzyGymError(f"an observation does not fit its space: {error}") from error
+    shape = array.shape[1:]
+    if shape != space.shape and [n for n in shape if n != 1] != [n for n in space.shape if n != 1]:
+        raise FuzzyGymError(f"an observation has shape {shape}, and its space {space.shape}")
+    return array.reshape(len(array), space.size)
 
 
 def require_same_layout(what: str, saved: Space, found: Space) -> None:

@@ -1,5 +1,6 @@
 """What the wrappers share: getting samples, and keeping a fit."""
 
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -10,10 +11,12 @@ from numpy.typing import ArrayLike
 from fuzzy_gym.fuzzy.fitting import as_samples
 from fuzzy_gym.runtime.archive import read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.tasks.episodes import Arena
+from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.tasks.actors import Reflex
 from fuzzy_gym.tasks.recipe import Env
 from fuzzy_gym.tasks.source import env_source
 from fuzzy_gym.tasks.spaces import from_gymnasium
+from fuzzy_gym.tasks.task import Task
 
 FitFile = str | PathLike[str]
 
@@ -89,26 +92,38 @@ def require_count(name: str, count: Any, limit: int) -> None:
 
 def _random_rollouts(env: Env, seed: int) -> np.ndarray:
     """Played on copies, so that the environment's monitors and random state see nothing."""
-    try:
-        source = env_source(env)
-    except FuzzyGymError as error:
-        raise FuzzyGymError(
-            "this environment cannot be copied for rollouts; pass `observations` or `fit`"
-        ) from error
-
-    def make() -> Env:
-        return gym.wrappers.TimeLimit(source.make(), MAX_EPISODE_STEPS)
-
+    source = env_source(env)
+    require(
+        source.build, "this environment cannot be copied for rollouts; pass `observations` or `fit`"
+    )
     rng = np.random.default_rng(seed)
     batches: list[np.ndarray] = []
-    with Arena(make, _PARALLEL_EPISODES) as arena:
+    with Task(source.make) as task:
         require(
-            np.isfinite([arena.action_space.low, arena.action_space.high]).all(),
+            np.isfinite([task.action_space.low, task.action_space.high]).all(),
             "random rollouts need bounded actions; pass `observations` or `fit`",
         )
-        act, steps = arena.random_policy(seed), 0
+        actor, steps = (
+            Reflex(partial(_random_actions, task.action_space, np.random.default_rng(seed))),
+            0,
+        )
         while steps < ROLLOUT_STEPS:
             seeds = rng.integers(2**31, size=_PARALLEL_EPISODES)
-            batches.append(arena.play(act, seeds, record=True, masked=True).features)
+            (played,) = task.cut_at(MAX_EPISODE_STEPS).play_each([actor], seeds, record=True)
+            batches.append(played.features[np.argsort(played.times, kind="stable")])
             steps += len(batches[-1])
-    return np.concatenate(batches)
+    return np.concatenate(batches, dtype=np.float32)
+
+
+def _random_actions(
+    space: Space, rng: np.random.Generator, features: np.ndarray, masks: np.ndarray | None = None
+) -> np.ndarray:
+    """These draws and their order must never change: trained agents rely on a seed's fit."""
+    draws = rng.random((len(features), space.size))
+    if space.kind == "box":
+        return space.unflatten(space.low + draws * (space.high - space.low))
+    counts = (space.high - space.low + 1).astype(int)
+    if masks is None:
+        return space.unflatten(space.low + np.floor(draws * counts))
+    ranks = np.split((1 + rng.random(masks.shape)) * masks, counts.cumsum()[:-1], axis=1)
+    return space.unflatten(space.low + np.stack([own.argmax(1) for own in ranks], 1))

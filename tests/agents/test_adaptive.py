@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from fuzzy_gym.agents import AdaptiveFCDRL
 from fuzzy_gym.runtime.archive import read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.tasks.saved import play_policy
+from fuzzy_gym.tasks.task import Task
 from tests.agents.toys import Line, Quiz, Scripted
 
 # Between the steps of Line's value function.
@@ -242,4 +242,5 @@ def test_what_is_too_large_is_refused_at_once(n_features, n_motors, settings, ca
 )
 def test_the_defaults_solve(task, steps, least):
     policy = AdaptiveFCDRL("TablePolicy", task, seed=7).learn(steps).to_policy()
-    assert play_policy(policy, task, range(30)).returns.mean() >= least
+    with Task(task) as played:
+        assert played.play(policy, range(30)).returns.mean() >= least

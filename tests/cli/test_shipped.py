@@ -15,7 +15,7 @@ from fuzzy_gym import load_policy
 from fuzzy_gym.agents import FCDRL, load_agent
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.compression.teachers import load_teacher
-from fuzzy_gym.tasks.saved import play_policy
+from fuzzy_gym.tasks.task import Task
 from fuzzy_gym.trained import locate, shipped
 
 # Well above a random policy, and below what any few episodes of a good agent give.
@@ -45,9 +45,8 @@ def test_each_solves_its_task(name):
     start, _ = agent.recipe.make().reset(seed=0)
     atoms, probabilities = agent.return_distribution(start)
     assert probabilities @ atoms == pytest.approx(agent.q_values(start), abs=1e-3)
-    assert (
-        play_policy(agent.policy, agent.recipe, range(10)).returns.mean() >= SOLVED[agent.recipe.id]
-    )
+    with Task(agent.recipe) as task:
+        assert task.play(agent.policy, range(10)).returns.mean() >= SOLVED[agent.recipe.id]
 
 
 def test_enjoy_needs_no_training(capsys):

@@ -13,7 +13,8 @@ import numpy as np
 
 from fuzzy_gym import compress, load_policy
 from fuzzy_gym.agents import CDRL, FCDRL, GFCDRL, AdaptiveFCDRL, FastFCDRL
-from fuzzy_gym.tasks.episodes import Arena
+from fuzzy_gym.tasks.actors import Uniform
+from fuzzy_gym.tasks.task import Task
 from fuzzy_gym.wrappers import FuzzyMembershipEncoder, KMeansDiscretizer, QuantileBinner
 
 FOLDER = Path(__file__).parent / "files"
@@ -73,8 +74,9 @@ POLICIES = {
 
 def visited(env):
     """Flat observations of a random policy."""
-    with Arena(env) as arena:
-        return arena.play(arena.random_policy(0), range(20), record=True).sample(100)
+    with Task(env) as task:
+        space = task.action_space
+        return task.play(Uniform(space, space.low, space.high), range(20), record=True).sample(100)
 
 
 def main():

@@ -6,7 +6,7 @@ import numpy as np
 
 from fuzzy_gym.compression.students.rules import FORBIDDEN, RuleSets
 from fuzzy_gym.compression.students.tables.tabulation import action_head
-from fuzzy_gym.compression.workers import Bench, Workers
+from fuzzy_gym.compression.workshop import Workshop
 from fuzzy_gym.runtime.heads import Choice, Continuous, Head
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.episodes import Episodes
@@ -21,11 +21,9 @@ _STEPS_PER_TRIAL = 2500
 _FINALISTS = 4
 
 
-def imitate(
-    workers: Workers, demonstrations: Episodes, n_rules: int, seed: int, deadline: float
-) -> Policy:
+def imitate(bench: Workshop, n_rules: int, seed: int, deadline: float) -> Policy:
     """The best of several restarts and rounds, judged on the demonstrations' seeds."""
-    bench, rng = workers.bench, np.random.default_rng([seed, n_rules])
+    demonstrations, rng = bench.demonstrations, np.random.default_rng([seed, n_rules])
     space, head = bench.teacher.observation_space, action_head(bench.teacher.action_space)
     restarts = 2 if n_rules == 1 else len(_EARLY_SHARES)  # a linear fit is convex
     data = [_label(bench, head, demonstrations, _TEACHER_STATES, rng)]
@@ -35,7 +33,7 @@ def imitate(
 
     def trial(students: list[Policy], count: int, record: bool) -> tuple[list[float], Episodes]:
         chosen = rng.choice(known, min(known, count), replace=False)
-        played = workers.play_each(students, demonstrations.seeds[chosen], record)
+        played = bench.task.play_each(students, demonstrations.seeds[chosen], record)
         leads = [float(np.mean(one.returns - demonstrations.returns[chosen])) for one in played]
         return leads, Episodes.join(played)
 
@@ -58,7 +56,7 @@ def imitate(
 
 
 def _label(
-    bench: Bench, head: Head, episodes: Episodes, count: int, rng: np.random.Generator
+    bench: Workshop, head: Head, episodes: Episodes, count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Some of the visited states, the teacher's answers there, and each restart's weights."""
     # Each episode counts equally: a long one spent standing still would swamp a short fall.
@@ -66,7 +64,7 @@ def _label(
     early /= np.bincount(episodes.owners, early)[episodes.owners]
     chances = (even + early) / 2
     steps = rng.choice(len(chances), count, p=chances / chances.sum())
-    features = episodes.features[steps]
+    features = episodes.features[steps].astype(np.float32)
     weights = (even + np.outer(_EARLY_SHARES, early - even))[:, steps].T / chances[steps, None]
     if isinstance(head, Continuous):
         return features, head.to_outputs(bench.teacher.act(features)), weights
@@ -74,6 +72,6 @@ def _label(
     scores = bench.teacher.scores(features)
     scores = scores - scores.max(axis=1, keepdims=True)
     scores = scores / (np.abs(scores).max() or 1)
-    if bench.masked:
+    if bench.task.masked:
         scores = np.where(head.allowed(episodes.masks[steps]), scores, FORBIDDEN)
     return features, scores, weights

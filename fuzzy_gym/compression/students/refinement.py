@@ -13,8 +13,9 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Memberships, Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
-from fuzzy_gym.tasks.episodes import Arena, Episodes
+from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.tasks.task import Task
 
 PlayEach = Callable[[Sequence[Policy], np.ndarray], list[Episodes]]
 
@@ -122,17 +123,14 @@ def refine(
 
 def improve(
     policy: Policy,
-    arena: Arena,
+    task: Task,
     seeds: Seeds,
     seed: int,
     advance: Callable[[Policy, Episodes], bool],
 ) -> Policy:
     """Refine while `advance` says so. Returns the result, or `policy` if that is no worse."""
-
-    def play_each(policies: Sequence[Policy], own: np.ndarray) -> list[Episodes]:
-        return [arena.play(one.act, own, masked=True) for one in policies]
-
-    visited = arena.play(policy.act, seeds.take(_FIRST_EPISODES), record=True, masked=True)
+    play_each = task.play_each
+    visited = task.play(policy, seeds.take(_FIRST_EPISODES), record=True)
     generations = refine(policy, visited, play_each, seeds, seed)
     refined = next(best for best, played in generations if not advance(best, played))
     before, after = play_each([policy, refined], seeds.take(_COMPARED_EPISODES))

@@ -7,15 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from fuzzy_gym.compression.options import Request
-from fuzzy_gym.compression.selection import Candidate, Selector, Trial
+from fuzzy_gym.compression.judging import Candidate, Trial
+from fuzzy_gym.compression.selection import Selector
 from fuzzy_gym.compression.students.narrowing import narrow
 from fuzzy_gym.compression.students.refinement import refine
 from fuzzy_gym.compression.students.tables.tabulation import action_head
-from fuzzy_gym.compression.workers import Workers
+from fuzzy_gym.compression.workshop import Workshop
 from fuzzy_gym.runtime.numbers import REAL_FORMATS
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.seeds import Seeds
 
 RULE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -39,10 +38,9 @@ _FAITHFUL = 0.02
 class RuleSearch:
     """Imitates with more and more rules until some pass, then refines the smaller sets."""
 
-    def __init__(
-        self, workers: Workers, demonstrations: Episodes, selector: Selector, request: Request
-    ) -> None:
-        self._workers, self._selector, self._request = workers, selector, request
+    def __init__(self, workshop: Workshop, selector: Selector) -> None:
+        request, demonstrations = workshop.request, workshop.demonstrations
+        self._workshop, self._selector, self._request = workshop, selector, request
         self._demonstrations = demonstrations
         self._sample = demonstrations.sample(2000)
         self._sizes = (request.components,) if request.components else RULE_COUNTS
@@ -59,7 +57,7 @@ class RuleSearch:
             start = self._next_to_refine()
             enough = done >= _REFINEMENTS and self._selector.has_answer()
             if self._selector.has_answer():
-                allowed = _SHRINKING_SHARE_OF_TIME * self._request.criteria.time_limit
+                allowed = _SHRINKING_SHARE_OF_TIME * 780
                 deadline = min(deadline, time.time() + allowed)
             if start is None or enough or self._selector.must_stop(deadline):
                 break
@@ -74,13 +72,13 @@ class RuleSearch:
             imitate,  # torch, which grids do without
         )
 
-        seed, deadline = self._request.seed, self._selector.deadline
-        return imitate(self._workers, self._demonstrations, n_rules, seed, deadline)
+        seed, deadline = self._request.seed, self._selector.clock.deadline
+        return imitate(self._workshop, n_rules, seed, deadline)
 
     def _wants(self, n_rules: int) -> bool:
         scores = [_best_score(trials) for trials in self._trials.values()]
         stalled = len(scores) >= 2 * _STALLED_SIZES and _stalled(scores, _STALLED_SIZES)
-        teacher = self._workers.bench.teacher
+        teacher = self._workshop.teacher
         features, head = teacher.observation_space.size, action_head(teacher.action_space)
         least_bytes = (
             n_rules * head.n_outputs * (features + 1)
@@ -124,7 +122,7 @@ class RuleSearch:
         generations = refine(
             start.policy,
             self._demonstrations,
-            self._workers.play_each,
+            self._workshop.task.play_each,
             self._refinement_seeds,
             self._request.seed,
         )

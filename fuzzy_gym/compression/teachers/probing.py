@@ -6,7 +6,7 @@ import numpy as np
 
 from fuzzy_gym.compression.teachers.base import Teacher
 from fuzzy_gym.compression.teachers.normalization import Normalizer
-from fuzzy_gym.tasks.episodes import Arena
+from fuzzy_gym.tasks.task import Task
 
 _WIDEST = 1e3  # wider bounds say nothing of where a feature lies
 
@@ -24,5 +24,5 @@ def made_up_features(normalizer: Normalizer, count: int) -> np.ndarray:
 
 
 def play(teacher: Teacher, seeds: Iterable[int]) -> np.ndarray:
-    with Arena(teacher.env.make) as arena:
-        return arena.play(teacher.act, list(seeds)).returns
+    with Task(teacher.env, masked=teacher.uses_masks) as task:
+        return task.play(teacher, list(seeds)).returns

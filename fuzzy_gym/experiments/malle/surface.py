@@ -1,10 +1,8 @@
 """Section 4.4: hard and fuzzy agents on the surface (Tables 4.1 and 4.2, Figs. 4.1 to 4.4)."""
 
 import itertools
-from functools import partial
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from scipy import stats
 
@@ -15,7 +13,7 @@ from fuzzy_gym.experiments.run import Results, Run, gather, spread
 from fuzzy_gym.fuzzy.fitting import fit_centers
 from fuzzy_gym.reports import drawing
 from fuzzy_gym.reports.style import RED
-from fuzzy_gym.tasks.episodes import Arena
+from fuzzy_gym.tasks.task import Task
 
 RATES = (0.1, 0.01)
 EPSILON, FUZZIFIER = 0.05, 1.5
@@ -140,8 +138,8 @@ def _train(name: str, rate: float, seed: int, episodes: int, centers: np.ndarray
     if centers is None:
         samples = np.random.default_rng(seed).choice(np.concatenate(env.positions), KMEANS_SAMPLES)
         centers = fit_centers(samples, REPRESENTATIVES, np.ones(2), seed)
-    with Arena(partial(gym.make, ENV_ID)) as arena:
-        greedy = arena.play(agent.to_policy().act, [seed], record=True)
+    with Task(ENV_ID) as task:
+        greedy = task.play(agent.to_policy(), [seed], record=True)
     atoms, at_start = agent.return_distribution(np.array(START))
     grid = np.stack(np.meshgrid(_SIDE, _SIDE), axis=-1).reshape(-1, 2)
     return {

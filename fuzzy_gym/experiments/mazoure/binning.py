@@ -14,8 +14,9 @@ from fuzzy_gym.fuzzy.fitting import fit_grid
 from fuzzy_gym.reports.style import INK, RED
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Grid
-from fuzzy_gym.tasks.episodes import Act, Arena
+from fuzzy_gym.tasks.actors import Act, Reflex
 from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.tasks.task import Task
 
 ENV_ID, DEFAULT_TEACHER = "MountainCar-v0", "afcdrl/MountainCar-v0"
 POINTS, BINS = 4000, 10
@@ -84,18 +85,20 @@ def _trial(run: Run, seed: int) -> Results:
     require(teacher.observation_space.size == 2, "the teacher must see position and velocity only")
     rollouts, episodes = _episodes(run)
     fresh = Seeds("evaluation", seed).take(episodes)
-    with Arena(teacher.env.make) as arena:
-        states = arena.play(teacher.act, Seeds("imitation", seed).take(rollouts), True).features
+    with Task(teacher.env) as task:
+        shown = task.play(teacher, Seeds("imitation", seed).take(rollouts), True)
+        states = shown.features.astype(np.float32)
         for bins in AGENT_BINS:
             for kind, share in UNIFORM_SHARES.items():
                 grid = fit_grid(states, bins, share)
+                binned = Reflex(_binned(teacher, grid, states))
                 results[f"{bins} {kind}"] = {
                     "cells in use": _cells_in_use(grid, states),
-                    "return": arena.play(_binned(teacher, grid, states), fresh).returns.mean(),
+                    "return": task.play(binned, fresh).returns.mean(),
                 }
         return results | {
             "states": states,
-            "teacher": arena.play(teacher.act, fresh).returns.mean(),
+            "teacher": task.play(teacher, fresh).returns.mean(),
         }
 
 

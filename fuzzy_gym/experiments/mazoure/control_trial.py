@@ -17,8 +17,9 @@ from fuzzy_gym.runtime.heads import Probabilities
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import CellTable
-from fuzzy_gym.tasks.episodes import Act, Arena
+from fuzzy_gym.tasks.actors import Act, Reflex
 from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.tasks.task import Task
 
 TEMPERATURE = 1.0
 ACTION_BINS = 16
@@ -61,8 +62,9 @@ def reconstruct(teacher: Teacher, case: Case, plan: Plan, seed: int) -> Results:
         chances = teacher_probabilities(teacher, features, fine, case.target, TEMPERATURE)
         return fine.sample(chances, rng, noise=True)
 
-    with Arena(teacher.env.make, width=100) as arena:
-        states = arena.play(original, Seeds("imitation", seed).take(plan.rollouts), True).features
+    with Task(teacher.env) as task:
+        shown = task.play(Reflex(original), Seeds("imitation", seed).take(plan.rollouts), True)
+        states = shown.features.astype(np.float32)
         table = tabulate(teacher, states, options)
         head, regions = table.head, fit_grid(states, COVERAGE_BINS, uniform_share=1)
         assert isinstance(head, Probabilities)
@@ -73,7 +75,7 @@ def reconstruct(teacher: Teacher, case: Case, plan: Plan, seed: int) -> Results:
         usual_coverage = coverage(states)
 
         def play(act: Act) -> Results:
-            episodes = arena.play(act, fresh, record=True)
+            episodes = task.play(Reflex(act), fresh, record=True)
             shift = bounds.total_variation(usual_coverage, coverage(episodes.features))
             return {"return": episodes.returns.mean(), "coverage": float(shift)}
 

@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.tasks.choosing import successor
-from fuzzy_gym.tasks.episodes import Arena
+from fuzzy_gym.tasks.task import Task
 from tests.compression.teachers.making import (
     Touches,
     edit_data,
@@ -354,5 +354,5 @@ def test_broken_settings_are_named(text, cause, run):
 )
 def test_the_public_agents_play_well(folder, least_return, public_agents):
     teacher = load_teacher(public_agents / folder)
-    with Arena(teacher.env.make) as arena:
-        assert arena.play(teacher.act, range(3)).returns.mean() >= least_return
+    with Task(teacher.env) as task:
+        assert task.play(teacher, range(3)).returns.mean() >= least_return

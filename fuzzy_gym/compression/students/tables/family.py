@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fuzzy_gym.compression.options import Request
-from fuzzy_gym.compression.selection import Candidate, Selector
+from fuzzy_gym.compression.judging import Candidate
+from fuzzy_gym.compression.selection import Selector
 from fuzzy_gym.compression.students.tables.tabulation import (
     MAX_TABULATED_CELLS,
     Tabulation,
@@ -13,8 +13,7 @@ from fuzzy_gym.compression.students.tables.tabulation import (
     planned_counts,
     tabulate,
 )
-from fuzzy_gym.compression.workers import Bench
-from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.compression.workshop import Workshop
 
 _AUTO_METHODS = ("table", "dct", "svd", "db4")
 _MOST_AUTO_FEATURES = 4
@@ -25,10 +24,9 @@ _UNPLAYED_COMPONENTS = 32
 
 
 class GridSearch:
-    def __init__(
-        self, bench: Bench, demonstrations: Episodes, selector: Selector, request: Request
-    ) -> None:
-        self._bench, self._features = bench, demonstrations.features
+    def __init__(self, workshop: Workshop, selector: Selector) -> None:
+        request = workshop.request
+        self._bench, self._features = workshop, workshop.demonstrations.features.astype("float32")
         self._selector, self._request = selector, request
         self._methods = _AUTO_METHODS if request.method == "auto" else (request.method,)
         self._tabulations: dict[int, Tabulation] = {}
@@ -88,7 +86,7 @@ class GridSearch:
         if n_bins not in self._tabulations:
             bench, options = self._bench, replace(self._request.grid, n_bins=n_bins)
             self._tabulations[n_bins] = tabulate(
-                bench.teacher, self._features, options, bench.masked
+                bench.teacher, self._features, options, bench.task.masked
             )
         tabulation = self._tabulations[n_bins]
         if components is None:

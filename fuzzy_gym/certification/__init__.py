@@ -1,0 +1,1 @@
+"""Whether a student keeps its teacher's return, endings and limits, with stated confidence."""

@@ -1,0 +1,144 @@
+"""A teacher measured in every condition, against which any number of students can be tried."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fuzzy_gym.certification.baseline import EPISODES, Baseline
+from fuzzy_gym.certification.criteria import Criteria
+from fuzzy_gym.certification.limits import Limit
+from fuzzy_gym.certification.robustness import DELAY, NOISE, Probe, probe_episodes
+from fuzzy_gym.certification.terms import Terms
+from fuzzy_gym.tasks.actors import Actor
+from fuzzy_gym.tasks.conditions import AS_TRAINED, Condition
+from fuzzy_gym.tasks.episodes import Ending, Episodes
+from fuzzy_gym.tasks.figures import Figures
+from fuzzy_gym.tasks.replay import ReplayCheck
+from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.tasks.task import Player, Task
+
+
+@dataclass(frozen=True)
+class Case:
+    """One condition, with the terms that the teacher's play in it sets.
+
+    Attributes:
+        failure: Why the teacher is no standard there, if it is not.
+    """
+
+    condition: Condition
+    task: Task
+    terms: Terms
+    failure: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.condition.name
+
+    @property
+    def baseline(self) -> Baseline:
+        return self.terms.baseline
+
+
+class Examination:
+    """Runs the replay check, and measures the teacher as trained and in each condition.
+
+    Args:
+        task: Whose `teacher` is the standard.
+        adviser: The teacher's answers, which are checked and recorded with its demonstrations.
+        rollouts: How many of its episodes to record as trained.
+        doubt: Given its returns, says why it may not be the agent that was trained.
+
+    Attributes:
+        cases: As trained, and then each condition.
+        spread: Each feature's standard deviation under the teacher, as trained.
+        probes: The small disturbances that are tried when no condition is given.
+        objection: Why no verdict can be given, if none can.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        criteria: Criteria,
+        seed: int,
+        *,
+        conditions: Sequence[Condition] = (),
+        limits: Sequence[Limit] = (),
+        adviser: Actor | None = None,
+        rollouts: int = EPISODES,
+        doubt: Callable[[np.ndarray], str | None] = lambda _: None,
+    ) -> None:
+        assert task.teacher is not None
+        self.task, self.teacher, self.criteria, self.seed = task, task.teacher, criteria, seed
+        check = ReplayCheck(task, self.teacher, seed, adviser)
+        check.bind(conditions, check.played.features.std(axis=0))  # a misspelling is refused early
+        baseline = Baseline.measure(task, self.teacher, seed, rollouts, adviser)
+        self.spread = spread = baseline.demonstrations.whole().features.std(axis=0)
+        self.cases = [Case(AS_TRAINED, task, Terms(baseline, criteria, limits))]
+        self.objection = doubt(baseline.teacher.returns) or self._weakness(baseline)
+        for condition in check.admit(conditions, spread):
+            view = task.under(condition)
+            own = Baseline.measure(view, self.teacher, seed, EPISODES, adviser)
+            terms = Terms(own, criteria, limits)
+            self.cases.append(Case(condition, view, terms, self._failure(own)))
+        for limit in limits:
+            limit.require_known(Figures.join([case.baseline.figures for case in self.cases]))
+        wanted = [NOISE] * bool(spread[~task.observation_space.discrete].any())
+        wanted += [DELAY] * (not task.masked)
+        self.probes = [] if conditions else check.bind(wanted, spread)
+        self._probed: dict[tuple[str, str], Episodes | None] = {}
+
+    @property
+    def as_trained(self) -> Case:
+        return self.cases[0]
+
+    @property
+    def open_cases(self) -> list[Case]:
+        """Those in which a student can pass."""
+        return [case for case in self.cases if case.failure is None]
+
+    def probe(self, student: Player, purpose: str) -> dict[str, Probe]:
+        """Both sides under each small disturbance, on that purpose's seeds.
+
+        A disturbance is left out if the teacher or the environment cannot take it.
+        """
+        terms, results = self.as_trained.terms, {}
+        seeds = Seeds(purpose, self.seed).take(probe_episodes(terms))
+        for condition in self.probes:
+            view, key = self.task.cut_at(terms.baseline.horizon).under(condition), condition.name
+            if (key, purpose) not in self._probed:
+                try:
+                    self._probed[key, purpose] = view.play(self.teacher, seeds)
+                except Exception:
+                    self._probed[key, purpose] = None
+            if (teacher := self._probed[key, purpose]) is not None:
+                results[key] = Probe.of(str(condition), terms, teacher, view.play(student, seeds))
+        return results
+
+    def _weakness(self, baseline: Baseline) -> str | None:
+        """With a tolerance in its own units, a teacher need only be better than chance."""
+        if not baseline.beats_random:
+            return "the teacher is no better than a random policy, so matching it shows nothing"
+        if not baseline.beats_trivial and self.criteria.return_tolerance is None:
+            return (
+                f"the teacher is no better than {baseline.trivial_name}, so it has no lead for a "
+                "tolerance to be a share of. Give one in the task's units with --return-tolerance"
+            )
+        return None
+
+    def _failure(self, own: Baseline) -> str | None:
+        usual = self.as_trained.terms
+        if np.any(own.teacher.endings >= Ending.CUT):
+            return "some of its episodes diverge or never end"
+        if self._weakness(own):
+            return f"it is no better than {own.trivial_name}"
+        before, now = usual.baseline.teacher, own.teacher
+        share = np.mean(now.terminated != (usual.usual_ending == "terminated"))
+        if usual.usual_ending and share > 0.5:
+            return f"{share:.0%} of its episodes do not end as they do as trained"
+        is_cut_short = now.lengths.max() < before.lengths.max() and not now.terminated.any()
+        drop = before.returns.mean() - now.returns.mean()
+        if drop > usual.baseline.unit / 2 > own.unit and not is_cut_short:
+            return "it loses most of its lead over a trivial policy"
+        return None

@@ -1,0 +1,92 @@
+"""`Findings`: all that an examination shows of one student, as data."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from fuzzy_gym.certification import wording
+from fuzzy_gym.certification.certificate import Certificate, Figure, LimitResult
+from fuzzy_gym.certification.claims import Verdict, worst_of
+from fuzzy_gym.certification.examination import Examination
+from fuzzy_gym.certification.robustness import Probe
+from fuzzy_gym.certification.sitting import Sitting
+
+
+@dataclass(frozen=True)
+class ConditionResult:
+    """`teacher` and `student` are mean returns. Where the teacher fails, `failure` says how."""
+
+    verdict: Verdict | Literal["teacher fails"]
+    description: str
+    failure: str | None
+    teacher: float
+    student: float
+    certificate: Certificate
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The part of a report that a verdict rests on. Without one, it has only a summary.
+
+    Attributes:
+        verdict: A pass only if every claim passes, as trained and in each condition.
+        terms: How the tolerance was set, in a sentence.
+        certificate: As trained.
+        limits: Each limit where the student kept it least well.
+        figures: Each key of `info`, and chatter and saturation, as trained.
+        robustness: Both sides under small disturbances, when no condition was given.
+        replay: What the replay check found, where that was anything but agreement.
+    """
+
+    summary: list[str]
+    verdict: Verdict | None = None
+    terms: str | None = None
+    score: float | None = None
+    certificate: Certificate | None = None
+    conditions: dict[str, ConditionResult] = field(default_factory=dict)
+    limits: list[LimitResult] = field(default_factory=list)
+    figures: dict[str, Figure] = field(default_factory=dict)
+    robustness: dict[str, Probe] = field(default_factory=dict)
+    replay: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, examination: Examination, sitting: Sitting) -> "Findings":
+        certificates = {name: own.certificate() for name, own in sitting.evidence.items()}
+        usual = examination.as_trained
+        certificate = certificates[usual.name]
+        conditions = {
+            case.name: ConditionResult(
+                verdict="teacher fails" if case.failure else certificates[case.name].verdict,
+                description=str(case.condition),
+                failure=case.failure,
+                teacher=float(sitting.evidence[case.name].teacher.returns.mean()),
+                student=float(sitting.evidence[case.name].student.returns.mean()),
+                certificate=certificates[case.name],
+            )
+            for case in examination.cases[1:]
+        }
+        tried = [certificates[case.name].limits for case in examination.open_cases]
+        limits = []
+        for limit, results in zip(usual.terms.limits, zip(*tried, strict=True), strict=True):
+            verdict = worst_of([result.verdict for result in results])
+            is_upper = limit.at_most or limit.in_each_episode
+            alike = [result for result in results if result.verdict == verdict]
+            limits.append((max if is_upper else min)(alike, key=lambda result: result.bound))
+        findings = cls(
+            summary=[],
+            verdict=sitting.verdict,
+            terms=wording.terms(usual.terms),
+            score=usual.baseline.score(certificate.mean_difference),
+            certificate=certificate,
+            conditions=conditions,
+            limits=limits,
+            figures=certificate.figures,
+            robustness=examination.probe(sitting.student, "robustness"),
+            replay=list(examination.task.route.notes),
+        )
+        return replace(findings, summary=wording.summary(findings, examination.criteria))
+
+    @classmethod
+    def withheld(cls, examination: Examination, reason: str) -> "Findings":
+        notes = list(examination.task.route.notes)
+        baseline = wording.baseline(examination.as_trained.baseline)
+        return cls([f"No verdict: {reason.rstrip('.')}.", baseline, *notes], replay=notes)

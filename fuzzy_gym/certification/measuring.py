@@ -1,0 +1,140 @@
+"""Measuring one policy with no teacher beside it: its return, its endings and its limits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from fuzzy_gym.certification.certificate import describe
+from fuzzy_gym.certification.claims import Claim, Verdict, worst_of
+from fuzzy_gym.certification.limits import Limit
+from fuzzy_gym.certification.setup import Setup
+from fuzzy_gym.certification.wording import number, percent
+from fuzzy_gym.tasks.actors import at_random
+from fuzzy_gym.tasks.conditions import AS_TRAINED, Condition
+from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.tasks.figures import FLAG, Figures
+from fuzzy_gym.tasks.replay import ReplayCheck
+from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.tasks.task import Player, Task
+
+EPISODES = 100
+_PILOT_EPISODES = 16
+_PILOT_HORIZON = 1000
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The episodes in one condition, and the claim of each limit on them."""
+
+    condition: Condition
+    played: Episodes
+    claims: dict[Limit, Claim]
+    confidence: float
+
+    @property
+    def verdicts(self) -> dict[Limit, Verdict]:
+        delta = 1 - self.confidence
+        return {limit: claim.verdict(delta, delta / 4) for limit, claim in self.claims.items()}
+
+    def as_json(self) -> dict[str, Any]:
+        played, figures, delta = self.played, self.played.figures, 1 - self.confidence
+        return {
+            "mean_return": float(played.returns.mean()),
+            "interval": list(mean_interval(played.returns, self.confidence)),
+            "seeds": played.seeds.tolist(),
+            "returns": played.returns.tolist(),
+            "terminated": int(played.terminated.sum()),
+            "figures": {
+                key: describe(played, key, figures.kind(key) == FLAG) for key in figures.table
+            },
+            "limits": [
+                {
+                    "text": limit.text,
+                    "verdict": self.verdicts[limit],
+                    "student": limit.figure_at(claim, claim.mean),
+                    "bound": limit.figure_at(claim, claim.lower_bound(delta)),
+                }
+                for limit, claim in self.claims.items()
+            ],
+        } | ({"verdict": worst_of([*self.verdicts.values()])} if self.claims else {})
+
+    def sentences(self) -> list[str]:
+        played, facts = self.played, self.as_json()
+        returns, worst, (low, high) = played.returns, played.returns.argmin(), facts["interval"]
+        return [
+            f"Mean return {number(returns.mean())} over {len(played)} episodes "
+            f"({percent(self.confidence)} interval {number(low)} to {number(high)}).",
+            f"Standard deviation {number(returns.std(), 4)}; worst {number(returns[worst])} "
+            f"(seed {played.seeds[worst]}); mean length {played.lengths.mean():.1f} steps.",
+            f"{facts['terminated']} terminated and {len(played) - facts['terminated']} timed out.",
+            *(
+                f"Limit {own['text']}: {own['verdict']} ("
+                f"{'share of breaches' if limit.in_each_episode else 'mean'} "
+                f"{number(own['student'], 4)}, bound {number(own['bound'], 4)})."
+                for limit, own in zip(self.claims, facts["limits"], strict=True)
+            ),
+        ]
+
+
+def checked_views(
+    task: Task, player: Player, setup: Setup, seed: int, spread: Sequence[float] | None
+) -> list[Task]:
+    """The task as trained and under each condition, after the replay check.
+
+    Noise is a share of `spread`; without one, of the features' spread under this player.
+    """
+    check = ReplayCheck(task, player, seed)
+    if spread is None and setup.conditions:
+        played = task.play(player, Seeds("baseline", seed).take(_PILOT_EPISODES), record=True)
+        spread = played.features.std(axis=0)
+    conditions = check.admit(setup.conditions, np.asarray(spread))
+    return [task.under(condition) for condition in (AS_TRAINED, *conditions)]
+
+
+def measure(
+    views: Sequence[Task], player: Player, setup: Setup, seed: int, episodes: int | None
+) -> list[Measurement]:
+    """With no number of episodes it plays 100, and more while a limit is undecided."""
+    pilots = [_pilot(view, player, seed) for view in views if setup.limits]
+    seen = Figures.join([figures for _, figures in pilots])
+    for limit in setup.limits:
+        limit.require_known(seen)
+    measurements = []
+    for index, view in enumerate(views):
+        seeds, batches = Seeds("evaluation", seed), []
+        while True:
+            job = view.job(player, seeds.take(EPISODES if episodes is None else episodes))
+            batches.append(view.play_for_verdict(job))
+            played, claims = Episodes.join(batches), {}
+            for limit in setup.limits:
+                kind = min(seen.kind(limit.key), played.figures.kind(limit.key))
+                claims[limit] = limit.claim(played, kind, limit.figures(pilots[index][0], kind))
+            own = Measurement(view.conditions[0], played, claims, setup.criteria.confidence)
+            is_open = worst_of([*own.verdicts.values()]) == "inconclusive"
+            if episodes or not is_open or len(played) >= setup.criteria.max_episodes:
+                break
+        measurements.append(own)
+    measurements[0].played.whole()
+    return measurements
+
+
+def mean_interval(values: np.ndarray, confidence: float) -> tuple[float, float]:
+    """Student's interval, widened to the bootstrap's. It cannot allow for crashes never seen."""
+    if np.ptp(values) == 0:
+        return float(values[0]), float(values[0])
+    options = {"batch": 500, "method": "percentile", "rng": np.random.default_rng(0)}
+    drawn = stats.bootstrap((values,), np.mean, confidence_level=confidence, **options)
+    plain = stats.t.interval(confidence, len(values) - 1, values.mean(), stats.sem(values))
+    ends = [*drawn.confidence_interval, *plain]
+    return float(min(ends)), float(max(ends))
+
+
+def _pilot(view: Task, player: Player, seed: int) -> tuple[Episodes, Figures]:
+    """Episodes that set the limits' caps, and the keys that they and random play give."""
+    seeds = Seeds("baseline", seed).take(_PILOT_EPISODES)
+    played = view.play(player, seeds, record=True)
+    random = view.cut_at(_PILOT_HORIZON).play(at_random(view.action_space, played.actions), seeds)
+    return played, Figures.join([played.figures, random.figures])

@@ -1,0 +1,43 @@
+"""What `compress`, `certify` and `evaluate` share of their arguments, checked before any work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from fuzzy_gym.certification.criteria import Criteria, require_counts
+from fuzzy_gym.certification.limits import Limit, read_limits
+from fuzzy_gym.tasks.conditions import Condition, read_conditions
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What must be shown, and where the episodes are played."""
+
+    criteria: Criteria
+    conditions: Sequence[Condition]
+    limits: Sequence[Limit]
+    feature_names: Sequence[str] | None
+    n_jobs: int | None
+    scheduler: str | None
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> "Setup":
+        """From a function's keywords or a command's flags, among which are all of these."""
+        require_counts(0, seed=keywords["seed"])
+        require_counts(1, n_jobs=keywords["n_jobs"])
+        names = keywords["feature_names"]
+        return cls(
+            criteria=Criteria(**picked(Criteria, keywords)),
+            conditions=read_conditions(keywords["conditions"]),
+            limits=read_limits(keywords["limit"]),
+            feature_names=[own.strip() for own in names.split(",")]
+            if isinstance(names, str)
+            else names,
+            n_jobs=keywords["n_jobs"],
+            scheduler=keywords["scheduler"],
+        )
+
+
+def picked(kind: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Those of the keywords that are a dataclass's fields."""
+    return {one.name: keywords[one.name] for one in fields(kind) if one.name in keywords}

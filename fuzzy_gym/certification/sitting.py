@@ -1,0 +1,120 @@
+"""Playing a student beside its teacher, batch after batch, until there is a verdict."""
+
+import math
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from fuzzy_gym.certification.certificate import Attempt, Evidence
+from fuzzy_gym.certification.claims import Verdict, worst_of
+from fuzzy_gym.certification.examination import Case, Examination
+from fuzzy_gym.tasks.conditions import AS_TRAINED
+from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.tasks.task import Player
+
+# For each case, each claim's largest loss so far.
+Seen = Mapping[str, Mapping[str, float]]
+
+BATCH = 50
+# A pass waits for this many steps a side, if `max_episodes` allows: in a cheap task, looking for
+# rare ruin costs next to nothing.
+_LEAST_STEPS = 50_000
+_EXACT_EPISODES = 300
+_JOBS_PER_BATCH = 4
+
+
+class Sitting:
+    """One student's try at a certificate in every case, on seeds that nothing else has used."""
+
+    def __init__(
+        self,
+        examination: Examination,
+        student: Player,
+        purpose: str,
+        number: int = 1,
+        share: float = 1.0,
+        seen: Seen | None = None,
+    ) -> None:
+        self._examination, self.student, self._seen = examination, student, seen or {}
+        route, most = examination.task.route, examination.criteria.max_episodes
+        self._attempt = Attempt(number, share, len(examination.open_cases), route.repeats)
+        self._first_seed = int(Seeds(purpose, examination.seed).take(1)[0]) + (number - 1) * most
+        self.evidence: dict[str, Evidence] = {}
+
+    @property
+    def verdict(self) -> Verdict:
+        """A condition in which the teacher fails can be neither passed nor failed."""
+        cases = self._examination.cases
+        return worst_of(
+            ["inconclusive" if one.failure else self.evidence[one.name].verdict for one in cases]
+        )
+
+    @property
+    def passes_where_it_can(self) -> bool:
+        cases = self._examination.open_cases
+        return all(self.evidence[case.name].verdict == "pass" for case in cases)
+
+    def run(self, deadline: float = math.inf, may_give_up: bool = False) -> None:
+        """Play until each case is decided, or episodes or time (`time.time()`) run out.
+
+        With `may_give_up`, stop once a pass is out of reach. A later call goes on from there.
+        """
+        while cases := [case for case in self._examination.cases if self._wants_more(case)]:
+            if self.evidence and (time.time() >= deadline or (may_give_up and self._is_lost())):
+                return
+            # A large cluster plays ahead, and the batches are still looked at one by one.
+            workers = self._examination.task.workers
+            ahead = max(1, (workers.count if workers else 1) // (_JOBS_PER_BATCH * len(cases)))
+            for case, teacher, student in self._play(cases, ahead):
+                if case is cases[0] and may_give_up and self.evidence and self._is_lost():
+                    return
+                if self._wants_more(case):
+                    self._add(case, teacher, student)
+
+    def _play(self, cases: list[Case], ahead: int) -> list[tuple[Case, Episodes, Episodes]]:
+        examination, batches = self._examination, []
+        for batch in range(ahead):
+            for case in cases:
+                first = self._played(case) + batch * BATCH
+                if (count := min(BATCH, examination.criteria.max_episodes - first)) > 0:
+                    batches.append((case, self._first_seed + first + np.arange(count)))
+        sides = examination.teacher, self.student
+        jobs = [[case.task.job(side, seeds) for side in sides] for case, seeds in batches]
+        played = examination.task.play_pairs([(teacher, student) for teacher, student in jobs])
+        return [(case, *pair) for (case, _), pair in zip(batches, played, strict=True)]
+
+    def _add(self, case: Case, teacher: Episodes, student: Episodes) -> None:
+        if case.condition is AS_TRAINED:
+            teacher.whole()
+        if before := self.evidence.get(case.name):
+            teacher = Episodes.join([before.teacher, teacher])
+            student = Episodes.join([before.student, student])
+        seen = self._seen.get(case.name)
+        self.evidence[case.name] = Evidence(case.terms, teacher, student, self._attempt, seen)
+
+    def _played(self, case: Case) -> int:
+        return len(self.evidence[case.name].teacher) if case.name in self.evidence else 0
+
+    def _wants_more(self, case: Case) -> bool:
+        played = self._played(case)
+        if not played or case.failure or played >= self._examination.criteria.max_episodes:
+            return not played
+        evidence = self.evidence[case.name]
+        if evidence.verdict == "fail":
+            return False
+        # A task that looks deterministic may only have rare accidents.
+        is_brief = evidence.teacher.lengths.sum() < _LEAST_STEPS
+        return (
+            is_brief or evidence.verdict != "pass" or (evidence.exact and played < _EXACT_EPISODES)
+        )
+
+    def _is_lost(self) -> bool:
+        most = self._examination.criteria.max_episodes
+        every = (self.evidence[case.name] for case in self._examination.open_cases)
+        return any(
+            one.verdict == "fail"
+            or (one.verdict != "pass" and len(one.teacher) >= 4 * BATCH and one.is_hopeless(most))
+            for one in every
+        )

@@ -1,0 +1,24 @@
+"""The time limit, which is only a ceiling: effort is counted in steps and episodes."""
+
+import time
+
+_SEARCH_SHARE = 0.75
+
+
+class Clock:
+    """Gives the search three quarters of the limit, and the certificate the rest."""
+
+    def __init__(self, time_limit: float) -> None:
+        self._started = time.time()
+        self.deadline = self._started + _SEARCH_SHARE * time_limit
+        self.final_deadline = self._started + time_limit
+        self.stopped_early = False
+
+    @property
+    def seconds(self) -> float:
+        return time.time() - self._started
+
+    def is_late(self) -> bool:
+        """Ask before starting more of the search. A yes is reported as `stopped_early`."""
+        self.stopped_early |= time.time() >= self.deadline
+        return self.stopped_early

@@ -1,0 +1,189 @@
+"""Judging candidates on selection seeds: is this one likely to earn a certificate?"""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fuzzy_gym.certification.claims import Claim
+from fuzzy_gym.certification.examination import Case, Examination
+from fuzzy_gym.certification.robustness import chatters, mean_chatter
+from fuzzy_gym.certification.sitting import Seen
+from fuzzy_gym.certification.terms import RETURN
+from fuzzy_gym.compression.students.tables.tabulation import Tabulation
+from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.tasks.seeds import Seeds
+
+
+class _Stage(NamedTuple):
+    """More episodes, and the leads over the bar, in standard errors, that then decide."""
+
+    episodes: int
+    to_drop: float
+    to_accept: float
+
+
+# None is accepted early: few episodes can hide a crash.
+_STAGES = (
+    _Stage(16, -2, math.inf),
+    _Stage(32, -1.5, math.inf),
+    _Stage(80, -0.5, 2),
+    _Stage(128, 0, 2),
+    _Stage(256, 0, 1.5),
+    _Stage(512, 0, 1),
+)
+# Steps for one candidate in one condition. Below the first, more episodes are too cheap to go
+# without; past the second, a close call is decided as it stands.
+_LEAST_STEPS, _MOST_STEPS = 10_000, 250_000
+# A candidate should be clear enough for a certificate of about this many steps a side.
+_CERTIFICATE_STEPS, _LEAST_CERTIFICATE_EPISODES = 1_000_000, 500
+# A student that is fragile or chatters gives way to one up to this many times its size.
+FLAW_COST = 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    method: str
+    components: int | None
+    format: str
+    policy: Policy
+    refined: bool = False
+    tabulation: Tabulation | None = None
+
+    def __str__(self) -> str:
+        size = "" if self.components is None else f" {self.components}"
+        return f"{self.method}{size}, {self.format}" + ", refined" * self.refined
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """How a candidate did, in the condition where it did worst.
+
+    Attributes:
+        score: 0 for the best trivial policy and 1 for the teacher.
+        loss: The largest part of any claim's allowance that it used: above 1 it breaks the terms.
+        flaws: Of an accepted one: how it holds up worse than its teacher, or that it chatters.
+        seen: Its worst losses, which its certificate must own up to.
+    """
+
+    candidate: Candidate
+    episodes: int
+    mean_return: float
+    score: float
+    score_error: float
+    loss: float
+    accepted: bool
+    flaws: tuple[str, ...] = ()
+    seen: Seen = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return self.candidate.policy.nbytes
+
+    @property
+    def cost(self) -> float:
+        """The bytes, marked up for flaws. The accepted trial of least cost is the answer."""
+        return self.nbytes * (FLAW_COST if self.flaws else 1)
+
+    def __str__(self) -> str:
+        remarks = ["within tolerance"] * self.accepted + list(self.flaws)
+        return (
+            f"{self.candidate!s:<28}{self.nbytes:>7,} bytes   score {max(self.score, -99):6.3f} "
+            f"over {self.episodes:>4} episodes   {', '.join(remarks)}"
+        ).rstrip()
+
+
+class Judge:
+    """Plays every candidate on the same seeds as the teacher, until its case is clear."""
+
+    def __init__(self, examination: Examination) -> None:
+        self._examination, seeds = examination, Seeds("selection", examination.seed)
+        self._seeds = [seeds.take(stage.episodes) for stage in _STAGES]
+        self._teacher: dict[str, list[Episodes]] = {case.name: [] for case in examination.cases}
+        self.trials: list[Trial] = []
+
+    def judge(self, candidate: Candidate) -> Trial:
+        cases = undecided = self._examination.open_cases
+        played: dict[str, list[Episodes]] = {case.name: [] for case in cases}
+        claims: dict[str, dict[str, Claim]] = {}
+        dropped = False
+        for stage in range(len(_STAGES)):
+            self._play(candidate.policy, undecided, stage, played)
+            decisions = []
+            for case in undecided:
+                teacher = Episodes.join(self._teacher[case.name][: stage + 1])
+                student = Episodes.join(played[case.name])
+                claims[case.name] = case.terms.claims(teacher, student)
+                decisions.append(self._decide(case, stage, student, claims[case.name]))
+            undecided = [
+                case for case, one in zip(undecided, decisions, strict=True) if one is None
+            ]
+            if (dropped := False in decisions) or not undecided:
+                break
+        worst = min(cases, key=lambda case: case.baseline.score(claims[case.name][RETURN].mean))
+        gains = claims[worst.name][RETURN].gains
+        usual = Episodes.join(played[cases[0].name])
+        trial = Trial(
+            candidate=candidate,
+            episodes=len(gains),
+            mean_return=float(usual.returns.mean()),
+            score=worst.baseline.score(float(gains.mean())),
+            score_error=float(gains.std() / math.sqrt(len(gains)) / worst.baseline.unit),
+            loss=max(_used(claim) for own in claims.values() for claim in own.values()),
+            accepted=not dropped,
+            flaws=() if dropped else self._flaws(candidate.policy, usual),
+            seen={
+                case: {name: claim.worst_loss for name, claim in own.items()}
+                for case, own in claims.items()
+            },
+        )
+        self.trials.append(trial)
+        return trial
+
+    def _play(
+        self, policy: Policy, cases: list[Case], stage: int, played: dict[str, list[Episodes]]
+    ) -> None:
+        examination, seeds = self._examination, self._seeds[stage]
+        jobs = [case.task.cut_at(case.baseline.horizon).job(policy, seeds) for case in cases]
+        homes = [played[case.name] for case in cases]
+        for case in cases:
+            if len(self._teacher[case.name]) == stage:
+                jobs.append(case.task.job(examination.teacher, seeds))
+                homes.append(self._teacher[case.name])
+        for home, episodes in zip(homes, examination.task.play_all(jobs), strict=True):
+            home.append(episodes)
+
+    def _decide(
+        self, case: Case, stage: int, student: Episodes, claims: dict[str, Claim]
+    ) -> bool | None:
+        """Whether to accept it in this case; None to play on."""
+        teacher = case.baseline.teacher
+        if student.all_alike and teacher.all_alike:
+            return all(claim.exact_verdict() == "pass" for claim in claims.values())
+        planned = max(_LEAST_CERTIFICATE_EPISODES, int(_CERTIFICATE_STEPS / teacher.lengths.mean()))
+        planned = min(planned, self._examination.criteria.max_episodes)
+        outlooks = [claim.outlook(planned) for claim in claims.values()]
+        _, to_drop, to_accept = _STAGES[stage]
+        steps = int(student.lengths.sum())
+        is_last = stage == len(_STAGES) - 1 or (to_accept < math.inf and 2 * steps > _MOST_STEPS)
+        if any(lead < to_drop * error for lead, error in outlooks):
+            return False
+        if is_last:
+            return all(lead >= error for lead, error in outlooks)
+        is_clear = to_accept < math.inf and all(lead >= to_accept * own for lead, own in outlooks)
+        return True if is_clear and steps >= _LEAST_STEPS else None
+
+    def _flaws(self, policy: Policy, played: Episodes) -> tuple[str, ...]:
+        examination = self._examination
+        probes = examination.probe(policy, "selection")
+        flaws = [f"worse under {name}" for name, probe in probes.items() if probe.worse]
+        if chatters(mean_chatter(examination.as_trained.baseline.teacher), mean_chatter(played)):
+            flaws.append("chatters")
+        return tuple(flaws)
+
+
+def _used(claim: Claim) -> float:
+    """A limit on a number has no allowance, so a fiftieth of its cap stands in for one."""
+    if claim.strict:
+        return float(claim.worst_loss > 0) * (1 - claim.mean / (claim.allowance or 0.01))
+    return 1 - (claim.mean + claim.allowance) / (claim.allowance or claim.first_cap / 50)

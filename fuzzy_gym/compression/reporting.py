@@ -1,0 +1,234 @@
+"""Playing the few further episodes that a report needs, and building it."""
+
+import platform
+import sys
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import PackageNotFoundError, version
+
+import numpy as np
+
+from fuzzy_gym.certification.examination import Examination
+from fuzzy_gym.certification.findings import Findings
+from fuzzy_gym.certification.wording import percent
+from fuzzy_gym.compression import analysis, report
+from fuzzy_gym.compression.bounds import three_errors
+from fuzzy_gym.compression.judging import Candidate, Trial
+from fuzzy_gym.compression.options import Request
+from fuzzy_gym.compression.readable import rule_table
+from fuzzy_gym.compression.teachers import Teacher
+from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.actors import Student
+from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.tasks.recipe import EnvRecipe
+from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.tasks.task import Player
+from fuzzy_gym.tasks.traces import Trace, trace
+
+SHOWN_STATES = 1500
+_RECORDED_EPISODES = 20
+_TABLE_EPISODES = 200
+_UNCERTIFIED_EPISODES = 100
+_PACKAGES = {
+    "fuzzy_gym": "fuzzy-gym",
+    "numpy": "numpy",
+    "gymnasium": "gymnasium",
+    "stable_baselines3": "stable-baselines3",
+    "torch": "torch",
+    "onnxruntime": "onnxruntime",
+    "mujoco": "mujoco",
+}
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """`states` samples what both sides visited, and their actions in the teacher's states."""
+
+    policy: Policy
+    report: report.Report
+    states: dict[str, np.ndarray]
+    traces: list[Trace]
+    recipe: EnvRecipe | None
+
+
+def gather(
+    examination: Examination,
+    teacher: Teacher,
+    request: Request,
+    chosen: Candidate,
+    findings: Findings,
+    trials: list[Trial],
+    run: report.Run,
+) -> Compressed:
+    """After an interruption no episode is played: the teacher's demonstrations have to do."""
+    task, baseline, tabulation = (
+        examination.task,
+        examination.as_trained.baseline,
+        chosen.tabulation,
+    )
+    policy = chosen.policy.named(task.observation_space.labels, task.action_space.labels)
+    returns = report.Returns(
+        *(
+            float(own.returns.mean())
+            for own in (baseline.random, baseline.trivial, baseline.teacher)
+        )
+    )
+    errors, bounds, w1, traces, saturation, period = None, [], None, [], None, None
+    if run.interrupted:
+        theirs = baseline.demonstrations.select(range(min(8, len(baseline.demonstrations))))
+        states = _states(policy, theirs, theirs, Student(policy).along(theirs))
+    else:
+        short = task.cut_at(baseline.horizon)
+        seeds, original, projected = _paired_returns(examination, policy, findings)
+        few = seeds[:_RECORDED_EPISODES]
+        theirs = task.play(teacher, few, record=True)
+        ours = [
+            case.task.cut_at(case.baseline.horizon).play(policy, few, record=True)
+            for case in examination.open_cases
+        ]
+        states = _states(policy, theirs, Episodes.join(ours), Student(policy).along(theirs))
+        w1 = analysis.mean_wasserstein(teacher, chosen, states, request.grid.temperature)
+        bounds = analysis.applicable_bounds(teacher, theirs, states, w1)
+        if tabulation is not None:  # every stage is measured on the same seeds
+            seeds, original, projected = (
+                own[:_TABLE_EPISODES] for own in (seeds, original, projected)
+            )
+            prunes = not tabulation.kept.all()
+            binned = short.play(tabulation.binned(), seeds, record=prunes)
+            pruned = short.play(tabulation.pruned(), seeds) if prunes else binned
+            stages = [
+                float(own.mean()) for own in (original, binned.returns, pruned.returns, projected)
+            ]
+            returns = replace(returns, binned=stages[1], pruned=stages[2])
+            errors = three_errors(*stages)._asdict()
+            bounds += [analysis.pruning_bound(tabulation, binned)] if prunes else []
+        returns = replace(
+            returns, teacher=float(original.mean()), projected=float(projected.mean())
+        )
+        traces, period = (
+            _traces(examination, policy, findings),
+            task.control_period(theirs.actions[0]),
+        )
+        if saturation := _input_saturation(policy, Episodes.join(ours)):
+            line = f"An input lay beyond its integer range in {percent(saturation.share)} of steps."
+            findings = replace(findings, summary=[*findings.summary, line])
+
+    source = task.source
+    built = report.Report(
+        student=_facts(chosen),
+        findings=findings,
+        run=run,
+        seed=int(request.seed),
+        recipe=request.grid.recipe if tabulation else None,
+        target=tabulation.target if tabulation else "action",
+        bins=list(tabulation.partition.counts) if tabulation else None,
+        environment=report.EnvironmentFacts(
+            name=source.name,
+            kwargs=source.recipe.shown_kwargs() if source.recipe else {},
+            inputs=policy.observation_space.names(),
+            actions=policy.action_space.names("action"),
+            spread=examination.spread.tolist(),
+            control_period=period,
+        ),
+        teacher=report.TeacherFacts.of(teacher),
+        versions=_versions(),
+        returns=returns,
+        rules=rule_table(policy),
+        candidates=[_candidate_facts(trial, chosen) for trial in trials],
+        w1=w1,
+        errors=errors,
+        bounds=bounds,
+        input_saturation=saturation,
+    )
+    return Compressed(policy, built, states, traces, source.recipe)
+
+
+def _paired_returns(
+    examination: Examination, policy: Policy, findings: Findings
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Seeds, and the teacher's and the student's returns on them."""
+    if own := findings.certificate:
+        return np.array(own.seeds), np.array(own.teacher_returns), np.array(own.student_returns)
+    seeds = Seeds("certificate", examination.seed).take(_UNCERTIFIED_EPISODES)
+    task = examination.task.cut_at(examination.as_trained.baseline.horizon)
+    return seeds, task.play(examination.teacher, seeds).returns, task.play(policy, seeds).returns
+
+
+def _states(
+    policy: Policy, theirs: Episodes, ours: Episodes, our_actions: np.ndarray
+) -> dict[str, np.ndarray]:
+    space, shown = policy.action_space, slice(None, None, 1 + len(theirs.features) // SHOWN_STATES)
+    their_actions = theirs.actions.reshape(-1, space.size).clip(space.low, space.high)
+    return {
+        "teacher": theirs.sample(SHOWN_STATES),
+        "student": ours.sample(SHOWN_STATES),
+        "teacher_actions": space.unflatten(their_actions[shown]),
+        "student_actions": our_actions[shown],
+    }
+
+
+def _traces(examination: Examination, policy: Policy, findings: Findings) -> list[Trace]:
+    """A typical episode as trained, and the worst in any condition if it lost enough to matter."""
+    if findings.certificate is None or not examination.task.route.repeats:
+        return []
+    usual = findings.certificate
+    gains = np.subtract(usual.student_returns, usual.teacher_returns)
+    # Typical in the teacher's return and in the difference alike.
+    ranks = np.argsort(np.argsort(np.vstack([gains, usual.teacher_returns]), kind="stable"))
+    typical = usual.seeds[np.abs(ranks - len(gains) / 2).sum(axis=0).argmin()]
+    wanted = [(examination.as_trained, typical, "A typical episode")]
+    certificates = {name: own.certificate for name, own in findings.conditions.items()}
+    losses = []
+    for case in examination.open_cases:
+        own = certificates.get(case.name, usual)
+        loss = own.worst[0]["teacher"] - own.worst[0]["student"]
+        losses += [(loss / own.scale, case, int(own.worst[0]["seed"]))] * (
+            loss > own.tolerance / 10
+        )
+    if losses and not usual.exact:
+        wanted.append((*max(losses, key=lambda one: one[0])[1:], "The worst episode"))
+    players: dict[str, Player] = {"teacher": examination.teacher, "student": policy}
+    return [trace(case.task, players, seed, title) for case, seed, title in wanted]
+
+
+def _input_saturation(policy: Policy, played: Episodes) -> report.InputSaturation | None:
+    if not policy.is_integer:
+        return None
+    flags = policy.saturated(played.features.astype(np.float32))
+    shares = zip(policy.observation_space.names(), flags.mean(axis=0).tolist(), strict=True)
+    by_name = {name: share for name, share in shares if share}
+    return report.InputSaturation(len(flags), float(flags.any(axis=1).mean()), by_name)
+
+
+def _facts(candidate: Candidate) -> report.StudentFacts:
+    policy = candidate.policy
+    return report.StudentFacts(
+        method=candidate.method,
+        components=candidate.components and int(candidate.components),
+        format=candidate.format,
+        refined=candidate.refined,
+        integer=policy.is_integer,
+        bytes=policy.nbytes,
+        state_bytes=policy.state_nbytes,
+    )
+
+
+def _candidate_facts(trial: Trial, chosen: Candidate) -> report.CandidateFacts:
+    return report.CandidateFacts(
+        **asdict(_facts(trial.candidate)),
+        episodes=trial.episodes,
+        mean_return=trial.mean_return,
+        score=trial.score,
+        accepted=trial.accepted,
+        flaws=list(trial.flaws),
+        chosen=trial.candidate is chosen,
+    )
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for module, package in _PACKAGES.items():
+        if module in sys.modules:
+            with suppress(PackageNotFoundError):
+                versions[package] = version(package)
+    return versions

@@ -1,0 +1,105 @@
+"""Values that may be drawn anew for each episode."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.tasks import arguments
+from fuzzy_gym.yaml_files import as_kind, meaning
+
+
+@dataclass(frozen=True)
+class Range:
+    """Uniform from `low` to `high`, which are numbers or lists of them."""
+
+    low: Any
+    high: Any
+    whole: bool
+
+    def draw(self, rng: np.random.Generator) -> Any:
+        if self.whole:
+            return np.asarray(rng.integers(self.low, self.high, endpoint=True)).tolist()
+        return np.asarray(rng.uniform(self.low, self.high)).tolist()
+
+
+def with_ranges(value: Any) -> Any:
+    """The value with a `Range` for each {low, high} in it."""
+    if isinstance(value, Mapping) and value and set(value) <= {"low", "high"}:
+        require(len(value) == 2, f"a range needs both low and high, not only {min(value)}")
+        low, high = (_end(value[end]) for end in ("low", "high"))
+        require(np.shape(low) == np.shape(high), "a range's low and high differ in length")
+        require(np.isfinite([low, high]).all(), "a range's low and high must be finite")
+        require(np.all(np.less_equal(low, high)), f"a range's low {low} is above its high {high}")
+        return Range(low, high, np.array([low, high]).dtype.kind == "i")
+    return _mapped(with_ranges, value)
+
+
+def drawn(value: Any, rng: np.random.Generator) -> Any:
+    if isinstance(value, Range):
+        return value.draw(rng)
+    return _mapped(lambda member: drawn(member, rng), value)
+
+
+def ranges_in(value: Any) -> list[Range]:
+    found = [value] if isinstance(value, Range) else []
+    _mapped(lambda member: found.extend(ranges_in(member)), value)
+    return found
+
+
+def like(value: Any, usual: Any) -> Any:
+    """The value as it was meant, given the one that it replaces.
+
+    Quotes round a number or a flag are dropped. A range is of whole numbers only if the usual
+    value is one too.
+    """
+    kind = np.asarray(usual).dtype.kind if isinstance(usual, int | float | np.generic) else None
+    kind = usual.dtype.kind if isinstance(usual, np.ndarray) else kind
+    if isinstance(value, Range):
+        return replace(value, whole=value.whole and kind in ("i", "u", "b"))
+    if isinstance(value, str) and kind in ("i", "u", "b", "f"):
+        require(isinstance(meaning(value), int | float), f"must be a number, not {value!r:.60}")
+        return meaning(value)
+    if isinstance(value, list) and isinstance(usual, tuple):
+        value = tuple(value)
+    return _mapped(lambda member: like(member, usual if kind else None), value)
+
+
+def number(value: Any, kind: type, least: float = -np.inf) -> Any:
+    """A number or a range of them, of which none is below `least`."""
+    value = with_ranges(value)
+    ends = (value.low, value.high) if isinstance(value, Range) else (value,)
+    numbers = [as_kind(end.item() if isinstance(end, np.generic) else end, kind) for end in ends]
+    require(np.isfinite(numbers).all(), f"must be finite, not {numbers[-1]}")
+    require(numbers[0] >= least, f"must be at least {least:g}, not {numbers[0]}")
+    return Range(numbers[0], numbers[1], kind is int) if len(numbers) == 2 else numbers[0]
+
+
+def shown(value: Any) -> str:
+    """For reports, which are passed around: text may be a secret, so it is left out."""
+    if isinstance(value, Range):
+        return f"{shown(value.low)} to {shown(value.high)}" + " in whole steps" * value.whole
+    if not ranges_in(value):
+        return arguments.shown(value)
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {shown(own)}" for key, own in value.items()) + "}"
+    return f"[{', '.join(map(shown, value))}]"
+
+
+def _end(value: Any) -> Any:
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_end(member) for member in value]
+    meant = meaning(value) if isinstance(value, str) else value
+    if not isinstance(meant, int | float | np.number):
+        raise FuzzyGymError(f"a range's low and high must be numbers, not {value!r:.60}")
+    return meant
+
+
+def _mapped(change: Any, value: Any) -> Any:
+    if type(value) is dict:
+        return {key: change(member) for key, member in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(change(member) for member in value)
+    return value
