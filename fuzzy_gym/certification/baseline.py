@@ -122,7 +122,9 @@ class Baseline:
             return min(self.unit, _OWN_RETURNS_IN_SCALE * own)
         if np.abs(self.teacher.returns).max() > _NO_COST:  # it pays, or earns, only now and then
             own = float(np.abs(self.teacher.returns).mean())
-        floor = _FLOOR_SHARE * min(self.unit, self.first_losses * self.teacher.lengths.mean())
+        floor = _FLOOR_SHARE * min(
+            self.unit, self.first_losses * float(self.teacher.lengths.mean())
+        )
         return min(self.unit, max(floor, own))
 
     def score(self, mean_difference: float) -> float:

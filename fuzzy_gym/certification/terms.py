@@ -32,7 +32,7 @@ class Terms:
     @cached_property
     def tolerance(self) -> float:
         asked = self.criteria.return_tolerance
-        return self.criteria.tolerance * self.baseline.scale if asked is None else float(asked)
+        return float(self.criteria.tolerance * self.baseline.scale if asked is None else asked)
 
     @cached_property
     def first_cap(self) -> float:

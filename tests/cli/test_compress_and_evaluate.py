@@ -93,7 +93,7 @@ def test_evaluate_certifies_again_under_other_arguments(teacher, out, capsys):
 
 def test_bad_input_gets_one_line(teacher, out, tmp_path, capsys):
     cases = [
-        (["evaluate", tmp_path / "nothing"], "no saved policy"),
+        (["evaluate", tmp_path / "nothing"], "no run folder or zip"),
         (["evaluate", teacher], "fuzzy-gym compress"),
         (["evaluate", out, "--env", "Acrobot-v1"], "observations"),
         (["evaluate", out, "--env", "Nowhere-v0"], "Nowhere"),

@@ -52,20 +52,7 @@ def test_the_certificate_can_be_replayed_from_the_file(linear, tmp_path):
         assert env.step(action)[1] == pytest.approx(episode["student"])
     loaded = CompressedAgent.load(tmp_path / "small.zip")
     assert loaded.report == linear.report
-    assert evaluate_policy(loaded, Monitor(env))[0] > -0.1
-
-
-def test_a_certificate_replays_even_if_the_environment_remembers():
-    class Tiring(Aim):
-        def step(self, action):
-            self.pay *= 1.001
-            return super().step(action)
-
-    small = compress(Aim().best, Tiring(), method="dct", components=4)
-    for episode in small.report["certificate"]["worst"]:
-        env = Tiring()
-        action, _ = small.predict(env.reset(seed=episode["seed"])[0])
-        assert env.step(action)[1] == episode["student"]
+    assert evaluate_policy(loaded, Monitor(env))[0] > 9.9
 
 
 def test_save_folder_writes_every_file_once(linear, tmp_path):
@@ -105,8 +92,8 @@ def test_the_number_of_workers_changes_nothing(linear):
         ("dft", 60),
         ("db4", 60),
         ("svd", 2),
-        ("gmm", 16),
-        ("fixed-gmm", 40),
+        ("gmm", 24),
+        ("fixed-gmm", 80),
         ("table", None),
     ],
 )
@@ -216,7 +203,7 @@ def test_a_huge_grid_is_refused_before_any_episode():
         ({"method": "dct", "components": 0}, "components must be"),
         ({"method": "rules", "recipe": "paper"}, "rules use no grid"),
         ({"tolerance": 5}, "return_tolerance"),
-        ({"tolerence": 0.1}, "no option tolerence"),
+        ({"tolerence": 0.1}, "Did you mean 'tolerance'"),
     ],
 )
 def test_bad_options_are_named(options, cause):

@@ -6,9 +6,13 @@ from gymnasium import spaces
 
 
 class Aim(gym.Env):
-    """One step: the best action is `best(x)`, for x uniform in [-1, 1]^2, shown in `units`."""
+    """One step: the best action is `best(x)`, for x uniform in [-1, 1]^2, shown in `units`.
 
-    def __init__(self, bend=0.0, units=(1.0, 1.0), pay=1.0):
+    It earns `prize`, and any other earns that less its squared error.
+    """
+
+    def __init__(self, bend=0.0, units=(1.0, 1.0), pay=1.0, prize=10.0):
+        self.prize = prize
         self.bend, self.units, self.pay = bend, np.array(units), pay
         self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
         self.action_space = spaces.Box(0, 10, (1,))
@@ -25,7 +29,7 @@ class Aim(gym.Env):
     def step(self, action):
         return (
             self.shown,
-            -self.pay * float((action - self.best(self.shown))[0] ** 2),
+            self.pay * (self.prize - float((action - self.best(self.shown))[0] ** 2)),
             True,
             False,
             {},
