@@ -129,9 +129,9 @@ def draw_taken_actions(
 
 
 def draw_partition(axes: Axes, plane: Plane, policy: Policy) -> None:
-    """For a policy with no memory or network in front of its partition."""
+    """For a policy of several cells, with no memory in front of them."""
     partition, count = policy.partition, policy.partition.n_cells
-    title = f"Partition: {f'{count:,} {partition.adjective} cells' if count > 1 else 'one cell'}"
+    title = f"Partition: {count:,} {partition.adjective} cells"
     landmarks = dict(zip(policy.positions, partition.landmarks, strict=True))
     if isinstance(partition, Representatives):
         _draw_cells(axes, plane, lambda x: _strongest_cell(partition, x[:, policy.positions]))
@@ -139,7 +139,7 @@ def draw_partition(axes: Axes, plane: Plane, policy: Policy) -> None:
         _draw_centers(axes, plane, [landmarks.get(i, held[i]) for i in plane.shown])
         title += ", centres projected" * plane.is_slice
     else:
-        _draw_edges(axes, plane, landmarks if count > 1 else {})
+        _draw_edges(axes, plane, landmarks)
     plane.frame(axes, title)
 
 

@@ -139,7 +139,7 @@ class _Overview:
 
     def _maps(self, learned: bool) -> Iterator[Callable[[Axes], None]]:
         head = self.policy.head
-        if not self.policy.is_network:
+        if self.policy.partition.n_cells > 1:
             yield self._partition
         if isinstance(head, Choice) and head.n_actions > 1:
             yield partial(self._values, head=head, learned=learned)

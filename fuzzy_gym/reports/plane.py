@@ -134,6 +134,8 @@ def _most_influential(policy: Policy, states: np.ndarray) -> list[int]:
     size = policy.observation_space.size
     if size <= 2:
         return list(range(size))
+    if len(policy.positions) <= 2:
+        return policy.positions.tolist()
     rng = np.random.default_rng(0)
     probes = rng.choice(states, min(_PROBES, 32 * _PROBES // size))
     actions, effects = policy.act(probes), []

@@ -9,7 +9,9 @@ import pytest
 import fuzzy_gym
 from fuzzy_gym import agents
 from fuzzy_gym.export import export_file, host
+from fuzzy_gym.runtime.integer.converting import to_integer
 from tests.export.policies import SANITIZERS, WARNINGS, needs_gcc
+from tests.runtime.test_memory import balancer, without_speeds
 
 pytestmark = needs_gcc
 
@@ -18,13 +20,13 @@ def pump_energy(observation):
     return np.tanh(300 * observation[1:]).astype(np.float32)
 
 
-def drive(agent, env_id, folder):
+def drive(agent, env, folder):
     """Play an episode with the C's actions; compare it with Python at every state on the way."""
     agent.save(folder / "agent.zip")
-    policy = export_file(folder / "agent.zip", folder / "policy.h")
+    policy = export_file(folder / "agent.zip", folder / "policy.h", force=True)
     compiler = ["gcc", "-std=c99", *WARNINGS, *SANITIZERS]
     program = host.build_driver((folder / "policy.h").read_text(), "policy", folder, compiler)
-    env, reply_type = gym.make(env_id), host.reply_type(policy)
+    env, reply_type = gym.make(env) if isinstance(env, str) else env, host.reply_type(policy)
     observation, _ = env.reset(seed=0)
     visited, replies, total, done = [], [], 0.0, False
     with subprocess.Popen([program, "act"], 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as c:
@@ -37,7 +39,9 @@ def drive(agent, env_id, folder):
             observation, reward, terminated, truncated, _ = env.step(action)
             total, done = total + reward, terminated or truncated
     assert c.returncode == 0
-    assert host.compare(policy, np.array(visited), np.concatenate(replies))["mismatches"] == 0
+    steps = slice(host.EPISODE_STEPS if policy.memory else None)
+    counts = host.compare(policy, np.array(visited[steps]), np.concatenate(replies[steps]))
+    assert counts["mismatches"] == 0
     return total
 
 
@@ -84,3 +88,10 @@ def test_a_compressed_policy_reaches_the_flag(method, components, tmp_path):
     assert (
         f"POLICY_CONSTANT_BYTES {student.report['bytes']}\n" in (tmp_path / "policy.h").read_text()
     )
+
+
+@pytest.mark.parametrize("integer", [False, True])
+def test_a_policy_with_memory_balances_a_pole_without_speeds(integer, tmp_path):
+    states = np.random.default_rng(0).normal(0, [0.3, 0.03, 0.005, 0.005], (100, 4))
+    policy = to_integer(balancer(), states) if integer else balancer()
+    assert drive(agents.CompressedAgent(policy), without_speeds(), tmp_path) == 500

@@ -94,12 +94,19 @@ def test_the_state_cannot_be_lost_silently(call):
         call(make_policy("PI"), np.ones(1))
 
 
-def test_it_balances_a_pole_without_speeds_under_stable_baselines():
+def balancer():
     table = Sloped(Numbers.of([[0]]), Numbers.of([[[0.1, 3, 15, 50]]]))
     memory = Memory(2, (Change(0), Change(1)))
-    policy = Policy(box(2), Whole(4), table, scores(2, first_is_zero=True), memory=memory)
+    return Policy(box(2), Whole(4), table, scores(2, first_is_zero=True), memory=memory)
+
+
+def without_speeds():
     space = gym.spaces.Box(-9, 9, (2,))
-    env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x[::2], space)
+    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x[::2], space)
+
+
+def test_it_balances_a_pole_without_speeds_under_stable_baselines():
+    policy, env = balancer(), without_speeds()
     env.reset(seed=0)
     assert evaluate_policy(policy, Monitor(env), 2) == (500, 0)
 
