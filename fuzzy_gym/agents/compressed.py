@@ -206,7 +206,7 @@ class CompressedAgent(PolicyAgent):
         It runs whole generations on copies of the environment. The size stays the same, and the
         result is kept only if it does better than the starting policy on the same new episodes.
         """
-        from fuzzy_gym.compression.reporting import SHOWN_STATES
+        from fuzzy_gym.compression.reporting import student_states
         from fuzzy_gym.compression.students.refinement import improve
         from fuzzy_gym.tasks.replay import ReplayCheck
         from fuzzy_gym.tasks.task import Task
@@ -248,7 +248,7 @@ class CompressedAgent(PolicyAgent):
                 start = improve(start, task, seeds, seed, advance)
                 if self.states:
                     visited = task.play(start, seeds.take(8), record=True)
-                    self.states = self.states | {"student": visited.sample(SHOWN_STATES)}
+                    self.states = self.states | student_states(start, visited)
         finally:  # an interrupted search has not shown that it did better
             self._stored = start
             self._void_certificate()

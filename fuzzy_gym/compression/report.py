@@ -22,11 +22,12 @@ class StudentFacts:
 
 @dataclass(frozen=True)
 class CandidateFacts(StudentFacts):
-    """On the selection seeds."""
+    """On the selection seeds. `loss` is the largest part of any allowance that it used."""
 
     episodes: int
     mean_return: float
     score: float
+    loss: float
     accepted: bool
     flaws: list[str]
     chosen: bool

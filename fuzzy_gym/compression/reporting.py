@@ -161,10 +161,19 @@ def _states(
     their_actions = theirs.actions.reshape(-1, space.size).clip(space.low, space.high)
     return {
         "teacher": theirs.sample(SHOWN_STATES),
-        "student": ours.sample(SHOWN_STATES),
+        **student_states(policy, ours),
         "teacher_actions": space.unflatten(their_actions[shown]),
         "student_actions": our_actions[shown],
     }
+
+
+def student_states(policy: Policy, played: Episodes) -> dict[str, np.ndarray]:
+    """A sample of its states and, if it has memory, of all that its `core` read in them."""
+    states = {"student": played.sample(SHOWN_STATES)}
+    if policy.memory:
+        read = policy.memory.replay(played.features, played.actions, played.times, policy.head)
+        states["remembered"] = replace(played, features=read).sample(SHOWN_STATES)
+    return states
 
 
 def _traces(examination: Examination, policy: Policy, findings: Findings) -> list[Trace]:
@@ -219,6 +228,7 @@ def _candidate_facts(trial: Trial, chosen: Candidate) -> report.CandidateFacts:
         episodes=trial.episodes,
         mean_return=trial.mean_return,
         score=trial.score,
+        loss=float(trial.loss),
         accepted=trial.accepted,
         flaws=list(trial.flaws),
         chosen=trial.candidate is chosen,
