@@ -23,7 +23,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
-from fuzzy_gym.tasks.task import Task
 from onnxruntime.quantization import quantize_dynamic
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from stable_baselines3.common.policies import BasePolicy
@@ -35,8 +34,9 @@ from fuzzy_gym.compression.teachers.sb3_zip import read_sb3_zip
 from fuzzy_gym.export import header_of_file, render_header
 from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.locating import find_model
-from fuzzy_gym.tasks.actors import Act, Reflex, Uniform
+from fuzzy_gym.tasks.actors import Act, Reflex, at_random
 from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.tasks.task import Task
 
 FIRMWARE = Path(__file__).parents[1] / "examples" / "firmware"
 OBSERVATIONS, ROUNDS = 400, 7
@@ -104,7 +104,9 @@ class Case:
         """Scores on fixed seeds, where a random policy is 0 and the teacher 1."""
         play = partial(self.mean_return, purpose=purpose, episodes=episodes)
         space, seeds = self.task.action_space, Seeds(purpose, 0).take(episodes)
-        floor = self.task.play(Uniform(space, space.low, space.high), seeds).returns.mean()
+        floor = self.task.play(
+            at_random(space, self.task.play(self.teacher, seeds[:1], True).actions), seeds
+        ).returns.mean()
         top = play(self.teacher.act)
         return lambda act: (play(act) - floor) / (top - floor)
 
@@ -207,7 +209,7 @@ def trees_header(case: Case, trees: list, features: np.ndarray) -> str:
 
     models = [emlearn.convert(tree, method="inline", dtype="float") for tree in trees]
     source = "".join(model.save(name=f"tree{i}") for i, model in enumerate(models))
-    source = re.sub(r"#include <(eml_\w+.h)>", rf'#include "{emlearn.includedir}/\1"', source)
+    source = re.sub(r"^\s*(?=\w+ tree\d+_predict)", "\nstatic ", source, flags=re.MULTILINE)
     calls = "".join(f"a[{i}] = tree{i}_predict(x, 0);" for i in range(len(trees)))
     return f"""#pragma GCC system_header
 {render_header(case.policy.in_floats(), observations=features)}

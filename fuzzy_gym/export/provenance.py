@@ -15,7 +15,10 @@ def evidence_notes(report: Mapping[str, Any] | None) -> list[str]:
     if not report:
         return ["Verdict: NONE. No certificate came with this policy."]
     notes = [f"Verdict: {verdict_of(report)}"]
-    notes += [f"    {sentence}" for sentence in report.get("summary", [])[:1]]
+    sentences = [*report.get("summary", [])[:2], report.get("terms")]  # shown, and not shown
+    if (check := report.get("c_check")) and check["status"] == "mismatch":
+        sentences.append(check["summary"])
+    notes += [f"    {sentence}" for sentence in sentences if sentence]
     for limit in report.get("limits") or []:
         notes.append(f"Limit {limit['text']}: {verdict_of(limit)}")
     for name, condition in (report.get("conditions") or {}).items():

@@ -1,8 +1,10 @@
 import hashlib
+from pathlib import Path
 
 import pytest
 
 from fuzzy_gym.cli.main import main
+from fuzzy_gym.export import header_of_file
 from fuzzy_gym.runtime.archive import write_archive
 from fuzzy_gym.tasks.recipe import EnvRecipe
 from tests.export.policies import make_policy
@@ -51,6 +53,11 @@ def test_the_header_carries_the_evidence(tmp_path):
         " * Verdict: PASS\n *     What was shown.\n * Limit fell<=0.01: PASS\n"
         " * Condition windy: PASS\n * Control period: 0.02 s (50 Hz)\n"
     ) in (tmp_path / "policy.h").read_text()
+
+
+def test_a_released_certificate_shows_the_terms_that_it_was_earned_under():
+    released = Path(__file__).parents[1] / "frozen" / "files" / "compressed-linear.zip"
+    assert "Earned under the terms of release 0.1" in header_of_file(released)
 
 
 @pytest.mark.parametrize("out", ["policy.h", "policy.onnx"])

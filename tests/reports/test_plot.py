@@ -20,6 +20,7 @@ from fuzzy_gym.runtime.tables import Dense, Sloped
 from fuzzy_gym.tasks.recipe import EnvRecipe
 from fuzzy_gym.tasks.spaces import from_gymnasium
 from tests.export.policies import EVERY_KIND, TORQUE, box, make_policy, scores
+from tests.runtime.test_memory import balancer, without_speeds
 
 QUICK = ["nearest few", "dft", "no terms", "pruned rules", "network with memory"]
 
@@ -166,3 +167,13 @@ def test_names_stay_text(kind, tmp_path):
     )
     plot(policy, tmp_path / "policy.svg")
     assert "<!-- $\\nonsense8$ -->" in (tmp_path / "policy.svg").read_text()
+
+
+def test_a_memory_is_drawn_as_further_features_along_real_episodes(panels):
+    plot(
+        balancer().named(["x", "angle"]), "unused.png", without_speeds, features=[1, 3], episodes=1
+    )
+    assert "Mean return 500" in panels["heading"]
+    visited = panels["Policy in visited states"]
+    assert (visited.get_xlabel(), visited.get_ylabel()) == ("angle", "change in angle")
+    assert 0 < np.abs(visited.collections[0].get_offsets()[:, 1]).max() < 0.02
