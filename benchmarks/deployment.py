@@ -209,7 +209,7 @@ def trees_header(case: Case, trees: list, features: np.ndarray) -> str:
 
     models = [emlearn.convert(tree, method="inline", dtype="float") for tree in trees]
     source = "".join(model.save(name=f"tree{i}") for i, model in enumerate(models))
-    source = re.sub(r"^\s*(?=\w+ tree\d+_predict)", "\nstatic ", source, flags=re.MULTILINE)
+    source = re.sub(r"^ *(?=\w+ tree\d+_predict)", "static ", source, flags=re.MULTILINE)
     calls = "".join(f"a[{i}] = tree{i}_predict(x, 0);" for i in range(len(trees)))
     return f"""#pragma GCC system_header
 {render_header(case.policy.in_floats(), observations=features)}
