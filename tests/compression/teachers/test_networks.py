@@ -5,11 +5,13 @@ import subprocess
 import sys
 
 import cloudpickle
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO
+from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -17,6 +19,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.runtime.heads import Scores
+from fuzzy_gym.tasks.task import Task
 from tests.compression.teachers.making import Noise, make_model, observations
 
 SMALL = spaces.Box(-1, 1, (3,))
@@ -282,3 +285,28 @@ def test_diverged_weights_are_refused():
 def test_the_wrong_environment_is_refused(env, cause):
     with pytest.raises(FuzzyGymError, match=cause):
         load_teacher(make_model(PPO, Noise()), env)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        list,
+        lambda flags: tuple(map(int, flags)),
+        np.float32,
+        lambda flags: np.int8(flags)[None],
+        lambda flags: np.reshape(flags, (2, 3)),
+        lambda flags: [flags[:3], flags[3:]],
+        torch.tensor,
+    ],
+)
+def test_every_form_of_mask(form):
+    flags = [False, True, True, True, False, True]
+    env = gym.wrappers.TimeLimit(Noise(SMALL, spaces.MultiDiscrete([3, 3])), 20)
+    env = ActionMasker(env, lambda _: form(flags))
+    model = make_model(MaskablePPO, env)
+    with Task(env) as task:
+        played = task.play(load_teacher(model), [0], record=True)
+    masks = np.tile(flags, (20, 1))
+    expected, _ = model.predict(played.features, deterministic=True, action_masks=masks)
+    np.testing.assert_array_equal(played.actions, expected)
+    assert not np.array_equal(expected, model.predict(played.features, deterministic=True)[0])

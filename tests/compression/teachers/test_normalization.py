@@ -4,6 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from rl_zoo3.wrappers import HistoryWrapper
+from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
@@ -218,3 +220,9 @@ def test_a_return_far_below_the_training_record_is_doubted_if_statistics_may_be_
     assert teacher.doubt(spread - 170) is None
     told = load_teacher(tmp_path / "agent.zip", "Pendulum-v1", vec_normalize=False)
     assert told.doubt(spread - 400) is None and load_teacher(model).doubt(spread - 400) is None
+
+
+@pytest.mark.parametrize("wrapper", [TimeFeatureWrapper, HistoryWrapper])
+def test_wrappers_that_overwrite_the_space_inside_them(wrapper):
+    env = normalized(make_vec_env("Pendulum-v1", wrapper_class=wrapper))
+    assert_follows(make_model(PPO, env), env)
