@@ -1,0 +1,71 @@
+"""A Gaussian policy, and its natural-gradient step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fuzzy_gym.policy_gradient.fisher import natural_gradient
+from fuzzy_gym.policy_gradient.means import Mean
+
+_MOST_RESCALINGS = 8
+_KL_PRECISION = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian:
+    """Actions are `mean(features) + deviation * noise`, the noise being standard normal."""
+
+    mean: Mean
+    deviation: np.ndarray  # (outputs,), positive
+
+
+def gaussian_kl(
+    means: np.ndarray, deviation: np.ndarray, new_means: np.ndarray, new_deviation: np.ndarray
+) -> float:
+    """KL(old || new), averaged over states. Means are (n, outputs), deviations (outputs,)."""
+    squares = deviation**2 + np.square(new_means - means).mean(axis=0)
+    return float(np.sum(np.log(new_deviation / deviation) + squares / (2 * new_deviation**2) - 0.5))
+
+
+def natural_step(
+    policy: Gaussian,
+    features: np.ndarray,
+    noise: np.ndarray,
+    advantages: np.ndarray,
+    *,
+    kl: float,
+    damping: float = 0.01,
+    learn_deviation: bool = True,
+) -> Gaussian:
+    """The policy a step along F^-1 E[advantage grad log pi], at a given KL from this one.
+
+    Kakade 2001, "A Natural Policy Gradient", with the normalised step of Rajeswaran et al. 2017,
+    "Towards Generalization and Simplicity in Continuous Control". The KL is measured on the
+    states, and not taken from F, which is approximate.
+
+    Args:
+        policy: The policy that acted.
+        features: The states (n, d) that it acted in.
+        noise: The standard normal draws (n, outputs) behind its actions, before any clipping.
+        advantages: (n,), in any units.
+        kl: The mean KL divergence to move by.
+        damping: See `fisher.natural_gradient`. Positive.
+        learn_deviation: False moves the mean alone.
+    """
+    if np.ptp(advantages) == 0:
+        return policy
+    advantages = (advantages - advantages.mean()) / advantages.std()
+    mean, deviation = policy.mean, policy.deviation
+    blocks = mean.blocks(features, noise / deviation, deviation)
+    changes = [natural_gradient(block, advantages, damping) for block in blocks]
+    # A log-deviation's score is noise^2 - 1, and its Fisher information 2.
+    widening = learn_deviation * advantages @ (noise**2 - 1) / (2 * len(noise))
+
+    means, size = mean(features), np.sqrt(kl)
+    for _ in range(_MOST_RESCALINGS):
+        moved = Gaussian(mean.moved(changes, size), deviation * np.exp(size * widening))
+        reached = gaussian_kl(means, deviation, moved.mean(features), moved.deviation)
+        if reached <= 0 or abs(reached / kl - 1) < _KL_PRECISION:
+            return moved
+        size *= np.sqrt(kl / reached)
+    return moved if reached < kl else policy
