@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from fuzzy_gym.agents.base import POLICY_NAME, PolicyAgent, Tree
@@ -18,7 +19,6 @@ from fuzzy_gym.runtime.partitions import Boxes
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.choosing import choose_env
 from fuzzy_gym.tasks.conditions import ConditionsLike
-from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.source import EnvSource, env_source
 
@@ -201,13 +201,14 @@ class CompressedAgent(PolicyAgent):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
-        """Refine the stored numbers on return, with CMA-ES. This voids the certificate.
+        """Refine the stored numbers on return. This voids the certificate.
 
-        It runs whole generations on copies of the environment. The size stays the same, and the
-        result is kept only if it does better than the starting policy on the same new episodes.
+        It runs whole batches of episodes on copies of the environment, by CMA-ES or natural
+        gradient. The size stays the same, and the policy is replaced only by one that has done
+        better on the same new episodes. A last such comparison follows `total_timesteps`.
         """
         from fuzzy_gym.compression.reporting import student_states
-        from fuzzy_gym.compression.students.refinement import improve
+        from fuzzy_gym.compression.students.refinement import Refinement
         from fuzzy_gym.tasks.replay import ReplayCheck
         from fuzzy_gym.tasks.task import Task
 
@@ -222,38 +223,37 @@ class CompressedAgent(PolicyAgent):
         )
         callback.on_training_start(locals(), globals())
         self._void_certificate()
-        generations = 0
-
-        def advance(policy: Policy, played: Episodes) -> bool:
-            nonlocal generations
-            self._stored, generations = policy, generations + 1
-            self.logger.record("rollout/ep_rew_mean", float(played.returns.mean()))
-            callback.update_locals({"dones": np.zeros(self.n_envs, dtype=bool)})
-            for _ in range(
-                -(-played.lengths.sum() // self.n_envs)
-            ):  # callbacks count calls as steps
-                self.num_timesteps += self.n_envs
-                if not callback.on_step():
-                    return False
-            if log_interval and generations % log_interval == 0:
-                self.dump_logs()
-            return self.num_timesteps < total_timesteps
-
-        start = self._stored
         try:
             with Task(source) as task:
                 seed = int(self._sampling_rng.integers(2**31))
-                ReplayCheck(task, start, seed)
-                seeds = Seeds("refinement", seed)
-                start = improve(start, task, seeds, seed, advance)
+                ReplayCheck(task, self._stored, seed)
+                seeds, counted = Seeds("refinement", seed), task.steps
+                refinement = Refinement(self._stored, task, None, seeds, seed)
+                for batch, self._stored in enumerate(refinement, 1):
+                    returns = refinement.ground.returns
+                    self.logger.record("rollout/ep_rew_mean", float(returns.mean()))
+                    goes_on, counted = self._count(task.steps - counted, callback), task.steps
+                    if goes_on and log_interval and batch % log_interval == 0:
+                        self.dump_logs()
+                    if not goes_on or self.num_timesteps >= total_timesteps:
+                        break
+                self._stored = [self._stored, *refinement.challenge()][-1]
                 if self.states:
-                    visited = task.play(start, seeds.take(8), record=True)
-                    self.states = self.states | student_states(start, visited)
-        finally:  # an interrupted search has not shown that it did better
-            self._stored = start
+                    visited = task.play(self._stored, seeds.take(8), record=True)
+                    self.states = self.states | student_states(self._stored, visited)
+        finally:
             self._void_certificate()
         callback.on_training_end()
         return self
+
+    def _count(self, steps: int, callback: BaseCallback) -> bool:
+        """Tell a callback of steps that were played. False if it says to stop."""
+        callback.update_locals({"dones": np.zeros(self.n_envs, dtype=bool)})
+        for _ in range(-(-steps // self.n_envs)):
+            self.num_timesteps += self.n_envs
+            if not callback.on_step():
+                return False
+        return True
 
     def dump_logs(self) -> None:
         self.logger.record("time/total_timesteps", self.num_timesteps)

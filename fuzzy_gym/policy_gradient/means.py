@@ -57,10 +57,10 @@ class Network(Mean):
         return cls((*layers, output), bypass=bool(hidden))
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        return affine(self.matrices[-1], self._inputs(features)[-1])
+        return affine(self.matrices[-1], self.inputs(features)[-1])
 
     def blocks(self, features: np.ndarray, deltas: np.ndarray, units: np.ndarray) -> list[Block]:
-        inputs = self._inputs(features)
+        inputs = self.inputs(features)
         blocks = [Block(inputs[-1], deltas, units)]
         for layer in reversed(range(len(inputs) - 1)):
             sums = affine(self.matrices[layer], inputs[layer])
@@ -68,7 +68,8 @@ class Network(Mean):
             blocks.append(Block(inputs[layer], deltas, sums.std(axis=0)))
         return blocks[::-1]
 
-    def _inputs(self, features: np.ndarray) -> list[np.ndarray]:
+    def inputs(self, features: np.ndarray) -> list[np.ndarray]:
+        """What each matrix is applied to."""
         inputs = [features]
         for matrix in self.matrices[:-1]:
             inputs.append(np.maximum(affine(matrix, inputs[-1]), 0))

@@ -119,17 +119,12 @@ class RuleSearch:
 
     def _refine(self, start: Candidate, deadline: float) -> None:
         self._refined.add(start.components)
-        generations = refine(
-            start.policy,
-            self._demonstrations,
-            self._workshop.task.play_each,
-            self._refinement_seeds,
-            self._request.seed,
-        )
-        spent, judged = 0, start.policy
+        task, merit = self._workshop.task, self._workshop.merit
+        generations = refine(start.policy, task, merit, self._refinement_seeds, self._request.seed)
+        before, judged = task.steps, start.policy
         scores: list[float] = []
-        for generation, (policy, played) in enumerate(generations, 1):
-            spent += played.lengths.sum()
+        for generation, policy in enumerate(generations, 1):
+            spent = task.steps - before
             if policy is not judged:
                 judged = policy
                 refined = replace(start, policy=policy, refined=True)

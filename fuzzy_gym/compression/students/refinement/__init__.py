@@ -1,0 +1,5 @@
+"""Improving a stored policy on return, in its own number formats."""
+
+from fuzzy_gym.compression.students.refinement.loop import Refinement, refine
+
+__all__ = ["Refinement", "refine"]
