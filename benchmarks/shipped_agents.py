@@ -10,9 +10,9 @@ from contextlib import redirect_stdout
 
 import numpy as np
 
+from fuzzy_gym.agents import load_agent
 from fuzzy_gym.cli.main import main as fuzzy_gym
 from fuzzy_gym.runtime.archive import read_archive, write_archive
-from fuzzy_gym.tasks.saved import open_saved
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.task import Task
 from fuzzy_gym.trained import FOLDER, shipped
@@ -55,7 +55,8 @@ def main() -> None:
             retrain(algo, env_id)
     print("| Name | Return | Policy, bytes | File, kB |\n|---|---|---|---|")
     for name, path in shipped().items():
-        policy, recipe = open_saved(path)
+        agent = load_agent(path)
+        policy, recipe = agent.policy, agent.recipe
         with Task(recipe) as task:
             returns = task.play(policy, Seeds("evaluation", 0).take(EPISODES)).returns
         sizes = f"{policy.nbytes:,} | {path.stat().st_size / 1000:,.0f}"
