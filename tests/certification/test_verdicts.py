@@ -1,0 +1,265 @@
+"""Verdicts on real episodes, each beside what a plain loop shows."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fuzzy_gym import FuzzyGymError
+from fuzzy_gym.agents import CompressedAgent
+from tests.plants import Servo, certify, linear, pd, plain_loop
+
+SEEDS = range(300)
+TEACHERS_COST = -plain_loop(Servo(), pd, SEEDS).mean()
+
+
+def extra_cost(policy, env=None):
+    """As a share of the teacher's."""
+    return -plain_loop(env or Servo(), policy, SEEDS).mean() / TEACHERS_COST - 1
+
+
+def test_a_student_that_matches_passes_and_the_first_lines_say_what_was_shown():
+    result = certify(linear())
+    assert result["verdict"] == "pass"
+    assert result["summary"][0].startswith("PASS: with 95% confidence")
+    assert result["summary"][1].startswith("Not shown")
+    assert result["certificate"]["tolerance"] == pytest.approx(0.05 * TEACHERS_COST, rel=0.12)
+    assert not any("Worst seeds" in line for line in result["summary"])
+    assert json.loads(json.dumps(result, allow_nan=False)) == result
+
+
+def test_a_steady_error_fails_however_bad_random_play_is():
+    student = linear(offset=1.0)
+    assert 0.1 < extra_cost(student) < 0.3
+    result = certify(student)
+    assert result["verdict"] == "fail"
+    (advice,) = [line for line in result["summary"] if "does meet --tolerance" in line]
+    met = float(advice.split("--tolerance ")[1].split(",")[0])
+    assert certify(student, tolerance=met)["verdict"] == "pass"
+
+
+def test_a_tight_tolerance_is_reached_by_a_student_that_really_matches():
+    result = certify(linear((-8.01, -3)), return_tolerance=0.002 * TEACHERS_COST, max_episodes=2000)
+    assert result["verdict"] == "pass"
+
+
+def test_the_baseline_is_the_best_constant_where_that_beats_random_play():
+    class Standing(Servo):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, 100 + reward, *rest
+
+    result = certify(linear(), env=Standing, max_episodes=50)
+    idle = plain_loop(Standing(), lambda _: np.zeros(1), SEEDS).mean()
+    lead = plain_loop(Standing(), pd, SEEDS).mean() - idle
+    assert "lead over the constant action" in result["terms"]
+    assert result["certificate"]["tolerance"] == pytest.approx(0.02 * lead, rel=0.15)
+
+
+def test_rare_huge_losses_of_random_play_do_not_hide_a_good_teacher():
+    class Burning(Servo):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            burns = abs(self.angle) > 1.5 and self.np_random.random() < 0.003
+            return observation, reward - 1e9 * burns, *rest
+
+    assert certify(linear(), env=Burning)["verdict"] == "pass"
+
+
+def test_a_teacher_with_no_cost_does_not_let_a_runaway_baseline_set_the_tolerance():
+    class Runaway(Servo):
+        def step(self, action):
+            self.angle, self.time = 4 * self.angle + float(action[0]), self.time + 1
+            return self.observe(), -(self.angle**2), False, self.time == 20, {}
+
+        def start(self):
+            return float(np.float32(super().start()))
+
+    exact = linear((-4, 0))
+    assert certify(exact, exact, Runaway)["verdict"] == "pass"
+    assert certify(linear((-3.5, 0)), exact, Runaway)["verdict"] == "fail"
+
+
+@pytest.mark.parametrize(
+    ("teacher", "cause"),
+    [
+        (lambda x: -pd(x), "no better than a random policy"),
+        (lambda x: np.zeros(1), "no better than the constant action 0"),
+    ],
+)
+def test_a_teacher_with_no_lead_gets_no_verdict(teacher, cause):
+    result = certify(linear(), teacher)
+    assert (result["verdict"], result["certificate"]) == (None, None)
+    assert cause in result["summary"][0]
+
+
+class Tripping(Servo):
+    """Trips in 6% of episodes unless the motor is driven hard, and that costs no return."""
+
+    def step(self, action):
+        observation, reward, _, timed_out, info = super().step(action)
+        self.first = abs(action[0] / self.angle) if self.time == 1 else self.first
+        tripped = self.time == 19 and self.np_random.random() < 0.06 and self.first < 8
+        return observation, reward, tripped, timed_out, info | {"tripped": tripped}
+
+
+def test_falls_that_cost_no_return_still_fail_and_are_counted_for_both_sides():
+    student = linear((-7.2, -3))
+    result = certify(student, env=Tripping, max_episodes=2000)
+    certificate, env, falls = result["certificate"], Tripping(), 0
+    for seed in certificate["seeds"]:
+        plain_loop(env, student, [seed])
+        falls += env.time == 19
+    assert (certificate["return_verdict"], result["verdict"]) == ("pass", "fail")
+    assert certificate["endings"]["student"]["terminated"] == falls
+    assert (
+        f"in {falls} of {certificate['episodes']} episodes and the teacher in 0"
+        in result["summary"][0]
+    )
+
+
+def test_a_student_whose_plant_overflows_fails():
+    class Unstable(Servo):
+        def step(self, action):
+            self.speed *= 1e60 if abs(self.angle) > 1.2 else 1
+            with np.errstate(over="ignore"):
+                return super().step(action)
+
+    result = certify(linear((0, 0)), env=Unstable)
+    assert result["verdict"] == "fail"
+    assert "overflowed" in result["summary"][1]
+    assert json.loads(json.dumps(result, allow_nan=False)) == result
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0.05, "pass"), (2, "fail")])
+def test_one_start_is_compared_exactly(offset, verdict):
+    env = type("Fixed", (Servo,), {"start": lambda self: 1.0})
+    certificate = certify(linear(offset=offset), env=env, max_episodes=100)["certificate"]
+    loss = plain_loop(env(), linear(offset=offset), [0]) - plain_loop(env(), pd, [0])
+    assert certificate["verdict"] == verdict
+    if verdict == "pass":
+        assert (certificate["exact"], certificate["lower_bound"]) == (True, pytest.approx(loss[0]))
+
+
+def test_a_rare_accident_is_not_mistaken_for_determinism():
+    env = type("Rare", (Servo,), {"start": lambda self: 0.5 + (self.np_random.random() < 0.004)})
+    assert not certify(linear(), env=env, max_episodes=1000)["certificate"]["exact"]
+
+
+def test_running_out_of_time_is_inconclusive():
+    result = certify(linear(), time_limit=1e-3)
+    assert (result["verdict"], result["certificate"]["episodes"]) == ("inconclusive", 50)
+    assert "--time-limit" in result["summary"][-1]
+
+
+def peak_and_mean_amps(policy, seeds):
+    env, rows = Servo(), []
+    for seed in seeds:
+        amps = []
+        plain_loop(env, lambda x: amps.append(abs((a := policy.predict(x)[0])[0]) / 2) or a, [seed])  # noqa: B023
+        rows.append((max(amps), np.mean(amps), amps[-1]))
+    return np.array(rows).T
+
+
+def test_limits_are_on_the_figures_of_a_plain_loop_and_are_part_of_the_verdict():
+    limits = ["amps<=1", "max(amps) <= 4.1", "last(amps)<=0.5", "tripped<=2%", "amps>=0.01"]
+    result = certify(linear(), limit=limits)
+    peaks, means, lasts = peak_and_mean_amps(linear(), result["certificate"]["seeds"])
+    students = [one["student"] for one in result["limits"]]
+    np.testing.assert_allclose(
+        students, [means.mean(), peaks.max(), lasts.mean(), 0, means.mean()], 1e-5
+    )
+    assert result["verdict"] == "pass"
+    assert result["limits"][4]["bound"] < means.mean() < result["limits"][0]["bound"] <= 1
+    for broken in (f"amps<={0.8 * means.mean()}", "max(amps)<=3.9", "tripped>=0.5"):
+        result = certify(linear(), limit=broken)
+        assert (result["verdict"], result["limits"][0]["verdict"]) == ("fail", "fail")
+        assert any("The teacher itself breaks it" in line for line in result["summary"])
+
+
+@pytest.mark.parametrize("kind", [bool, np.bool_, int, float])
+def test_a_flag_counts_once_if_it_was_ever_set(kind):
+    class Glitching(Servo):
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            return *outcome, {"glitch": kind(self.time == 3 and self.np_random.random() < 0.1)}
+
+    (limit,) = certify(linear(), env=Glitching, limit="glitch<=0.02")["limits"]
+    assert (limit["verdict"], limit["student"]) == ("fail", pytest.approx(0.1, abs=0.06))
+
+
+def test_a_flag_that_only_a_bad_policy_sets_is_known():
+    class Terse(Servo):
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            return *outcome, {"hit": True} if abs(self.angle) > 1.5 else {}
+
+    assert certify(linear(), env=Terse, limit="hit<=0.02")["verdict"] == "pass"
+
+
+def test_a_rate_of_zero_is_never_called_shown():
+    assert certify(linear(), limit="tripped<=0")["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("limit", "cause"),
+    [
+        ("triped<=0.01", "'triped', which never appeared.*amps, tripped"),
+        ("tripped", "cannot read the limit"),
+        ("tripped=0.01", "cannot read the limit"),
+        ("amps<=nan", "cannot read the limit"),
+        ("amps<=0,5", "cannot read the limit"),
+        ({"amps": 1}, "limits are text"),
+    ],
+)
+def test_a_bad_limit_is_named(limit, cause):
+    with pytest.raises(FuzzyGymError, match=cause):
+        certify(linear(), limit=limit)
+
+
+def test_a_student_that_is_fine_as_trained_fails_in_the_condition_where_it_is_not():
+    student, loaded = linear((-7, -3)), Servo()
+    loaded.load = 6.0
+    assert extra_cost(student) < 0.02
+    assert plain_loop(loaded, student, SEEDS).mean() < 1.1 * plain_loop(loaded, pd, SEEDS).mean()
+    conditions = {"loaded": {"set": {"load": 6.0}}, "noisy": {"noise": 0.05}}
+    result = certify(student, conditions=conditions, max_episodes=1000)
+    verdicts = {name: one["verdict"] for name, one in result["conditions"].items()}
+    assert (result["certificate"]["verdict"], verdicts) == (
+        "pass",
+        {"loaded": "fail", "noisy": "pass"},
+    )
+    assert result["verdict"] == "fail"
+    assert "in the condition 'loaded'" in result["summary"][0]
+    own = result["conditions"]["loaded"]["certificate"]
+    np.testing.assert_allclose(own["student_returns"], plain_loop(loaded, student, own["seeds"]))
+
+
+def test_a_condition_in_which_the_teacher_fails_is_reported_as_that():
+    result = certify(linear(), conditions={"very late": {"delay": 6}})
+    assert result["conditions"]["very late"]["verdict"] == "teacher fails"
+    assert result["verdict"] == "inconclusive"
+    assert "the teacher itself fails" in result["summary"][0]
+
+
+def test_with_no_conditions_a_fragile_or_chattering_student_is_pointed_out():
+    steady, nervous = (
+        certify(linear(), max_episodes=50),
+        certify(linear((-45, -17)), max_episodes=50),
+    )
+    assert not any(one["worse"] for one in steady["robustness"].values())
+    assert nervous["robustness"]["one step of delay"]["worse"]
+    for phrase in ("holds up worse than its teacher", "chatter much more"):
+        assert phrase in " ".join(nervous["summary"])
+        assert phrase not in " ".join(steady["summary"])
+    assert set(steady["figures"]) == {"tripped", "amps", "action_chatter", "action_saturation"}
+
+
+def test_a_released_certificate_opens_with_the_terms_that_it_was_earned_under():
+    report = CompressedAgent.load(
+        Path(__file__).parents[1] / "frozen/files/compressed-rules"
+    ).report
+    certificate = report["certificate"]
+    assert f"release 0.1: a tolerance of {certificate['tolerance']:.4g}" in report["terms"]
+    assert report["summary"][0].startswith(certificate["verdict"].upper())
