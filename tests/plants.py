@@ -4,7 +4,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from fuzzy_gym.agents import CompressedAgent
 from fuzzy_gym.runtime.heads import Continuous
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Whole
@@ -60,6 +59,8 @@ def linear(gains=GAINS, offset=0.0, env=Servo):
 
 
 def certify(policy, teacher=pd, env=Servo, **options):
+    from fuzzy_gym.agents import CompressedAgent  # so that workers need not import torch
+
     return CompressedAgent(policy).certify(
         teacher, env, **{"n_jobs": 1, "max_episodes": 500} | options
     )

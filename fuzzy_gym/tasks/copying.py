@@ -1,7 +1,6 @@
 """Copies of a live environment that keep what was changed after it was made."""
 
 import copy
-from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
@@ -25,9 +24,12 @@ class Template:
         if isinstance(base, gym.utils.EzPickle):
             memo[id(base)] = self._stand_in
             for name, value in vars(base).items():
-                with suppress(Exception):  # a Box2D world, or a window
-                    trial = dict(memo)
-                    self._attributes[name], memo = copy.deepcopy(value, trial), trial
+                whole = set(memo)
+                try:
+                    self._attributes[name] = copy.deepcopy(value, memo)
+                except Exception:  # a Box2D world, or a window
+                    for half_copied in set(memo) - whole - {id(memo)}:
+                        del memo[half_copied]
             if len(self._attributes) < len(vars(base)):
                 self._arguments = base.__getstate__()
         self._env = copy.deepcopy(env, memo)

@@ -10,6 +10,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.tasks.insides import layers_of
 from fuzzy_gym.tasks.recipe import Env
 
 
@@ -37,7 +38,7 @@ def names_in(env: Env, key: str, size: int) -> list[str] | None:
     names = env.metadata.get(key)
     if not isinstance(names, list | tuple | np.ndarray) or not len(names):
         return None
-    is_stack = type(env).__name__ in ("FrameStack", "FrameStackObservation")
+    is_stack = any(type(layer).__name__.startswith("FrameStack") for layer in layers_of(env))
     if key != "feature_names" or not is_stack or len(names) == size:
         return list(names)
     ages = range(size // len(names) - 1, -1, -1)

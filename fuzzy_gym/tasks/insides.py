@@ -140,7 +140,7 @@ def _used_by(function: FunctionType) -> list[tuple[str, Any]]:
 
 
 def _is_library(code: Any) -> bool:
-    module = str(code.__module__)
+    module = getattr(code, "__module__", None) or "builtins"
     return module.partition(".")[0] in _LIBRARIES or module.startswith(_SPACES_AND_BASES)
 
 

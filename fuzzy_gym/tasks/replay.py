@@ -110,7 +110,11 @@ class ReplayCheck:
     def _study_own(self, tapes: list[Episodes]) -> bool:
         """Whether the user's environment repeats an episode when it is given the same seed."""
         task, route = self._task, self._task.route
-        again = [self._replay(task, tape, ON_OWN)(task.arena) for tape in tapes]
+        # One episode is also played twice running, which shows what is carried between episodes.
+        tapes, again, numbers = [*tapes, *[tapes[0].select([0])] * 2], [], []
+        for tape in tapes:
+            again.append(self._replay(task, tape, ON_OWN)(task.arena))
+            numbers.append(numbers_in(task.arena.own.env, in_code=False))
         if not all(map(self._agree, tapes, again)):
             self._lenient = True
             route.repeats = all(map(self._agree, tapes, again))
@@ -130,9 +134,7 @@ class ReplayCheck:
                 "one at a time."
             ]
             return False
-        one = self._replay(task, tapes[0].select([0]), ON_OWN)
-        before, after = ((one(task.arena), numbers_in(task.arena.own.env, False))[1] for _ in "12")
-        changed = [path for path, value in after.items() if before.get(path) != value]
+        changed = [path for path, value in numbers[-1].items() if numbers[-2].get(path) != value]
         route.keeps_count = bool(changed) and not self._lenient
         if route.keeps_count:
             route.notes.append(

@@ -136,3 +136,11 @@ def test_the_same_holds_for_endings_and_limits(kind, size, least, most):
         terms = terms_for(teacher.select(range(64)), trivial, ["slipped<=0.01", "amps<=3"])
         passes.append(sit(terms, teacher, student).verdict == "pass")
     assert least <= np.mean(passes) <= most
+
+
+def test_a_teacher_that_has_slumped_since_it_was_measured_is_no_standard():
+    rng = np.random.default_rng(0)
+    terms = terms_for(*map(episodes, TASKS["bounded"](rng, 64)))
+    usual = TASKS["bounded"](rng, 2000)[0]
+    assert sit(terms, episodes(usual), episodes(usual)).verdict == "pass"
+    assert sit(terms, episodes(usual - 50), episodes(usual - 50)).verdict == "inconclusive"

@@ -111,7 +111,8 @@ def test_falls_that_cost_no_return_still_fail_and_are_counted_for_both_sides():
     for seed in certificate["seeds"]:
         plain_loop(env, student, [seed])
         falls += env.time == 19
-    assert (certificate["return_verdict"], result["verdict"]) == ("pass", "fail")
+    assert certificate["mean_difference"] > -certificate["tolerance"] / 2
+    assert (certificate["endings"]["verdict"], result["verdict"]) == ("fail", "fail")
     assert certificate["endings"]["student"]["terminated"] == falls
     assert (
         f"in {falls} of {certificate['episodes']} episodes and the teacher in 0"

@@ -69,6 +69,7 @@ def test_copies_of_a_simulator_that_pickles_by_its_arguments_keep_changes(env_id
         env.unwrapped.model.actuator_gear[0, 0] = 5
     copy, action = env_source(env).make(), env.action_space.sample()
     stock = gym.make(env_id)
+    assert copy.unwrapped is not env.unwrapped
     for own in (env, copy, stock):
         own.reset(seed=1)
     after = [[own.step(action)[0] for _ in range(3)] for own in (env, copy, stock)]

@@ -75,7 +75,8 @@ def cluster():
 @pytest.mark.slow
 def test_a_cluster_changes_nothing_even_when_it_plays_ahead(alone, cluster, monkeypatch):
     assert result(scheduler=cluster) == alone
-    monkeypatch.setattr("fuzzy_gym.certification.sitting._JOBS_PER_BATCH", 0.25)
+    monkeypatch.setattr("fuzzy_gym.certification.sitting._JOBS_PER_BATCH", 1)
+    monkeypatch.setattr(workers.Cluster, "count", property(lambda _: 8, lambda *_: None), False)
     assert result(scheduler=cluster) == alone
 
 
@@ -89,6 +90,6 @@ def test_a_cluster_without_workers_is_named(monkeypatch):
     distributed = pytest.importorskip("distributed")
     monkeypatch.setattr(workers, "CONNECT_SECONDS", 1)
     options = {"host": "127.0.0.1", "dashboard_address": None}
-    with distributed.LocalCluster(n_workers=0, **options) as empty:
-        with pytest.raises(FuzzyGymError, match="has no workers"):
-            result(scheduler=empty.scheduler_address)
+    empty = distributed.LocalCluster(n_workers=0, **options)
+    with empty, pytest.raises(FuzzyGymError, match="has no workers"):
+        result(scheduler=empty.scheduler_address)

@@ -22,7 +22,9 @@ HEADROOM = 4  # a signal saturates at no less than this many times the largest v
 # A signal with small weights may give up bits, so that its products need no shift: this many, or
 # more where nothing else reads it.
 _SLACK, _SOLE_SLACK = 3, 7
-_WIDEST_BOUNDS = 32  # an input never saturates within declared bounds of up to this many half-ranges
+_WIDEST_BOUNDS = (
+    32  # an input never saturates within declared bounds of up to this many half-ranges
+)
 _FAR_FROM_ZERO = 16  # an input gets an offset if its middle is this many half-ranges from 0
 _SILENT = -EXPONENT_LIMIT  # the exponent of a signal that was always 0, and so can take any
 
@@ -148,7 +150,10 @@ class _Conversion:
             # A bias far above its unit's range would cost the other biases their precision.
             finest = _holding(np.maximum(HEADROOM * self.values.max(axis=0), folded / 8))
             units.append(np.maximum(finest, sum_exponents(rounded[-1], self.signals.exponents)[1]))
-            self.signals, self.slack = Signals.from_zero(units[-1]), np.full(len(finest), _SOLE_SLACK)
+            self.signals, self.slack = (
+                Signals.from_zero(units[-1]),
+                np.full(len(finest), _SOLE_SLACK),
+            )
         if layers.bypass and units:
             self.signals = self.signals.then(self.handed.at(self.positions))
             units[-1] = self.signals.exponents[: len(units[-1])]
