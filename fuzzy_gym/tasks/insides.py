@@ -64,15 +64,28 @@ def kept_as_they_are(by_path: Mapping[str, Any]) -> Iterator[None]:
                 (getattr(generator, "setstate", None) or generator.set_state)(state)
 
 
-def numbers_in(env: gym.Env[Any, Any], in_code: bool) -> dict[str, bytes]:
+def numbers_in(env: gym.Env[Any, Any], in_code: bool) -> dict[str, np.ndarray]:
     """By path, the numbers in its classes and modules, or else those in the instance."""
     return {
-        path: np.asarray(value).tobytes()
+        path: np.array(value, dtype=np.float64)
         for path, value, found_in_code in _reachable(env)
         if found_in_code == in_code
         and isinstance(value, int | float | np.number | np.bool_ | np.ndarray)
         and np.asarray(value).dtype.kind in "biuf"
     }
+
+
+def changed(
+    before: Mapping[str, np.ndarray], after: Mapping[str, np.ndarray], share: float = 0
+) -> list[str]:
+    """The paths of the numbers that are new, or differ by more than `share` of 1 or themselves."""
+    return [
+        path
+        for path, now in after.items()
+        if path not in before
+        or before[path].shape != now.shape
+        or not np.allclose(before[path], now, share, share, equal_nan=True)
+    ]
 
 
 def layers_of(env: gym.Env[Any, Any]) -> list[Any]:

@@ -222,11 +222,12 @@ def test_the_users_monitor_and_generator_see_nothing():
 
 def test_a_simulator_that_repeats_only_up_to_rounding_gets_a_new_copy_for_each_episode():
     class Warm(Servo):
-        residue = 0.0
+        def __init__(self):
+            super().__init__()
+            self.residues = itertools.cycle([0, 1e-6, 2e-6, 3e-6, 4e-6])
 
         def start(self):
-            self.residue = (self.residue + 1e-6) % 3.5e-6
-            return super().start() + self.residue
+            return super().start() + next(self.residues)
 
     result = certify(linear(), env=Warm, **QUICK)
     certificate = result["certificate"]
