@@ -228,15 +228,19 @@ def on_board(header: str, board: str, scratch: Path) -> dict[str, int]:
 def flash(case: Case) -> dict[str, str]:
     score = case.scorer("evaluation", TEST_EPISODES)
 
-    def cell(header: str, act: Act) -> str:
-        m0 = on_board(header, "m0", case.scratch)
-        return f"{m0['flash bytes']:,}; {m0['instructions']:,} ({score(act):.2f})"
+    def cells(header: str, act: Act) -> tuple[str, str]:
+        m0, m4 = (on_board(header, board, case.scratch) for board in ("m0", "m4"))
+        on_m0 = f"{m0['flash bytes']:,}; {m0['instructions']:,}"
+        return f"{m4['flash bytes']:,} ({score(act):.2f})", on_m0
 
     size, act = int8_network(case)
+    ours, trees = cells(case.header, case.policy.act), cells(*emlearn_trees(case))
     return {
-        "fuzzy-gym": cell(case.header, case.policy.act),
+        "fuzzy-gym": ours[0],
         "int8 network": f"{size:,} ({score(act):.2f})",
-        "emlearn trees": cell(*emlearn_trees(case)),
+        "emlearn trees": trees[0],
+        "fuzzy-gym, M0": ours[1],
+        "emlearn trees, M0": trees[1],
     }
 
 

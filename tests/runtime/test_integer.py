@@ -69,7 +69,7 @@ def test_whole_weights_are_kept_and_the_scales_cost_little(format):
     policy, fixed = make_policy("network", format), make_integer("network", format)
     for name in ("weights_1", "slopes"):
         assert np.array_equal(fixed.tunable()[name].values, policy.tunable()[name].values)
-    assert fixed.nbytes <= policy.nbytes + 22 + 6 + 2
+    assert fixed.nbytes <= policy.nbytes + 2 * 22 + 6 + 2
     packed = (24 * 22 + 6 * 46) * int(format[3:]) / 8
     assert policy.nbytes == np.ceil(packed) + (22 + 24) + (46 + 6) + 2 * (24 + 6)
 

@@ -112,10 +112,10 @@ class _Conversion:
             fits = np.maximum(-starts, starts + counts) <= INT16_MAX
             origins[self.positions] = np.where(fits, 0, starts + counts // 2)
             exponents[self.positions] = 0
-        layers = self.source.layers
-        read_twice = self.kind is Rules or (layers and layers.weights and layers.bypass)
-        spare = _holding(HEADROOM * radius) + (_SLACK if read_twice else _SOLE_SLACK) - exponents
-        slack = np.where(radius > 0, spare.clip(0), _SLACK)
+        most = _SLACK if self.kind is Rules else _SOLE_SLACK
+        slack = np.where(radius > 0, (_holding(HEADROOM * radius) + most - exponents).clip(0), most)
+        if (layers := self.source.layers) and layers.weights and layers.bypass:
+            slack[:] = 0  # one coarse input in the bypass would coarsen every unit beside it
         return Signals(exponents, origins), slack
 
     def _remember(self, memory: Memory) -> None:
@@ -142,9 +142,12 @@ class _Conversion:
         self.slack[kept] = 0
 
     def _layers(self, layers: Layers) -> Layers:
-        features, rounded, units = self.values, [], []
+        features, rounded, constants, units = self.values, [], [], []
         for weights, biases in zip(layers.weights, layers.biases, strict=True):
-            rounded.append(self._rounded(weights, by_row=True))
+            rounded.append(self._rounded(weights))
+            lost = (weights.values - rounded[-1].values) @ self.values.mean(axis=0)
+            biases = Numbers.of(biases.values + lost) if lost.any() else biases
+            constants.append(biases)
             self.values = np.maximum(self.values @ rounded[-1].values.T + biases.values, 0)
             folded = np.abs(fold(rounded[-1], biases.values, self.signals.origins))
             # A bias far above its unit's range would cost the other biases their precision.
@@ -160,11 +163,11 @@ class _Conversion:
             self.slack = np.append(self.slack, np.zeros(len(self.positions), int))
             self.values = np.hstack([self.values, features])
         self.units = units
-        return replace(layers, weights=tuple(rounded))
+        return replace(layers, weights=tuple(rounded), biases=tuple(constants))
 
     def _sloped(self, partition: Any, table: Sloped) -> tuple[Any, Sloped]:
         head, outputs = self.source.head, table.read(partition.locate(self._some_values()))
-        slopes, values = self._rounded(table.slopes, self.source.is_network), table.values
+        slopes, values = self._rounded(table.slopes), table.values
         if self.source.is_network:
             self.scales["units"] = tuple(map(_stored, self.units))
         if self.kind is Rules:
@@ -224,7 +227,7 @@ class _Conversion:
         self._settle(np.where(self.signals.exponents == _SILENT, -14, self.signals.exponents))
         return replace(table, values=rounded)
 
-    def _rounded(self, weights: Numbers, by_row: bool) -> Numbers:
+    def _rounded(self, weights: Numbers) -> Numbers:
         """Settles the exponents of the signals, and puts the weights in a whole format."""
         values, finest = weights.values, self.signals.exponents
         largest = np.abs(values).reshape(-1, len(finest)).max(axis=0, initial=0)
@@ -244,12 +247,13 @@ class _Conversion:
         tied = top - self.signals.exponents
         if shared:
             return weights
+        columns = np.where(used, columns, tied)
         if weights.is_whole:
-            columns = np.where(used, columns, tied)
             return Numbers.on_grid(values, weights.format, columns, weights.row_exponents)
-        rows = np.abs(np.ldexp(values, -tied)).max(axis=-1)
-        row_exponents = fitting_exponents(rows, self.format).clip(-8, 0) if by_row else None
-        return Numbers.on_grid(values, self.format, tied, row_exponents)
+        if not self.source.is_network:  # too small for an array of shifts to pay
+            return Numbers.on_grid(values, self.format, tied)
+        rows = fitting_exponents(np.abs(np.ldexp(values, -columns)).max(axis=-1), self.format)
+        return Numbers.on_grid(values, self.format, columns, rows.clip(-8, 0))
 
     def _settle(self, exponents: np.ndarray) -> None:
         self.signals.exponents[:] = exponents
