@@ -10,7 +10,7 @@ class Clock:
 
     def __init__(self, time_limit: float) -> None:
         self._started = time.time()
-        self.deadline = self._started + _SEARCH_SHARE * time_limit
+        self.search_seconds = _SEARCH_SHARE * time_limit
         self.final_deadline = self._started + time_limit
         self.stopped_early = False
 
@@ -20,5 +20,5 @@ class Clock:
 
     def is_late(self) -> bool:
         """Ask before starting more of the search. A yes is reported as `stopped_early`."""
-        self.stopped_early |= time.time() >= self.deadline
+        self.stopped_early |= self.seconds >= self.search_seconds
         return self.stopped_early

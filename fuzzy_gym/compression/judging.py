@@ -1,8 +1,11 @@
 """Judging candidates on selection seeds: is this one likely to earn a certificate?"""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.certification.examination import Case, Examination
@@ -13,6 +16,7 @@ from fuzzy_gym.compression.students.tables.tabulation import Tabulation
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.tasks.task import Task
 
 
 class _Stage(NamedTuple):
@@ -25,9 +29,10 @@ class _Stage(NamedTuple):
 
 # None is accepted early: few episodes can hide a crash.
 _STAGES = (
+    _Stage(8, -4, math.inf),
     _Stage(16, -2, math.inf),
     _Stage(32, -1.5, math.inf),
-    _Stage(80, -0.5, 2),
+    _Stage(72, -0.5, 2),
     _Stage(128, 0, 2),
     _Stage(256, 0, 1.5),
     _Stage(512, 0, 1),
@@ -39,6 +44,8 @@ _LEAST_STEPS, _MOST_STEPS = 10_000, 250_000
 _CERTIFICATE_STEPS, _LEAST_CERTIFICATE_EPISODES = 1_000_000, 500
 # A student that is fragile or chatters gives way to one up to this many times its size.
 FLAW_COST = 1.5
+# Episodes that go much worse are setbacks if they are at most this share. So many are kept.
+_RARE, _MOST_SETBACKS = 0.25, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +69,10 @@ class Trial:
     Attributes:
         score: 0 for the best trivial policy and 1 for the teacher.
         loss: The largest part of any claim's allowance that it used: above 1 it breaks the terms.
+        loss_error: The standard error of that.
         flaws: Of an accepted one: how it holds up worse than its teacher, or that it chatters.
         seen: Its worst losses, which its certificate must own up to.
+        setbacks: The seeds of the few episodes that went much worse, each with their task.
     """
 
     candidate: Candidate
@@ -72,9 +81,11 @@ class Trial:
     score: float
     score_error: float
     loss: float
+    loss_error: float
     accepted: bool
     flaws: tuple[str, ...] = ()
     seen: Seen = field(default_factory=dict)
+    setbacks: tuple[tuple[Task, np.ndarray], ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -84,6 +95,11 @@ class Trial:
     def cost(self) -> float:
         """The bytes, marked up for flaws. The accepted trial of least cost is the answer."""
         return self.nbytes * (FLAW_COST if self.flaws else 1)
+
+    @property
+    def cautious_loss(self) -> float:
+        """A small loss over few episodes is luck as much as merit."""
+        return self.loss + self.loss_error
 
     def __str__(self) -> str:
         remarks = ["within tolerance"] * self.accepted + list(self.flaws)
@@ -102,7 +118,8 @@ class Judge:
         self._teacher: dict[str, list[Episodes]] = {case.name: [] for case in examination.cases}
         self.trials: list[Trial] = []
 
-    def judge(self, candidate: Candidate) -> Trial:
+    def judge(self, candidate: Candidate, is_late: Callable[[], bool] = lambda: False) -> Trial:
+        """Once it `is_late`, a candidate whose case is still open is not accepted."""
         cases = undecided = self._examination.open_cases
         played: dict[str, list[Episodes]] = {case.name: [] for case in cases}
         claims: dict[str, dict[str, Claim]] = {}
@@ -118,24 +135,32 @@ class Judge:
             undecided = [
                 case for case, one in zip(undecided, decisions, strict=True) if one is None
             ]
-            if (dropped := False in decisions) or not undecided:
+            if (dropped := False in decisions or bool(undecided and is_late())) or not undecided:
                 break
         worst = min(cases, key=lambda case: case.baseline.score(claims[case.name][RETURN].mean))
         gains = claims[worst.name][RETURN].gains
         usual = Episodes.join(played[cases[0].name])
+        loss, loss_error = max(_used(claim) for own in claims.values() for claim in own.values())
+        setbacks = [(case, _setbacks(case, played[case.name], claims[case.name])) for case in cases]
         trial = Trial(
             candidate=candidate,
             episodes=len(gains),
             mean_return=float(usual.returns.mean()),
             score=worst.baseline.score(float(gains.mean())),
             score_error=float(gains.std() / math.sqrt(len(gains)) / worst.baseline.unit),
-            loss=max(_used(claim) for own in claims.values() for claim in own.values()),
+            loss=loss,
+            loss_error=loss_error,
             accepted=not dropped,
             flaws=() if dropped else self._flaws(candidate.policy, usual),
             seen={
                 case: {name: claim.worst_loss for name, claim in own.items()}
                 for case, own in claims.items()
             },
+            setbacks=tuple(
+                (case.task.cut_at(case.baseline.horizon), seeds)
+                for case, seeds in setbacks
+                if len(seeds)
+            ),
         )
         self.trials.append(trial)
         return trial
@@ -158,7 +183,7 @@ class Judge:
     ) -> bool | None:
         """Whether to accept it in this case; None to play on."""
         teacher = case.baseline.teacher
-        if student.all_alike and teacher.all_alike:
+        if stage and student.all_alike and teacher.all_alike:
             return all(claim.exact_verdict() == "pass" for claim in claims.values())
         planned = max(_LEAST_CERTIFICATE_EPISODES, int(_CERTIFICATE_STEPS / teacher.lengths.mean()))
         planned = min(planned, self._examination.criteria.max_episodes)
@@ -182,8 +207,21 @@ class Judge:
         return tuple(flaws)
 
 
-def _used(claim: Claim) -> float:
-    """A limit on a number has no allowance, so a fiftieth of its cap stands in for one."""
+def _used(claim: Claim) -> tuple[float, float]:
+    """The share of its allowance that was used, and the standard error of that.
+
+    A limit on a number has no allowance, so a fiftieth of its cap stands in for one.
+    """
     if claim.strict:
-        return float(claim.worst_loss > 0) * (1 - claim.mean / (claim.allowance or 0.01))
-    return 1 - (claim.mean + claim.allowance) / (claim.allowance or claim.first_cap / 50)
+        return float(claim.worst_loss > 0) * (1 - claim.mean / (claim.allowance or 0.01)), 0.0
+    unit = claim.allowance or claim.first_cap / 50
+    error = float(claim.gains.std()) / math.sqrt(len(claim.gains)) if len(claim.gains) else 0.0
+    return 1 - (claim.mean + claim.allowance) / unit, error / unit
+
+
+def _setbacks(case: Case, played: list[Episodes], claims: dict[str, Claim]) -> np.ndarray:
+    student = Episodes.join(played)
+    gains = claims[RETURN].gains + case.terms.merit(student) - student.returns
+    count = int(np.sum(gains < -case.terms.margin))
+    worst = np.argsort(gains, kind="stable")[: min(count, _MOST_SETBACKS)]
+    return student.seeds[worst if count <= _RARE * len(student) else worst[:0]]

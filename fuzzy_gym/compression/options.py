@@ -6,10 +6,12 @@ from fuzzy_gym.certification.criteria import require_counts
 from fuzzy_gym.runtime.errors import require
 
 BASES = ("dct", "dft", "db4", "svd", "gmm", "fixed-gmm")
-METHODS = ("auto", "rules", *BASES, "table")
+TABLE_METHODS = (*BASES, "table")
+# What the students are called, what their components are, and how many they may have.
+_TRAINED = {"rules": ("rules", "rules", 256), "network": ("networks", "units", 512)}
+METHODS = ("auto", *_TRAINED, *TABLE_METHODS)
 RECIPES = ("repaired", "paper")
 TARGETS = ("action", "actor", "critic")
-MAX_RULES = 256
 
 
 def _require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -56,24 +58,38 @@ class Request:
         require_counts(0, seed=self.seed)
         require(
             self.components is None or self.method not in ("auto", "table"),
-            f"the {self.method} method takes no components; choose rules or one of "
+            f"the {self.method} method takes no components; choose rules, network or one of "
             + ", ".join(BASES),
         )
         require(
-            self.method != "rules" or (self.components or 0) <= MAX_RULES,
-            f"{self.components} rules are past the limit of {MAX_RULES}",
+            not (self.integer and self.method in BASES),
+            f"{self.method} has no integer form; choose auto, rules, network or table",
+        )
+        if self.method not in _TRAINED:
+            return
+        students, parts, most = _TRAINED[self.method]
+        require(
+            (self.components or 0) <= most,
+            f"{self.components} {parts} are past the limit of {most}",
         )
         require(
-            self.method != "rules" or self.grid == GridOptions(target=self.grid.target),
-            "rules use no grid: recipe, bins, visits and temperature do not apply",
+            self.grid == GridOptions(target=self.grid.target),
+            f"{students} use no grid: recipe, bins, visits and temperature do not apply",
         )
         require(
-            self.method != "rules" or self.grid.target in (None, "action"),
-            "rules imitate the deterministic action; for other targets choose a grid method",
+            self.grid.target in (None, "action"),
+            f"{students} imitate the deterministic action; for other targets choose a grid method",
         )
 
     @property
-    def uses_rules(self) -> bool:
-        """A request for a distribution, or for the paper's recipe, is a request for a grid."""
+    def needs_table(self) -> bool:
+        """A request for a distribution, or for the paper's recipe, is a request for a table."""
         deterministic = self.grid.recipe == "repaired" and self.grid.target in (None, "action")
-        return self.method in ("auto", "rules") and deterministic
+        return self.method in TABLE_METHODS or not deterministic
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        """Those that the student may come from."""
+        if self.method != "auto":
+            return (self.method,)
+        return TABLE_METHODS if self.needs_table else (*_TRAINED, *TABLE_METHODS)

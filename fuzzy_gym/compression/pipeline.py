@@ -36,10 +36,10 @@ def compress_teacher(
     """After Ctrl-C it returns the best student so far, if there is one, as `interrupted`."""
     clock = Clock(setup.criteria.time_limit)
     require(student_head(teacher.action_space).n_outputs, "there is only one action to choose from")
-    if not request.uses_rules:
+    if request.needs_table:
         counts = planned_counts(teacher.observation_space, request.grid.n_bins)
         require_few_cells(counts, MAX_TABULATED_CELLS)
-    rollouts = request.rollouts or (EPISODES if request.uses_rules else _GRID_ROLLOUTS)
+    rollouts = request.rollouts or (_GRID_ROLLOUTS if request.needs_table else EPISODES)
     with _task(teacher, setup, setup.feature_names) as task:
         examination = _examine(task, teacher, setup, request.seed, rollouts)
         progress.say(baseline(examination.as_trained.baseline))

@@ -1,10 +1,45 @@
-"""Telling the user what the search is doing."""
+"""Telling the user what the search is doing: a line for each trial, and on a terminal a bar."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from fuzzy_gym.compression.clock import Clock
+from fuzzy_gym.compression.judging import Trial
 
 
 class Progress:
-    def __init__(self, verbose: int) -> None:
-        self._verbose = verbose
+    def __init__(self, verbose: int, console: Console | None = None) -> None:
+        self._console = console or Console(quiet=not verbose, force_jupyter=False)
+        self._doing, self._best = "", ""
 
     def say(self, line: str) -> None:
-        if self._verbose:
-            print(line, flush=True)
+        self._console.print(Text(line), soft_wrap=True)
+
+    def show(self, doing: str, best: Trial | None) -> None:
+        self._doing = doing
+        if best is not None:
+            state = "within tolerance" if best.accepted else f"score {max(best.score, -99):.3f}"
+            self._best = f"Best so far: {best.candidate}, {best.nbytes:,} bytes, {state}"
+
+    @contextmanager
+    def searching(self, clock: Clock) -> Iterator[None]:
+        """The bar shows how much of the search's time has gone. Most searches end far sooner."""
+        if self._console.quiet or not self._console.is_interactive:
+            yield
+            return
+
+        def status() -> RenderableType:
+            grid, seconds = Table.grid(padding=(0, 1)), clock.seconds
+            bar = ProgressBar(clock.search_seconds, seconds, width=20)
+            spent = f"{seconds:.0f} s of at most {clock.search_seconds:.0f}"
+            grid.add_row(bar, Text(f"{spent}: {self._doing}\n{self._best}".strip()))
+            return grid
+
+        with Live(console=self._console, get_renderable=status, transient=True):
+            yield

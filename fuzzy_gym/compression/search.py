@@ -1,44 +1,87 @@
-"""The search over methods, sizes and number formats."""
+"""The search: take the families' cheapest offer, judge it, and stop at the smallest that passes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
 
 from fuzzy_gym.compression.clock import Clock
 from fuzzy_gym.compression.judging import Candidate, Judge, Trial
+from fuzzy_gym.compression.options import TABLE_METHODS
 from fuzzy_gym.compression.progress import Progress
-from fuzzy_gym.compression.selection import Selector
-from fuzzy_gym.compression.students.rule_search import RuleSearch
-from fuzzy_gym.compression.students.tables.family import GridSearch
+from fuzzy_gym.compression.selection import Standings
+from fuzzy_gym.compression.students.family import Bench, Family, Offer
+from fuzzy_gym.compression.students.ladder import Ladder
+from fuzzy_gym.compression.students.networks import Networks
+from fuzzy_gym.compression.students.polishing import Polishing
+from fuzzy_gym.compression.students.rules import Rules
+from fuzzy_gym.compression.students.store import Store
+from fuzzy_gym.compression.students.tables.family import Tables
 from fuzzy_gym.compression.workshop import Workshop
+
+# Each family, after the methods that it serves.
+FAMILIES: list[tuple[tuple[str, ...], Callable[[Bench], Family]]] = [
+    (("rules",), partial(Ladder, kind=Rules)),
+    (("network",), partial(Ladder, kind=Networks)),
+    (("rules", "network"), Polishing),
+    (TABLE_METHODS, Tables),
+]
+# Once a student passes, no further offer is taken after this many more steps.
+_SHRINKING_STEPS = 500_000
 
 
 class Search:
-    """Offers the selector candidates from each method that the request allows."""
+    """Its effort is counted in steps, so the clock changes nothing unless it runs out."""
 
     def __init__(self, workshop: Workshop, judge: Judge, clock: Clock, progress: Progress) -> None:
-        request = workshop.request
-        self._selector = selector = Selector(judge, request.max_bytes, clock, progress)
-        self._methods: list[RuleSearch | GridSearch] = []
-        if request.uses_rules:
-            self._methods.append(RuleSearch(workshop, selector))
-        if request.method != "rules":
-            self._methods.append(GridSearch(workshop, selector))
-        if workshop.teacher.observation_space.discrete.all():
-            self._methods.reverse()  # a table of states beats rules over their numbers
+        self._judge, self._clock, self._progress = judge, clock, progress
+        self._standings = Standings(workshop.request.max_bytes)
+        self._bench = bench = Bench(workshop, Store(workshop), self._standings)
+        allowed = set(workshop.request.methods)
+        self._families = [family(bench) for methods, family in FAMILIES if allowed & set(methods)]
 
     def run(self, rejecting: Trial | None = None) -> Trial:
-        """The best trial. After a rejection the search goes on among larger candidates."""
-        if rejecting is not None:
-            self._selector.reject(rejecting)
-        for method in self._methods:
-            method.run()
-        return self._selector.choice()
+        """The best trial. After a rejection, the first other one that passes."""
+        standings, task, last_step = self._standings, self._bench.workshop.task, math.inf
+        shrinking = 0 if rejecting else self._bench.paced(_SHRINKING_STEPS)
+        if rejecting:
+            standings.reject(rejecting)
+        with self._progress.searching(self._clock):
+            while offer := self._cheapest():
+                if standings.answer:
+                    last_step = min(last_step, task.steps + shrinking)
+                if task.steps >= last_step or (standings.trials and self._clock.is_late()):
+                    break
+                self._progress.show(offer.title, standings.choice())
+                self._try(offer)
+        if (choice := standings.choice()) is None:
+            raise standings.nothing_fits()
+        return choice
 
     def best(self) -> Trial | None:
         """The choice so far."""
-        return self._selector.choice() if self._selector.trials else None
+        return self._standings.choice()
 
     def first(self) -> Candidate:
         """A candidate chosen without playing, for when there is nothing to choose by."""
-        for method in self._methods:
-            for candidate in method.unplayed():
-                if self._selector.wants(candidate.policy.nbytes):
-                    return candidate
-        raise self._selector.nothing_fits()
+        while offer := self._cheapest():
+            candidate = next(offer.make(), None)
+            if candidate and self._standings.wants(candidate.policy.nbytes):
+                return candidate
+        raise self._standings.nothing_fits()
+
+    def _cheapest(self) -> Offer | None:
+        offers = (offer for family in self._families if (offer := family.offer()))
+        return min(offers, key=lambda offer: offer.rank, default=None)
+
+    def _try(self, offer: Offer) -> None:
+        standings, candidate = self._standings, None
+        for candidate in offer.make():  # noqa: B007
+            if self._clock.is_late():
+                break
+        if candidate and standings.wants(candidate.policy.nbytes):
+            if standings.trial_of(candidate):
+                return
+            standings.add(trial := self._judge.judge(candidate, self._clock.is_late))
+            self._progress.say(str(trial))
+            if not self._bench.workshop.request.needs_table and not self._clock.stopped_early:
+                self._bench.store.revisit(candidate.policy, trial.setbacks)

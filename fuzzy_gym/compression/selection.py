@@ -1,51 +1,66 @@
-"""Which trial is the answer so far, and which sizes could still beat it."""
+"""The standings: which trial is the answer so far, and which sizes could still beat it."""
 
 import math
 
-from fuzzy_gym.compression.clock import Clock
-from fuzzy_gym.compression.judging import Candidate, Judge, Trial
-from fuzzy_gym.compression.progress import Progress
+from fuzzy_gym.compression.judging import Candidate, Trial
 from fuzzy_gym.runtime.errors import FuzzyGymError
 
+_NO_LOSS = 0.05  # of the tolerance
 
-class Selector:
-    def __init__(
-        self, judge: Judge, max_bytes: int | None, clock: Clock, progress: Progress
-    ) -> None:
-        self._judge, self._max_bytes, self.clock, self._progress = judge, max_bytes, clock, progress
+
+class Standings:
+    """With `max_bytes` the aim is the best that fits, and otherwise the smallest that passes."""
+
+    def __init__(self, max_bytes: int | None) -> None:
+        self._max_bytes, self._smallest_refused = max_bytes, math.inf
+        self._trials: dict[Candidate, Trial] = {}
         self._rejected: set[Trial] = set()
-        self._smallest_refused = math.inf
-        self.trials = judge.trials
 
-    def must_stop(self, sooner: float = math.inf) -> bool:
-        return bool(self.trials) and self.clock.is_late()
+    @property
+    def trials(self) -> list[Trial]:
+        return list(self._trials.values())
 
-    def has_answer(self) -> bool:
-        """Whether the search for the smallest has a candidate that it could stop at."""
-        return self._max_bytes is None and bool(self._accepted())
+    @property
+    def answer(self) -> Trial | None:
+        """What the search for the smallest could stop at."""
+        if self._max_bytes is not None:
+            return None
+        return min(self._standing, key=lambda trial: (trial.cost, trial.loss), default=None)
+
+    @property
+    def is_matched(self) -> bool:
+        """Whether the search for the best has one as good as the teacher."""
+        flawless = (trial for trial in self._standing if not trial.flaws)
+        return self._max_bytes is not None and any(own.loss <= _NO_LOSS for own in flawless)
+
+    def add(self, trial: Trial) -> None:
+        self._trials[trial.candidate] = trial
+
+    def reject(self, trial: Trial) -> None:
+        """It was accepted, and then earned no certificate."""
+        self._rejected.add(trial)
+
+    def trial_of(self, candidate: Candidate) -> Trial | None:
+        return self._trials.get(candidate)
+
+    def stands(self, trial: Trial) -> bool:
+        return trial.accepted and trial not in self._rejected
 
     def wants(self, nbytes: int) -> bool:
-        """Whether a candidate of this size could still be the answer."""
+        """Whether a candidate of this size could still be the choice."""
         if self._max_bytes is None:
-            return all(nbytes < trial.cost for trial in self._accepted())
+            return (answer := self.answer) is None or nbytes < answer.cost
         if nbytes > self._max_bytes:
             self._smallest_refused = min(self._smallest_refused, nbytes)
         return nbytes <= self._max_bytes
 
-    def choice(self) -> Trial:
-        """The smallest accepted; under a byte limit, or with none accepted, the best."""
-        if not self.trials:
-            raise self.nothing_fits()
-        if self.has_answer():
-            return min(self._accepted(), key=lambda trial: (trial.cost, -trial.score))
-        # Scores from few episodes are luck as much as merit, so they are marked down.
-        return max(
-            self._accepted() or self.trials,
-            key=lambda trial: (trial.score - trial.score_error, -trial.nbytes),
+    def choice(self) -> Trial | None:
+        """The answer; under a byte limit, or with none accepted, the best."""
+        return self.answer or min(
+            self._standing or self.trials,
+            key=lambda trial: (bool(trial.flaws), trial.cautious_loss, trial.nbytes),
+            default=None,
         )
-
-    def reject(self, trial: Trial) -> None:
-        self._rejected.add(trial)
 
     def nothing_fits(self) -> FuzzyGymError:
         return FuzzyGymError(
@@ -53,10 +68,6 @@ class Selector:
             f"least {self._smallest_refused}"
         )
 
-    def judge(self, candidate: Candidate) -> Trial:
-        trial = self._judge.judge(candidate)
-        self._progress.say(str(trial))
-        return trial
-
-    def _accepted(self) -> list[Trial]:
-        return [trial for trial in self.trials if trial.accepted and trial not in self._rejected]
+    @property
+    def _standing(self) -> list[Trial]:
+        return [trial for trial in self._trials.values() if self.stands(trial)]

@@ -1,77 +1,142 @@
-"""DAgger: fitting rules on the states that the students themselves visit."""
+"""DAgger: fitting a student, letting it play, and fitting it to the states that it came to."""
 
-import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
-from fuzzy_gym.compression.students.rules import FORBIDDEN, RuleSets
-from fuzzy_gym.compression.students.tables.tabulation import action_head
-from fuzzy_gym.compression.workshop import Workshop
-from fuzzy_gym.runtime.heads import Choice, Continuous, Head
+from fuzzy_gym.compression.judging import Candidate
+from fuzzy_gym.compression.options import Request
+from fuzzy_gym.compression.students.family import Bench
+from fuzzy_gym.compression.students.model import Model
+from fuzzy_gym.compression.students.training import Trainer
+from fuzzy_gym.runtime.integer.converting import to_integer
+from fuzzy_gym.runtime.memory import Memory
+from fuzzy_gym.runtime.numbers import WHOLE_FORMATS
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.episodes import Episodes
 
-_ROUNDS = 5
-# Each restart gives this share of its weight to states in proportion to 1 / time. Some tasks are
-# decided by their first few actions, and others by holding a state precisely.
-_EARLY_SHARES = (0.0, 0.6, 0.0, 0.25)
-_FIRST_STEPS, _LATER_STEPS = 400, 200
-_TEACHER_STATES, _STATES_PER_ROUND = 6000, 3000
-_STEPS_PER_TRIAL = 2500
-_FINALISTS = 4
+# With so few bytes a student cannot follow its teacher, and its loss says little of its return.
+# Several starts then race, each with its own weight on early steps, and these many play each round.
+_FEW_BYTES = 120
+_EARLY_SHARES, _RUNNERS = (0.0, 0.6, 0.0, 0.25), (4, 3, 2, 2)
+_STEPS_PER_RUNNER, _FINALISTS = 2500, 3
+# A larger one plays about as many steps in each round as it has bytes, times this.
+_ROUNDS, _STEPS_PER_BYTE, _ROUND_STEPS = 3, 10, (4000, 16_000)
+_MOST_EPISODES = 128
+_DISTURBED_SHARE = 0.25
+# A format is good enough if it leaves at most this many times the error, and a little more.
+_ERROR_RATIO, _FIRST_SLACK, _LATER_SLACK = 1.5, 0.05, 0.002
 
 
-def imitate(bench: Workshop, n_rules: int, seed: int, deadline: float) -> Policy:
-    """The best of several restarts and rounds, judged on the demonstrations' seeds."""
-    demonstrations, rng = bench.demonstrations, np.random.default_rng([seed, n_rules])
-    space, head = bench.teacher.observation_space, action_head(bench.teacher.action_space)
-    restarts = 2 if n_rules == 1 else len(_EARLY_SHARES)  # a linear fit is convex
-    data = [_label(bench, head, demonstrations, _TEACHER_STATES, rng)]
-    rules = RuleSets(space, head, data[0][0], n_rules, restarts, rng)
-    known = len(demonstrations.seeds)
-    per_trial = int(np.clip(_STEPS_PER_TRIAL / demonstrations.lengths.mean(), 3, 16))
+class Kind(Protocol):
+    """A kind of model that `Trainer` can fit. `overhead` is the bytes that are not the model's."""
 
-    def trial(students: list[Policy], count: int, record: bool) -> tuple[list[float], Episodes]:
-        chosen = rng.choice(known, min(known, count), replace=False)
-        played = bench.task.play_each(students, demonstrations.seeds[chosen], record)
-        leads = [float(np.mean(one.returns - demonstrations.returns[chosen])) for one in played]
-        return leads, Episodes.join(played)
+    def __init__(self, request: Request, n_features: int, n_outputs: int, overhead: int): ...
 
-    snapshots: list[tuple[float, Policy]] = []
-    for round_ in range(_ROUNDS):
-        features, targets, weights = (np.concatenate(column) for column in zip(*data, strict=True))
-        rules.fit(
-            features, targets, weights[:, :restarts], _LATER_STEPS if round_ else _FIRST_STEPS
+    @property
+    def method(self) -> str: ...
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        """From the smallest up, in any measure."""
+
+    @property
+    def formats(self) -> Sequence[str]:
+        """From the narrowest up."""
+
+    def nbytes(self, size: int) -> int:
+        """In the narrowest format."""
+
+    def starts(self, size: int, nearest: Model | None, trainer: Trainer, count: int) -> list[Model]:
+        """About `count` models of that size. One is made from `nearest`, of another size."""
+
+    def round(self, model: Model, format: str, trainer: Trainer) -> Policy: ...
+
+
+@dataclass(frozen=True)
+class Draft:
+    """`is_coarse` says that a wider format would be clearly nearer to the model."""
+
+    model: Model
+    candidate: Candidate
+    is_coarse: bool
+
+
+class Imitation:
+    """Trains one kind of model on the shared store. Every draft is played as it would be stored."""
+
+    def __init__(self, bench: Bench, kind: Kind, memory: Memory | None = None) -> None:
+        self._bench, self._kind, self._memory = bench, kind, memory
+        self._rng = np.random.default_rng([bench.workshop.request.seed, *kind.method.encode()])
+
+    def drafts(self, size: int, nearest: Model | None, precise: bool) -> Iterator[Draft]:
+        """The best so far after each round. The first needs no episode.
+
+        With `precise`, rounding may add next to nothing to the error, whatever bytes that takes.
+        """
+        is_small = self._kind.nbytes(size) <= _FEW_BYTES
+        trainer = self._trainers([0.1])[0]
+        starts = self._kind.starts(size, nearest, trainer, len(_EARLY_SHARES) if is_small else 2)
+        if is_small:
+            yield from self._race(starts, precise)
+            return
+        model = min(map(trainer.fit, starts), key=lambda own: trainer.losses(own).mean())
+        episodes = self._episodes(np.clip(_STEPS_PER_BYTE * self._kind.nbytes(size), *_ROUND_STEPS))
+        for _ in range(_ROUNDS):
+            yield (draft := self._draft(model, trainer, precise))
+            disturbed = round(_DISTURBED_SHARE * episodes)
+            self._bench.store.visit([draft.candidate.policy], episodes - disturbed, disturbed)
+            trainer = self._trainers([0.1])[0]
+            model = trainer.fit(model)
+        yield self._draft(model, trainer, precise)
+
+    def _race(self, starts: list[Model], precise: bool) -> Iterator[Draft]:
+        store, task = self._bench.store, self._bench.workshop.task
+        runners = list(zip(starts * 2 if len(starts) == 1 else starts, _EARLY_SHARES, strict=False))
+        episodes, winners = self._episodes(_STEPS_PER_RUNNER), []
+        has_flaws = any(trial.flaws for trial in self._bench.standings.trials)
+        for count in _RUNNERS:
+            models, shares = zip(*runners[:count], strict=True)
+            pairs = zip(models, self._trainers(shares), strict=True)
+            drafts = [self._draft(trainer.fit(model), trainer, precise) for model, trainer in pairs]
+            yield winners[-1] if winners else drafts[0]
+            policies = [draft.candidate.policy for draft in drafts]
+            order = np.argsort(np.negative(store.visit(policies, episodes, has_flaws * episodes)))
+            runners = [(drafts[i].model, shares[i]) for i in order]
+            winners.append(drafts[order[0]])
+        finalists = winners[::-1][:_FINALISTS]
+        played = task.play_each(
+            [one.candidate.policy for one in finalists], store.seeds.take(2 * episodes)
         )
-        students = [rules.policy(restart) for restart in range(restarts)]
-        leads, played = trial(students, per_trial, record=True)
-        snapshots[:0] = zip(leads, students, strict=True)  # ties go to the later round
-        if time.time() >= deadline:
-            return max(snapshots, key=lambda snapshot: snapshot[0])[1]
-        data.append(_label(bench, head, played, _STATES_PER_ROUND, rng))
+        yield finalists[np.argmax([self._bench.workshop.merit(own).mean() for own in played])]
 
-    ranked = sorted(snapshots, key=lambda snapshot: -snapshot[0])
-    finalists = [student for _, student in ranked[:_FINALISTS]]
-    return finalists[np.argmax(trial(finalists, 3 * per_trial, record=False)[0])]
+    def _draft(self, model: Model, trainer: Trainer, precise: bool) -> Draft:
+        """In the narrowest format that is good enough, or else the widest that could still win."""
+        kind, store = self._kind, self._bench.store
+        exact = self._behind(model.rounding(kind.formats[-1]).policy(model.matrices))
+        allowed, drafts = _ERROR_RATIO * store.error(exact), []
+        for format in kind.formats:
+            policy = self._behind(kind.round(model, format, trainer))
+            if self._bench.workshop.request.integer:
+                policy = to_integer(policy, trainer.examples.extent, WHOLE_FORMATS[format])
+            if drafts and not self._bench.standings.wants(policy.nbytes):
+                break
+            excess = store.error(policy) - allowed
+            candidate = Candidate(kind.method, model.components, format, policy)
+            drafts.append(Draft(model, candidate, excess > _LATER_SLACK))
+            if excess <= (_LATER_SLACK if precise else _FIRST_SLACK):
+                break
+        return drafts[-1]
 
+    def _behind(self, core: Policy) -> Policy:
+        space = self._bench.workshop.task.observation_space
+        return core.behind(self._memory, space) if self._memory else core
 
-def _label(
-    bench: Workshop, head: Head, episodes: Episodes, count: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Some of the visited states, the teacher's answers there, and each restart's weights."""
-    # Each episode counts equally: a long one spent standing still would swamp a short fall.
-    even, early = 1 / episodes.lengths[episodes.owners], 1 / (1 + episodes.times)
-    early /= np.bincount(episodes.owners, early)[episodes.owners]
-    chances = (even + early) / 2
-    steps = rng.choice(len(chances), count, p=chances / chances.sum())
-    features = episodes.features[steps].astype(np.float32)
-    weights = (even + np.outer(_EARLY_SHARES, early - even))[:, steps].T / chances[steps, None]
-    if isinstance(head, Continuous):
-        return features, head.to_outputs(bench.teacher.act(features)), weights
-    assert isinstance(head, Choice)
-    scores = bench.teacher.scores(features)
-    scores = scores - scores.max(axis=1, keepdims=True)
-    scores = scores / (np.abs(scores).max() or 1)
-    if bench.task.masked:
-        scores = np.where(head.allowed(episodes.masks[steps]), scores, FORBIDDEN)
-    return features, scores, weights
+    def _trainers(self, early_shares: Sequence[float]) -> list[Trainer]:
+        examples = self._bench.store.examples(self._memory)
+        return [Trainer(examples, self._rng, share) for share in early_shares]
+
+    def _episodes(self, steps: float) -> int:
+        length = self._bench.workshop.demonstrations.lengths.mean()
+        return int(np.clip(round(steps / length), 2, _MOST_EPISODES))

@@ -1,144 +1,185 @@
-"""Fuzzy rules with learned positions, metric and slopes, fitted by gradient."""
+"""Fuzzy rules with learned centres, distance weights and slopes. One rule is a linear policy."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-import torch
-from sklearn.cluster import kmeans_plusplus
-from torch import Tensor, nn
-from torch.nn import functional
 
-from fuzzy_gym.fuzzy.fitting import feature_scale
-from fuzzy_gym.fuzzy.layer import memberships, squared_distances
-from fuzzy_gym.runtime.heads import Continuous, Head
-from fuzzy_gym.runtime.numbers import Numbers
+from fuzzy_gym.compression.options import Request
+from fuzzy_gym.compression.students.model import Backward, Frame, Matrices, Model, Rounding
+from fuzzy_gym.compression.students.training import Trainer
+from fuzzy_gym.runtime.numbers import FLOAT8_MAGNITUDES, REAL_FORMATS, Numbers
 from fuzzy_gym.runtime.partitions import Memberships, Partition, Whole
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.runtime.tables import Sloped
 
-FUZZIFIER = 1.25  # memberships fall as distance^-8
-FORBIDDEN = -1e9  # the teacher's score for an action that is masked out
-_BATCH = 256
-_LEARNING_RATE = 0.04
-_HUBER_WIDTH = 0.2
-# Keeps the slopes of redundant features small, so that rounding them does no harm.
-_SLOPE_PENALTY = 1e-5
+_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_FUZZIFIER = 1.25  # memberships fall as distance^-8
+_POWER = 1 / (_FUZZIFIER - 1)
+_LEAST_SQUARED_DISTANCE = 1e-4
+_ROOMY = FLOAT8_MAGNITUDES[-1] / 4  # where a free scale puts the largest number
 
 
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Threads only slow tensors this small, and would make the result depend on their number."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+class Rules:
+    """The sizes are numbers of rules."""
+
+    method = "rules"
+
+    def __init__(self, request: Request, n_features: int, n_outputs: int, overhead: int) -> None:
+        self._n_features, self._n_outputs, self._overhead = n_features, n_outputs, overhead
+        self.sizes = (request.components,) if request.components else _COUNTS
+        self.formats = ("int8", "int12") if request.integer else REAL_FORMATS
+        self._is_integer = request.integer
+
+    def nbytes(self, size: int) -> int:
+        features, rows = self._n_features, size * self._n_outputs
+        places = (size + 1) * features + 1 if size > 1 else 0
+        return rows * (features + 1 + self._is_integer) + places + self._overhead
+
+    def starts(self, size: int, nearest: Model | None, trainer: Trainer, count: int) -> list[Model]:
+        starts = [nearest.resized(size, trainer)] if isinstance(nearest, RuleSet) else []
+        count = min(count, 2) if size == 1 else count  # a linear fit has one optimum
+        return [*starts, *(RuleSet.at_random(size, trainer) for _ in range(count - len(starts)))]
+
+    def round(self, model: Model, format: str, trainer: Trainer) -> Policy:
+        """Integer rules get their grid from the inputs' scales, so the conversion rounds them."""
+        return trainer.round(model, "float32" if self._is_integer else format)
 
 
-class RuleSets(nn.Module):
-    """Several independent sets of rules, trained in one batch: restarts cost almost nothing.
+@dataclass(frozen=True, eq=False)
+class RuleSet(Model):
+    """Its matrices are slopes with a constant, (rules * outputs, features + 1), and then, with
+    several rules, the centres and a row of the distance weights' logarithms."""
 
-    They work on standardised features; `policy` folds the standardisation back in.
-    """
+    decay = 2e-5
 
-    def __init__(
-        self,
-        space: Space,
-        head: Head,
-        features: np.ndarray,
-        n_rules: int,
-        restarts: int,
-        rng: np.random.Generator,
-    ) -> None:
-        super().__init__()
-        self.space, self.head, self.rng = space, head, rng
-        self.mean, self.scale = features.mean(axis=0, dtype=np.float64), feature_scale(features)
-        points = self._standardise(features).numpy()
-        points = np.tile(points, (-(-n_rules // len(points)), 1))
-        centers = np.stack(
-            [
-                kmeans_plusplus(points, n_rules, random_state=rng.integers(2**31))[0]
-                for _ in range(restarts)
-            ]
+    @classmethod
+    def at_random(cls, count: int, trainer: Trainer) -> "RuleSet":
+        frame, points, rng = trainer.examples.frame, trainer.points, trainer.rng
+        matrices = [np.zeros((count * frame.head.n_outputs, len(points)))]
+        if count > 1:
+            centers = _spread_out(points[:-1].T, count, rng)
+            matrices += [centers, np.zeros((1, len(points) - 1))]
+        return cls(frame, []).holding(matrices)
+
+    @property
+    def components(self) -> int:
+        return len(self.matrices[0]) // self.frame.head.n_outputs
+
+    def run(self, points: np.ndarray) -> tuple[np.ndarray, Backward]:
+        local = self.matrices[0].dot(points)
+        if self.components == 1:
+            return local, lambda gradient: [gradient.dot(points.T)]
+        centers, features = self.matrices[1], points[:-1]
+        local = local.reshape(len(centers), -1, points.shape[1])
+        metric, squared, weights = self._memberships(features)
+        outputs = np.einsum("rn,ron->on", weights, local)
+
+        def backward(gradient: np.ndarray) -> Matrices:
+            slopes = (weights[:, None] * gradient).reshape(-1, points.shape[1]).dot(points.T)
+            pulls = np.einsum("on,ron->rn", gradient, local - outputs) * weights * -_POWER / squared
+            moments = pulls.dot(points.T)
+            first, total = moments[:, :-1], moments[:, -1:]
+            second = (features * features).dot(pulls.sum(axis=0))
+            second = second + (centers * (centers * total - 2 * first)).sum(axis=0)
+            return [slopes, 2 * metric * (centers * total - first), 2 * metric * second]
+
+        return outputs, backward
+
+    def resized(self, count: int, trainer: Trainer) -> "RuleSet":
+        """Without its least used rules, or with copies of the nearest where it errs most."""
+        old = self.within(trainer.examples.frame)
+        if count == old.components:
+            return old
+        features, rows = trainer.points[:-1], np.split(old.matrices[0], old.components)
+        if old.components == 1:
+            new = RuleSet.at_random(count, trainer)
+            return new.holding([np.vstack(rows * count), *new.matrices[1:]])
+        weights = old._memberships(features)[2]
+        kept = np.argsort(-weights.sum(axis=1), kind="stable")[:count]
+        chances = trainer.losses(old).astype(np.float64).clip(1e-9)
+        places = trainer.rng.choice(len(chances), count - len(kept), p=chances / chances.sum())
+        slopes = np.vstack([rows[i] for i in (*kept, *weights[:, places].argmax(axis=0))])
+        centers = np.vstack([old.matrices[1][kept], _jittered(features.T[places], trainer.rng)])
+        return old.holding([slopes, centers, old.matrices[2]] if count > 1 else [slopes])
+
+    def within(self, frame: Frame) -> Self:
+        matrices = [matrix.copy() for matrix in self.matrices]
+        for matrix in matrices:
+            matrix[:, np.flatnonzero(self.frame.scale == 0)] = 0
+        return replace(self, frame=frame, matrices=matrices)
+
+    def rounding(self, format: str) -> Rounding:
+        frame, reach = self.frame, 1.0
+        # Only the ratios of distances matter, and those of scores: both go where float8 has room.
+        if self.components > 1:
+            reach = _ROOMY / ((np.exp(self.matrices[2]) * frame.scale).max() or 1)
+        if frame.head.chooses:
+            table = _policy(frame, self.matrices, "float32", reach).table
+            assert isinstance(table, Sloped)
+            frame = replace(frame, spread=frame.spread * _ROOMY / (np.abs(table.terms).max() or 1))
+
+        def policy(matrices: Matrices) -> Policy:
+            return _policy(frame, matrices, format, reach)
+
+        coarseness = [(np.abs(own) + 1e-9) * (format != "float32") for own in self.matrices]
+        coarseness[0][:, -1] = 0
+        return Rounding(
+            self.matrices, coarseness, lambda own: _matrices(frame, policy(own), reach), policy
         )
-        # The jitter parts centres that began on the same state.
-        self.centers = nn.Parameter(Tensor(centers + rng.normal(0, 0.01, centers.shape)))
-        self.log_metric = nn.Parameter(torch.zeros(restarts, space.size))
-        self.intercepts = nn.Parameter(torch.zeros(restarts, n_rules, head.n_outputs))
-        self.slopes = nn.Parameter(torch.zeros(restarts, n_rules, head.n_outputs, space.size))
 
-    def forward(self, points: Tensor) -> Tensor:
-        """Outputs (restarts, n, outputs) for standardised points (n, d)."""
-        local = torch.einsum("nd,brod->bnro", points, self.slopes) + self.intercepts[:, None]
-        if local.shape[2] == 1:
-            return local[:, :, 0]
-        squared = squared_distances(points, self.centers, self.log_metric.exp())
-        return (memberships(squared, FUZZIFIER)[..., None] * local).sum(dim=2)
-
-    @_one_thread()
-    @torch.enable_grad()
-    def fit(
-        self, features: np.ndarray, targets: np.ndarray, weights: np.ndarray, steps: int
-    ) -> None:
-        """`targets` are the teacher's outputs for a continuous head, and otherwise its scores.
-
-        `weights` (n, restarts) says how much each state counts for each restart.
-        """
-        points, wanted = self._standardise(features), Tensor(targets)
-        emphasis = Tensor(weights)
-        continuous = isinstance(self.head, Continuous)
-        chances = None if continuous else _importance(targets)
-        optimizer = torch.optim.Adam(self.parameters(), betas=(0.9, 0.99), fused=True)
-        batches = torch.from_numpy(self.rng.choice(len(points), (steps, _BATCH), p=chances))
-        for step, batch in enumerate(batches):
-            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(1, 2 - 2 * step / steps)
-            outputs = self(points[batch])
-            losses = (_action_losses if continuous else _choice_losses)(outputs, wanted[batch])
-            loss = (losses * emphasis[batch].T).sum()
-            optimizer.zero_grad()
-            (loss / _BATCH + _SLOPE_PENALTY * self.slopes.square().sum()).backward()
-            optimizer.step()
-
-    def policy(self, restart: int) -> Policy:
-        centers, log_metric, intercepts, slopes = (
-            parameter[restart].detach().double().numpy()
-            for parameter in (self.centers, self.log_metric, self.intercepts, self.slopes)
-        )
-        partition: Partition
-        if len(centers) == 1:
-            partition, origins = Whole(self.space.size), np.zeros_like(centers)
-        else:
-            stored = Numbers.of(self.mean + centers / np.where(self.scale > 0, self.scale, np.inf))
-            scale = Numbers.of(np.exp(log_metric) * self.scale)
-            partition, origins = Memberships(stored, scale, Numbers.exact(FUZZIFIER)), stored.values
-        slopes = slopes * self.scale
-        values = intercepts + np.matvec(slopes, origins - self.mean)
-        table = Sloped(Numbers.of(values), Numbers.of(slopes))
-        return Policy(self.space, partition, table, self.head)
-
-    def _standardise(self, features: np.ndarray) -> Tensor:
-        return Tensor((features - self.mean) * self.scale)
+    def _memberships(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Squared distance weights (1, d), squared distances (rules, n) and memberships."""
+        _, centers, logarithms = self.matrices
+        metric = np.exp(2 * logarithms) * (self.frame.scale > 0)
+        weighted = centers * metric
+        squared = metric.dot(features * features) - 2 * weighted.dot(features)
+        squared += (weighted * centers).sum(axis=1, keepdims=True)
+        squared = np.maximum(squared, _LEAST_SQUARED_DISTANCE)
+        closeness = np.maximum(squared.min(axis=0) / squared, 1e-3) ** _POWER
+        return metric, squared, closeness / closeness.sum(axis=0)
 
 
-def _action_losses(outputs: Tensor, wanted: Tensor) -> Tensor:
-    # Overshooting a bound costs only what is left once the action is clipped.
-    beyond = (outputs * wanted.sign() > 1) & (wanted.abs() > 0.95)
-    errors = torch.where(beyond, 0.0, outputs - wanted)
-    zero = torch.zeros_like(errors)
-    return functional.smooth_l1_loss(errors, zero, reduction="none", beta=_HUBER_WIDTH).sum(dim=2)
+def _policy(frame: Frame, matrices: Matrices, format: str, reach: float) -> Policy:
+    """In the task's own units. Each constant makes up for the rounding of its slopes."""
+    partition: Partition = Whole(frame.space.size)
+    usual = frame.mean[None]
+    if len(matrices) > 1:
+        centers = Numbers.of(frame.features(matrices[1]), format)
+        weights = Numbers.of(reach * np.exp(matrices[2][0]) * frame.scale, format)
+        partition, usual = Memberships(centers, weights, Numbers.exact(_FUZZIFIER)), centers.values
+    terms = matrices[0].reshape(len(usual), -1, frame.space.size + 1) * frame.spread[:, None]
+    exact = terms[..., :-1] * frame.scale
+    slopes = Numbers.of(exact, format)
+    values = frame.middle + terms[..., -1] + np.matvec(exact, usual - frame.mean)
+    values += np.matvec(slopes.values, partition.origins - usual)
+    return Policy(frame.space, partition, Sloped(Numbers.of(values, format), slopes), frame.head)
 
 
-def _choice_losses(outputs: Tensor, scores: Tensor) -> Tensor:
-    logits = functional.pad(outputs, (1, 0)) + FORBIDDEN * (scores <= FORBIDDEN)
-    best = scores.argmax(dim=1).expand(len(outputs), -1)
-    return functional.cross_entropy(logits.transpose(1, 2), best, reduction="none")
+def _matrices(frame: Frame, policy: Policy, reach: float) -> Matrices:
+    """The inverse of `_policy`."""
+    partition, table = policy.partition, policy.table
+    assert isinstance(table, Sloped)
+    deviation, slopes = 1 / np.where(frame.scale > 0, frame.scale, np.inf), table.slopes.values
+    constants = table.values.values + np.matvec(slopes, frame.mean - partition.origins)
+    terms = np.concatenate([slopes * deviation, (constants - frame.middle)[..., None]], axis=-1)
+    matrices = [(terms / frame.spread[:, None]).reshape(-1, frame.space.size + 1)]
+    if isinstance(partition, Memberships):
+        weights = np.maximum(partition.scale.values * deviation / reach, 1e-9)
+        matrices += [(partition.centers.values - frame.mean) * frame.scale, np.log(weights)[None]]
+    return matrices
 
 
-def _importance(scores: np.ndarray) -> np.ndarray:
-    """As in VIPER, a state is drawn more often where the choice of action matters more."""
-    lead = scores.max(axis=1) - np.where(scores > FORBIDDEN, scores, np.inf).min(axis=1)
-    weights = np.clip(lead / (lead.mean() or 1), 0.3, 3).astype(np.float64)
-    return weights / weights.sum()
+def _spread_out(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Each next one is drawn by its distance from the others, which outliers sway less than
+    k-means++."""
+    chosen, distances = [], np.full(len(points), 1e9)
+    for _ in range(count):
+        chosen.append(points[rng.choice(len(points), p=distances / distances.sum())])
+        distances = np.minimum(distances, np.linalg.norm(points - chosen[-1], axis=1) + 1e-9)
+    return _jittered(np.array(chosen), rng)
+
+
+def _jittered(centers: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """To part centres that began on the same state."""
+    return centers + rng.normal(0, 0.05, centers.shape)

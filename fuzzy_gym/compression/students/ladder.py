@@ -1,0 +1,127 @@
+"""Rules or networks as a family: up through the sizes until one passes, and then back down."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+
+from fuzzy_gym.compression.judging import Candidate, Trial
+from fuzzy_gym.compression.students.family import Bench, Offer
+from fuzzy_gym.compression.students.imitation import Draft, Imitation, Kind
+from fuzzy_gym.runtime.memory import Memory
+
+# In tolerances. Past the first a size is skipped, and past the second none is tried again.
+_FAR, _HOPELESS = 3.0, 8.0
+_LEAST_SKIPPED_BYTES = 64
+# The climb ends once this many sizes have not brought loss or error down to this share.
+_STALLED_SIZES, _PROGRESS = 3, 0.85
+_LEAST_SAVING = 1.08
+_VISITS_TO_A_GIVEN_SIZE = 3
+# For each size in a row at which another family did better with about as few bytes.
+_HANDICAP, _ABOUT = 2.5, 1.15
+
+
+@dataclass
+class _Visit:
+    rung: int
+    draft: Draft
+    had_answer: bool
+
+
+class Ladder:
+    """With a `memory`, its students stand behind that and read its terms too."""
+
+    def __init__(self, bench: Bench, kind: type[Kind], memory: Memory | None = None) -> None:
+        request, head = bench.workshop.request, bench.store.head
+        size = bench.workshop.task.observation_space.size
+        parts = [head, memory] if memory else [head]
+        overhead = sum(own.nbytes for part in parts for own in part.constants().values())
+        n_features = memory.n_outputs if memory else size
+        self._kind = kind(request, n_features, head.n_outputs, overhead + size * request.integer)
+        self._bench, self._standings = bench, bench.standings
+        self._imitation = Imitation(bench, self._kind, memory)
+        self._bytes = [self._kind.nbytes(size) for size in self._kind.sizes]
+        self._visits: list[_Visit] = []
+
+    def offer(self) -> Offer | None:
+        rung = next((own for own in self._rungs() if self._standings.wants(self._bytes[own])), None)
+        if rung is None:
+            return None
+        beaten = len(list(takewhile(self._is_beaten, reversed(self._visits))))
+        title = f"{self._kind.method} of about {self._bytes[rung]:,} bytes"
+        offer = Offer(title, self._bytes[rung], partial(self._make, rung), _HANDICAP**beaten)
+        return (
+            None if self._standings.answer and offer.rank > self._standings.answer.cost else offer
+        )
+
+    def _rungs(self) -> Iterator[int]:
+        """Those worth trying, the likeliest first."""
+        if not self._visits:
+            yield 0
+            return
+        last, rungs = self._visits[-1], [visit.rung for visit in self._visits]
+        if self._bench.workshop.request.components:
+            yield from [0] * (len(rungs) < _VISITS_TO_A_GIVEN_SIZE and not self._is_settled())
+            return
+        if last.draft.is_coarse and rungs.count(last.rung) == 1 and not self._is_settled():
+            yield last.rung
+        top = max(reversed(self._visits), key=lambda visit: visit.rung)
+        if not self._is_stalled():
+            is_far = (trial := self._trial(top)) and trial.loss > _FAR
+            stride = 2 if is_far and self._bytes[top.rung] >= _LEAST_SKIPPED_BYTES else 1
+            yield from range(min(top.rung + stride, len(self._bytes) - 1), top.rung, -1)
+        if answer := self._standings.answer:
+            smaller = [
+                i for i, own in enumerate(self._bytes) if own * _LEAST_SAVING < answer.nbytes
+            ]
+            if smaller and smaller[-1] < top.rung + 1 and not self._is_floor(smaller[-1]):
+                yield smaller[-1]
+
+    def _is_floor(self, rung: int) -> bool:
+        """Whether that size has had its chance. The store has grown since the way up."""
+        trials = [(own, self._trial(own)) for own in self._visits if own.rung == rung]
+        return any(
+            visit.had_answer or not trial or (trial.loss > _HOPELESS and not trial.setbacks)
+            for visit, trial in trials
+        )
+
+    def _is_settled(self) -> bool:
+        trial = self._trial(self._visits[-1])
+        return bool(trial and self._standings.stands(trial) and not trial.flaws)
+
+    def _is_stalled(self) -> bool:
+        trials = [trial for visit in self._visits if (trial := self._trial(visit))]
+        losses = [max(trial.loss, 0) for trial in trials]
+        errors = [self._bench.store.error(trial.candidate.policy) for trial in trials]
+        return self._standings.is_matched or (
+            len(trials) > _STALLED_SIZES + 1
+            and all(
+                min(own[-_STALLED_SIZES:]) >= _PROGRESS * min(own[:-_STALLED_SIZES])
+                for own in (losses, errors)
+            )
+        )
+
+    def _is_beaten(self, visit: _Visit) -> bool:
+        trial, error = self._trial(visit), self._bench.store.error
+        if trial is None or trial.accepted or not visit.rung:
+            return False
+        return any(
+            other.candidate.method != trial.candidate.method
+            and other.nbytes <= _ABOUT * trial.nbytes
+            and 0.7 * other.loss <= trial.loss
+            and error(other.candidate.policy) < error(trial.candidate.policy)
+            for other in self._standings.trials
+        )
+
+    def _trial(self, visit: _Visit) -> Trial | None:
+        return self._standings.trial_of(visit.draft.candidate)
+
+    def _make(self, rung: int) -> Iterator[Candidate]:
+        # Of two that are as near, the larger: pruning finds better models than growing does.
+        visits, had_answer = self._visits[::-1], self._standings.answer is not None
+        nearest = min(visits, key=lambda own: abs(own.rung - rung - 0.6), default=None)
+        precise = any(own.rung == rung and own.draft.is_coarse for own in visits)
+        size = self._kind.sizes[rung]
+        for draft in self._imitation.drafts(size, nearest and nearest.draft.model, precise):
+            self._visits[len(visits) :] = [_Visit(rung, draft, had_answer)]
+            yield draft.candidate

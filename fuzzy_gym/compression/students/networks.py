@@ -1,0 +1,315 @@
+"""Small ReLU networks with a linear bypass, trained wide and pruned to a number of bytes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+
+from fuzzy_gym.compression.options import Request
+from fuzzy_gym.compression.students.model import Backward, Frame, Matrices, Model, Rounding
+from fuzzy_gym.compression.students.training import Trainer
+from fuzzy_gym.runtime.layers import Layers
+from fuzzy_gym.runtime.numbers import WHOLE_FORMATS, Numbers, fitting_exponents, largest_code
+from fuzzy_gym.runtime.partitions import Whole
+from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.runtime.tables import Sloped
+
+_FIRST_UNITS, _GROWTH, _MOST_BYTES = 3, 1.3, 24_000
+_SURPLUS = 1.4  # times the bytes that are wanted, before pruning
+_LEAST_UNITS_FOR_TWO_LAYERS = 10
+
+
+class Networks:
+    """The sizes are bytes, and pruning decides how to spend them, unless the units are given."""
+
+    method = "network"
+
+    def __init__(self, request: Request, n_features: int, n_outputs: int, overhead: int) -> None:
+        self._n_features, self._n_outputs, self._overhead = n_features, n_outputs, overhead
+        self._is_integer, self._units = request.integer, request.components
+        # Unpacking five bits would more than double the instructions of an integer policy.
+        self.formats = ("int8", "int12") if request.integer else ("int5", "int8", "int12")
+        if self._units:
+            self.sizes = [max(self._bytes([n_features, *own]) for own in _layouts(self._units))]
+            return
+        least, limit = self._bytes([n_features, _FIRST_UNITS]), request.max_bytes or math.inf
+        count = max(4, math.ceil(math.log(_MOST_BYTES / least, _GROWTH)))
+        self.sizes = [round(least * _GROWTH**rung) for rung in range(count)]
+        if self._bytes([n_features, 1]) <= limit < self.sizes[-1]:
+            self.sizes = [*(size for size in self.sizes if size < limit / 1.1), int(limit)]
+
+    def nbytes(self, size: int) -> int:
+        return size
+
+    def starts(self, size: int, nearest: Model | None, trainer: Trainer, count: int) -> list[Model]:
+        """One of each depth that is worth trying."""
+        if self._units:
+            layouts = _layouts(self._units)
+        else:
+            layouts = [self._widest(depth, _SURPLUS * size) for depth in (1, 2)]
+            layouts = layouts[: 1 + (sum(layouts[1]) >= _LEAST_UNITS_FOR_TWO_LAYERS)]
+        starts: list[Model] = []
+        for widths in layouts:
+            start = Network.empty(trainer.examples.frame, len(widths))
+            if isinstance(nearest, Network) and len(nearest.widths) == len(start.widths):
+                start = nearest
+            start = start.widened(widths, trainer)
+            starts.append(start if self._units else self._pruned(trainer.fit(start), size, trainer))
+        return starts
+
+    def round(self, model: Model, format: str, trainer: Trainer) -> Policy:
+        return trainer.round(model, format)
+
+    def _pruned(self, network: "Network", size: int, trainer: Trainer) -> "Network":
+        """Leaving out any feature costs a byte for each of the others, so it may not pay."""
+        options = (network.pruned(size, self._bytes, trainer, own) for own in (False, True))
+        return min(options, key=lambda option: trainer.losses(option).mean())
+
+    def _widest(self, depth: int, nbytes: float) -> list[int]:
+        units = 2
+        while self._bytes([self._n_features, *[units + 1] * depth]) <= nbytes:
+            units += 1
+        return [units] * depth
+
+    def _bytes(self, widths: Sequence[int]) -> int:
+        """At most, in the narrowest format: weights, an exponent a column, and 16-bit biases."""
+        shapes = [*pairwise(widths), (widths[-1] + widths[0], self._n_outputs)]
+        bits, per_row = WHOLE_FORMATS[self.formats[0]], 2 + self._is_integer
+        layers = sum(
+            math.ceil(bits * columns * rows / 8) + columns + per_row * rows + self._is_integer
+            for columns, rows in shapes
+        )
+        return layers + widths[0] * (widths[0] < self._n_features) + self._overhead
+
+
+def _layouts(units: int) -> list[list[int]]:
+    return [[units], [units - units // 2, units // 2]][: 1 + (units >= _LEAST_UNITS_FOR_TWO_LAYERS)]
+
+
+@dataclass(frozen=True, eq=False)
+class Network(Model):
+    """Each matrix ends in a column of biases. The last reads the last units and then `inputs`."""
+
+    inputs: np.ndarray  # the positions of the features that it reads
+
+    decay = 1e-4
+
+    @classmethod
+    def empty(cls, frame: Frame, depth: int) -> "Network":
+        matrices = [*[np.zeros((0, 1))] * depth, np.zeros((frame.head.n_outputs, 1))]
+        return cls(frame, [], np.arange(0)).holding(matrices)
+
+    @property
+    def widths(self) -> list[int]:
+        """The features that it reads, and each layer's units."""
+        return [len(self.inputs), *map(len, self.matrices[:-1])]
+
+    @property
+    def components(self) -> int:
+        return sum(self.widths[1:])
+
+    def run(self, points: np.ndarray) -> tuple[np.ndarray, Backward]:
+        signals = self._signals(points)
+
+        def backward(gradient: np.ndarray) -> Matrices:
+            pairs = zip(self._pulls(signals, gradient), signals, strict=True)
+            return [pull.dot(signal.T) for pull, signal in pairs]
+
+        return self.matrices[-1].dot(signals[-1]), backward
+
+    def widened(self, units: Sequence[int], trainer: Trainer) -> "Network":
+        """The same function, with every feature and at least these units in each layer."""
+        old, n_features = self.within(trainer.examples.frame), len(self.frame.scale)
+        widths = [n_features, *np.maximum(units, old.widths[1:])]
+        places = [old.inputs, *map(np.arange, old.widths[1:])]
+        matrices = []
+        for layer, (before, after) in enumerate(pairwise(widths)):
+            matrix = trainer.rng.normal(0, (before + 1) ** -0.5, (after, before + 1))
+            kept = matrix[: old.widths[layer + 1]]
+            kept[:] = 0
+            kept[:, np.append(places[layer], -1)] = old.matrices[layer]
+            matrices.append(matrix)
+        last = np.zeros((len(old.matrices[-1]), widths[-1] + n_features + 1))
+        last[:, np.hstack([places[-1], widths[-1] + old.inputs, -1])] = old.matrices[-1]
+        return replace(old, inputs=np.arange(n_features)).holding([*matrices, last])
+
+    def pruned(
+        self, size: int, nbytes: Callable[[list[int]], int], trainer: Trainer, inputs_too: bool
+    ) -> "Network":
+        """Drop the signals that cost least for their bytes, until `nbytes(widths)` fits `size`.
+
+        As in Optimal Brain Surgeon, whoever read a signal then reads its best linear estimate
+        from the others, and the cost is what that estimate misses, weighted by the loss's pull.
+        """
+        signals = self._signals(trainer.points)
+        gradient = trainer.examples.loss(self.matrices[-1].dot(signals[-1]), trainer.targets)[1]
+        pulls = self._pulls(signals, gradient)
+        readers = [_Reader(*own) for own in zip(self.matrices, signals, pulls, strict=True)]
+        inputs, widths = self.inputs, self.widths
+        while nbytes(widths) > size:
+            costs = [reader.costs()[:width] for reader, width in zip(readers, widths, strict=True)]
+            costs[0] = costs[0] + readers[-1].costs()[widths[-1] : -1]
+            prices = {}
+            for layer in range(not inputs_too, len(widths)):
+                if widths[layer] > 1:
+                    one, two = (
+                        [w - n * (i == layer) for i, w in enumerate(widths)] for n in (1, 2)
+                    )
+                    prices[layer] = costs[layer].min() / max(nbytes(one) - nbytes(two), 1)
+            if not prices:
+                break
+            layer = min(prices, key=prices.__getitem__)
+            signal = int(costs[layer].argmin())
+            readers[layer].drop_column(signal)
+            if layer:
+                readers[layer - 1].drop_row(signal)
+            else:
+                readers[-1].drop_column(widths[-1] + signal)
+                inputs = np.delete(inputs, signal)
+            widths[layer] -= 1
+        return replace(self, inputs=inputs).holding([reader.matrix for reader in readers])
+
+    def within(self, frame: Frame) -> Self:
+        matrices = [matrix.copy() for matrix in self.matrices]
+        constant = np.flatnonzero(self.frame.scale[self.inputs] == 0)
+        matrices[0][:, constant] = matrices[-1][:, self.widths[-1] + constant] = 0
+        return replace(self, frame=frame, matrices=matrices)
+
+    def rounding(self, format: str) -> Rounding:
+        """Each column gets a power of two, and each unit is rescaled to fill the format's range."""
+        frame, start = self.frame, self.within(self.frame).matrices
+        for matrix, following in pairwise(start):
+            weights = matrix[:, :-1] / (_root_mean_square(matrix[:, :-1], 0) + 1e-9)
+            sizes = np.maximum(_root_mean_square(weights, 1), 0.05)
+            matrix /= sizes[:, None]
+            following[:, : len(sizes)] *= sizes
+        grids = []
+        for layer, matrix in enumerate(start):
+            before = self.widths[layer] if layer else 0
+            read = self.inputs if layer in (0, len(start) - 1) else self.inputs[:0]
+            is_last = layer == len(start) - 1
+            grid = _Grid(
+                format=format,
+                mean=np.append(np.zeros(before), frame.mean[read]),
+                scale=np.append(np.ones(before), frame.scale[read]),
+                middle=frame.middle if is_last else np.zeros(len(matrix)),
+                spread=frame.spread if is_last else np.ones(len(matrix)),
+                matrix=matrix,
+            )
+            grids.append(grid)
+
+        def nearest(matrices: Matrices) -> Matrices:
+            return [grid.nearest(matrix) for grid, matrix in zip(grids, matrices, strict=True)]
+
+        def policy(matrices: Matrices) -> Policy:
+            stored = [grid.stored(matrix) for grid, matrix in zip(grids, matrices, strict=True)]
+            weights, biases = zip(*stored, strict=True)
+            n_features = frame.space.size
+            inputs = Numbers.indices(self.inputs) if len(self.inputs) < n_features else None
+            layers = Layers(n_features, weights[:-1], biases[:-1], True, inputs)
+            table = Sloped(_in_one_cell(biases[-1]), _in_one_cell(weights[-1]))
+            return Policy(frame.space, Whole(layers.n_outputs), table, frame.head, layers)
+
+        return Rounding(start, [grid.coarseness for grid in grids], nearest, policy)
+
+    def _signals(self, points: np.ndarray) -> list[np.ndarray]:
+        """What each matrix reads."""
+        if len(self.inputs) < len(points) - 1:
+            points = points.take([*self.inputs, -1], 0)
+        signals = [points]
+        for layer, matrix in enumerate(self.matrices[:-1], 2):
+            rest = points if layer == len(self.matrices) else points[-1:]
+            signals.append(np.concatenate([np.maximum(matrix.dot(signals[-1]), 0), rest]))
+        return signals
+
+    def _pulls(self, signals: list[np.ndarray], gradient: np.ndarray) -> list[np.ndarray]:
+        """The gradient in each matrix's product with its signals."""
+        pulls = [gradient]
+        for layer in range(len(signals) - 1, 0, -1):
+            units = len(self.matrices[layer - 1])
+            pull = self.matrices[layer][:, :units].T.dot(pulls[0])
+            pull *= signals[layer][:units] > 0
+            pulls.insert(0, pull)
+        return pulls
+
+
+class _Reader:
+    """A matrix that is being pruned, with the second moments on either side of it."""
+
+    def __init__(self, matrix: np.ndarray, signals: np.ndarray, pulls: np.ndarray) -> None:
+        self.matrix, signals = matrix.astype(np.float64), signals.astype(np.float64)
+        moments = signals.dot(signals.T) / signals.shape[1]
+        self._precision = np.linalg.inv(moments + np.diag(1e-4 * moments.diagonal() + 1e-8))
+        self._pulls = pulls.dot(pulls.T).astype(np.float64)
+
+    def costs(self) -> np.ndarray:
+        """Of dropping each column."""
+        return (self.matrix * self._pulls.dot(self.matrix)).sum(axis=0) / self._precision.diagonal()
+
+    def drop_column(self, column: int) -> None:
+        precision = self._precision
+        estimate = precision[column] / precision[column, column]
+        self.matrix = np.delete(self.matrix - np.outer(self.matrix[:, column], estimate), column, 1)
+        self._precision = _without(precision - np.outer(precision[column], estimate), column)
+
+    def drop_row(self, row: int) -> None:
+        self.matrix, self._pulls = np.delete(self.matrix, row, 0), _without(self._pulls, row)
+
+
+class _Grid:
+    """The values that one layer can take in a whole format, in the task's own units."""
+
+    def __init__(
+        self,
+        format: str,
+        mean: np.ndarray,
+        scale: np.ndarray,
+        middle: np.ndarray,
+        spread: np.ndarray,
+        matrix: np.ndarray,
+    ) -> None:
+        self._format, self._mean, self._middle, self._spread = format, mean, middle, spread
+        self._factors = spread[:, None] * scale
+        rows = np.rint(np.log2(spread / spread.max())).astype(int)
+        self._rows = rows if rows.any() else None
+        weights = np.ldexp(matrix[:, :-1] * self._factors, -rows[:, None])
+        # Clipping a column's largest weights may cost less than a coarser step for all of them.
+        options = fitting_exponents(np.abs(weights).max(axis=0), format) - np.arange(3)[:, None]
+        errors = [Numbers.on_grid(weights, format, own).values - weights for own in options]
+        self._columns = np.square(errors).sum(axis=1).argmin(axis=0).choose(options)
+        steps = np.ldexp(1.0, self._columns) / np.where(scale > 0, scale, 1)
+        self.coarseness = np.broadcast_to(np.append(steps, 0), matrix.shape)
+
+    def nearest(self, matrix: np.ndarray) -> np.ndarray:
+        weights = self._weights(matrix).values / np.where(self._factors > 0, self._factors, 1)
+        return np.column_stack([weights, matrix[:, -1]])
+
+    def stored(self, matrix: np.ndarray) -> tuple[Numbers, Numbers]:
+        """Weights, and biases in the narrowest format that is as fine as they are."""
+        weights = self._weights(matrix)
+        biases = self._middle + self._spread * matrix[:, -1] - weights.values.dot(self._mean)
+        allowed = self._spread * 0.2 / largest_code(self._format)
+        shared = fitting_exponents(np.abs(biases).max(keepdims=True), "int8")
+        narrow = Numbers.on_grid(biases, "int8", shared), Numbers.of(biases, "float16")
+        fine = (own for own in narrow if np.all(np.abs(own.values - biases) <= allowed))
+        return weights, next(fine, Numbers.of(biases))
+
+    def _weights(self, matrix: np.ndarray) -> Numbers:
+        weights = matrix[:, :-1] * self._factors
+        return Numbers.on_grid(weights, self._format, self._columns, self._rows)
+
+
+def _in_one_cell(numbers: Numbers) -> Numbers:
+    rows = None if numbers.row_exponents is None else numbers.row_exponents[None]
+    return replace(numbers, codes=numbers.codes[None], row_exponents=rows)
+
+
+def _root_mean_square(values: np.ndarray, axis: int) -> np.ndarray:
+    return np.sqrt(np.square(values).mean(axis=axis))
+
+
+def _without(square: np.ndarray, index: int) -> np.ndarray:
+    return np.delete(np.delete(square, index, 0), index, 1)

@@ -1,0 +1,101 @@
+"""Refinement as a family: it offers students that fell short again, improved on return."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from fuzzy_gym.compression.judging import Candidate, Trial
+from fuzzy_gym.compression.students.family import Bench, Offer
+from fuzzy_gym.compression.students.refinement import refine
+from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.seeds import Seeds
+
+# Episodes can move few numbers far, or many a little: at most this many tolerances times bytes.
+_REACH, _LEAST_SCORE = 800, 0.6
+_SAFE_LOSS, _LEAST_GAP = 0.5, 0.2
+# Imitation is cheaper, so it first gets to try this many times the size, and more with each spell.
+_HANDICAP = 2.0
+# A spell takes the first many steps, or up to the second if it has nothing to show by then.
+_SPELL_STEPS, _LONGEST_SPELL = 60_000, 150_000
+_MOST_SPELLS, _STALLED_SPELLS, _PROGRESS = 12, 2, 0.85
+_LARGE_BYTES = 200  # spells grow with the root of the size beyond this
+
+
+@dataclass
+class _Line:
+    """A student and what each spell of refinement made of it."""
+
+    start: Trial
+    policies: Iterator[Policy]
+    spells: list[Candidate] = field(default_factory=list)
+
+
+class Polishing:
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._standings = bench, bench.standings
+        self._seeds = Seeds("refinement", bench.workshop.request.seed)
+        self._lines: dict[Trial, _Line] = {}
+
+    def offer(self) -> Offer | None:
+        standings = self._standings
+        starts = [
+            trial
+            for trial in standings.trials
+            if not trial.candidate.refined and trial.candidate.tabulation is None
+        ]
+        if not starts or standings.is_matched:
+            return None
+        offers = [
+            self._offer(start, _HANDICAP * len(self._losses(start)))
+            for start in starts
+            if self._is_open(start) and self._is_promising(start, starts)
+        ]
+        best = min(starts, key=lambda trial: trial.cautious_loss)
+        if not standings.answer and self._is_open(best):
+            offers.append(self._offer(best, math.inf))
+        return min(offers, key=lambda offer: offer.rank, default=None)
+
+    def _offer(self, start: Trial, handicap: float) -> Offer:
+        title = f"refining {start.candidate}"
+        return Offer(title, start.nbytes, partial(self._make, start), handicap)
+
+    def _is_open(self, start: Trial) -> bool:
+        gaps = [max(loss - _SAFE_LOSS, _LEAST_GAP) for loss in self._losses(start)]
+        earlier, lately = gaps[:-_STALLED_SPELLS], gaps[-_STALLED_SPELLS:]
+        is_stalled = bool(earlier) and min(lately) > _PROGRESS * min(earlier)
+        return self._standings.wants(start.nbytes) and len(gaps) <= _MOST_SPELLS and not is_stalled
+
+    def _is_promising(self, start: Trial, starts: list[Trial]) -> bool:
+        gap = max(min(self._losses(start)) - _SAFE_LOSS, _LEAST_GAP)
+        is_outdone = start not in self._lines and any(
+            other.nbytes <= start.nbytes and other.loss < start.loss and self._is_open(other)
+            for other in starts
+        )
+        is_near = gap * start.nbytes <= _REACH and start.score >= _LEAST_SCORE
+        return is_near and not is_outdone and not start.accepted
+
+    def _losses(self, start: Trial) -> list[float]:
+        """At the start, and after each spell."""
+        spells = self._lines[start].spells if start in self._lines else []
+        trials = (self._standings.trial_of(candidate) or start for candidate in spells)
+        return [start.loss, *(trial.loss for trial in trials)]
+
+    def _make(self, start: Trial) -> Iterator[Candidate]:
+        workshop, task = self._bench.workshop, self._bench.workshop.task
+        if start not in self._lines:
+            policy, seed = start.candidate.policy, workshop.request.seed
+            self._lines[start] = _Line(
+                start, refine(policy, task, workshop.merit, self._seeds, seed)
+            )
+        line, began = self._lines[start], task.steps
+        before = line.spells[-1] if line.spells else start.candidate
+        line.spells.append(before)
+        pace = self._bench.paced(max(1, start.nbytes / _LARGE_BYTES) ** 0.5)
+        for policy in line.policies:
+            if policy is not line.spells[-1].policy:
+                line.spells[-1] = replace(before, policy=policy, refined=True)
+            yield line.spells[-1]
+            steps = _LONGEST_SPELL if line.spells[-1] is before else _SPELL_STEPS
+            if task.steps - began >= pace * steps:
+                return
