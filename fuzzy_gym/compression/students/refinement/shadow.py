@@ -57,14 +57,17 @@ def rounded_together(weights: np.ndarray, grid: Numbers, inputs: np.ndarray) -> 
     The columns still to come make up for each one's error, as far as their `inputs` (n, d) vary
     with its own: Babai's nearest plane, under the inputs' covariance.
     """
-    scale = inverse_spread(inputs)
-    standard = (inputs - inputs.mean(axis=0)) * scale
+    spacing = np.ldexp(1.0, grid.powers) if grid.is_whole else np.abs(weights)
+    coarseness = spacing.reshape(-1, spacing.shape[-1]).mean(axis=0) * inputs.std(axis=0)
+    order = np.argsort(-coarseness, kind="stable")  # the finest are left to make up for the rest
+    scale = inverse_spread(inputs)[order]
+    standard = (inputs - inputs.mean(axis=0))[:, order] * scale
     correlation = standard.T @ standard / len(inputs) + _DAMPING * np.eye(len(scale))
     factor = np.linalg.cholesky(np.linalg.inv(correlation), upper=True)
     shares = factor / factor.diagonal()[:, None] * scale / np.where(scale > 0, scale, 1)[:, None]
     weights = weights.copy()
-    for column, share in enumerate(shares):
+    for column, share in zip(order, shares, strict=True):
         rounded = grid.holding(weights, keep_exponents=True).values[..., column]
-        weights -= (weights[..., column] - rounded)[..., None] * share
+        weights[..., order] -= (weights[..., column] - rounded)[..., None] * share
         weights[..., column] = rounded
     return weights
