@@ -13,8 +13,9 @@ from fuzzy_gym.tasks.episodes import Episodes
 
 _POPULATION = 16
 _STEPS_PER_GENERATION = 12_000
-_LEAST_EPISODES, _MOST_EPISODES = 2, 12
+_LEAST_EPISODES, _MOST_EPISODES = 2, 6
 _MOST_FULL_COVARIANCE = 100
+_FLAT_SHARE, _WIDENING = 0.75, 1.5
 # It starts afresh once its steps, as multiples of the first, have left this range.
 _LEAST_STEP, _MOST_STEP = 1e-4, 1e3
 
@@ -43,6 +44,8 @@ class Evolution(Search):
         population = [self._nearby.policy(vector) for vector in vectors]
         merits = self._merits(population, effort)
         self._strategy.tell(vectors, (-merits).tolist())
+        if np.mean(merits == np.median(merits)) > _FLAT_SHARE:  # too short to change a choice
+            self._strategy.sigma *= _WIDENING
         self._winners.append(population[merits.argmax()])
 
     def propose(self, effort: float) -> Policy:

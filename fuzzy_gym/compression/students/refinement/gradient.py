@@ -21,11 +21,11 @@ from fuzzy_gym.tasks.actors import Actor, Sight
 from fuzzy_gym.tasks.episodes import Episodes
 
 _STEPS_PER_BATCH = 8000
-_LEAST_EPISODES, _MOST_EPISODES = 4, 200
-_NOISE = 0.2  # as a share of each output's spread
-_KL = 0.05
+_LEAST_PAIRS, _MOST_PAIRS = 2, 50
+_NOISE = 0.1  # as a share of each output's spread
+_KL = 0.2
 _LEAST_KL_SHARE, _LEAST_NOISE_SHARE = 1 / 64, 1 / 8
-_DISCOUNT, _LAMBDA = 0.99, 0.9
+_DISCOUNT, _LAMBDA = 0.99, 0.95
 _HORIZON = 1 / (1 - _DISCOUNT)
 _STEPS_PER_UNIT, _MOST_UNITS = 20, 200
 
@@ -35,7 +35,7 @@ class Explorer(Actor):
     """A policy with Gaussian noise on its outputs, drawn from the episode's seed."""
 
     policy: Policy  # in floats
-    deviation: np.ndarray
+    deviation: np.ndarray  # negative for the mirror image of the noise
 
     def begin(self, seed: int) -> tuple[np.random.Generator, np.ndarray]:
         return np.random.default_rng([seed, 1]), self.policy.initial_state(1)[0]
@@ -54,8 +54,8 @@ class Explorer(Actor):
             state[:] = after
         return actions
 
-    def noise(self, played: Episodes, inputs: np.ndarray) -> np.ndarray:
-        """The draws behind its recorded actions, (steps, outputs).
+    def noise(self, played: Episodes, inputs: np.ndarray, signs: np.ndarray) -> np.ndarray:
+        """The draws (steps, outputs) behind episodes of its own (sign 1) and its mirror (-1).
 
         Draws that were clipped to one action are replaced by their mean, which leaves the gradient
         as it is and lowers its variance.
@@ -64,6 +64,7 @@ class Explorer(Actor):
         assert isinstance(head, Continuous)
         episodes = zip(played.seeds, played.lengths, strict=True)
         draws = np.vstack([self.begin(seed)[0].standard_normal((n, width)) for seed, n in episodes])
+        draws *= signs[played.owners, None]
         low, high = (head.limits[:, None] - self.policy.core.outputs(inputs)) / self.deviation
         below, above = draws < low, draws > high
         draws[below], draws[above] = -_mean_above(-low[below]), _mean_above(high[above])
@@ -71,9 +72,13 @@ class Explorer(Actor):
 
 
 class Ascent(Search):
-    """The rounded policy plays, and its gradient moves the shadow, so that small steps add up."""
+    """The rounded policy plays, and its gradient moves the shadow, so that small steps add up.
 
-    rounds = 12
+    Each seed is played twice, with opposite noise. What the seed alone decides, such as commands
+    and pushes, then cancels from the gradient.
+    """
+
+    rounds = 16
 
     def __init__(
         self, policy: Policy, ground: Ground, visited: Episodes, rng: np.random.Generator
@@ -86,8 +91,10 @@ class Ascent(Search):
 
     def advance(self, effort: float) -> None:
         explorer = Explorer(self._policy.in_floats(), self._noise_share * self._deviation)
-        count = np.clip(_STEPS_PER_BATCH / self._length, _LEAST_EPISODES, _MOST_EPISODES)
-        played = self._ground.record(explorer, round(effort * count))
+        mirror = Explorer(explorer.policy, -explorer.deviation)
+        affordable = _STEPS_PER_BATCH / (2 * self._length)
+        pairs = round(effort * np.clip(affordable, _LEAST_PAIRS, _MOST_PAIRS))
+        played = self._ground.record([explorer, mirror], pairs)
         self._length = played.lengths.mean()
         self._longest = max(self._longest, played.lengths.max())
         if not len(kept := tame(played)):
@@ -99,7 +106,7 @@ class Ascent(Search):
         shadow = natural_step(
             Gaussian(self._shadow, explorer.deviation),
             features,
-            explorer.noise(played, inputs),
+            explorer.noise(played, inputs, np.where(kept < pairs, 1, -1)),
             self._advantages(played, inputs),
             kl=self._kl_share * _KL,
             learn_deviation=False,

@@ -24,8 +24,9 @@ class Ground:
     seeds: Seeds
     returns: np.ndarray = field(init=False)  # of the episodes that were played last
 
-    def record(self, player: Player, count: int) -> Episodes:
-        played = self.task.play(player, self.seeds.take(count), record=True)
+    def record(self, players: Sequence[Player], count: int) -> Episodes:
+        """Each player's episodes in turn, on the same new seeds."""
+        played = Episodes.join(self.task.play_each(players, self.seeds.take(count), record=True))
         self.returns = played.returns
         return played
 

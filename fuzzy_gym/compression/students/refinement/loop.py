@@ -12,7 +12,7 @@ from fuzzy_gym.compression.students.refinement.ground import Ground, Merit, tame
 from fuzzy_gym.compression.students.refinement.search import Outcome, Search
 from fuzzy_gym.compression.students.refinement.shadow import shadow_of
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.tasks.episodes import RUIN, Episodes
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.task import Task
 
@@ -21,7 +21,7 @@ _FIRST_EPISODES, _FIRST_STEPS, _MOST_FIRST_EPISODES = 8, 500, 200
 _FEW_NUMBERS, _FEW_WITHOUT_A_GUIDE = 60, 250
 _COARSE_BITS = 4
 _MORE_EFFORT, _MOST_EFFORT = 1.5, 4.0
-_TESTING_SHARE = 0.5  # the most steps for a test, against those of the search before it
+_TESTING_SHARE = 0.35  # the episodes of a test, against those of the search before it
 _LOOKS, _LEAST_PAIRS, _MOST_PAIRS = 3, 8, 64  # pairs for each look
 _CONFIDENCE = 0.95
 
@@ -53,16 +53,23 @@ class Refinement:
     """`refine`, for a caller who wants to watch it, or to `challenge` once more at the end."""
 
     def __init__(
-        self, policy: Policy, task: Task, merit: Merit | None, seeds: Seeds, seed: int
+        self,
+        policy: Policy,
+        task: Task,
+        merit: Merit | None,
+        seeds: Seeds,
+        seed: int,
+        kind: type[Ascent | Evolution] | None = None,
     ) -> None:
         self.best, self.ground = policy, Ground(task, merit or attrgetter("returns"), seeds)
-        visited = self.ground.record(policy, max(_FIRST_EPISODES, len(task.conditions)))
+        visited = self.ground.record([policy], max(_FIRST_EPISODES, len(task.conditions)))
         if visited.lengths.sum() < _FIRST_STEPS:  # too few states to take scales from
             count = min(_MOST_FIRST_EPISODES, int(_FIRST_STEPS / visited.lengths.mean()))
-            visited = Episodes.join([visited, self.ground.record(policy, count)])
-        kind = Ascent if suits_gradient(policy, visited, self.ground.merit) else Evolution
+            visited = Episodes.join([visited, self.ground.record([policy], count)])
+        if kind is None:
+            kind = Ascent if suits_gradient(policy, visited, self.ground.merit) else Evolution
         self.search: Search = kind(policy, self.ground, visited, np.random.default_rng(seed))
-        self._effort = 1.0
+        self._effort, self._looks = 1.0, 1 if visited.all_alike else _LOOKS
         self._searched = 0  # episodes since the last challenge
 
     def __iter__(self) -> Iterator[Policy]:
@@ -78,14 +85,17 @@ class Refinement:
         """Test the search's proposal against the best, yielding the best after each look."""
         if not self._searched:
             return
-        proposal, gains = self.search.propose(self._effort), np.empty(0)
+        proposal, gains, new_ruins = self.search.propose(self._effort), np.empty(0), 0
         affordable = _TESTING_SHARE * self._searched / (2 * _LOOKS)
         pairs = int(np.clip(affordable, _LEAST_PAIRS, _MOST_PAIRS))
-        for look in range(1, _LOOKS + 1):
+        for look in range(1, self._looks + 1):
             old, new = self.ground.compare([self.best, proposal], pairs)
             gains = np.append(gains, new - old)
-            outcome = outcome_of(gains)
-            if outcome is not Outcome.AHEAD or look == _LOOKS:
+            before, after = np.sum(self.ground.returns.reshape(2, -1) <= RUIN, axis=1)
+            new_ruins += after - before
+            outcome = Outcome.WORSE if new_ruins > 0 else outcome_of(gains)
+            # Only a loss ends it early: a few good episodes say nothing of a rare failure.
+            if outcome in (Outcome.BEHIND, Outcome.WORSE) or look == self._looks:
                 break
             yield self.best
         if outcome is Outcome.BETTER:
