@@ -1,6 +1,6 @@
 """`Report`: the evidence for a student. JSON, HTML, the terminal and the C comment are views."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fuzzy_gym.certification.findings import Findings
@@ -110,10 +110,10 @@ class Report:
     returns: Returns
     rules: dict[str, Any] | None
     candidates: list[CandidateFacts]
-    w1: float | None
-    errors: dict[str, float] | None
-    bounds: list[dict[str, Any]]
-    input_saturation: InputSaturation | None
+    w1: float | None = None
+    errors: dict[str, float] | None = None
+    bounds: list[dict[str, Any]] = field(default_factory=list)
+    input_saturation: InputSaturation | None = None
 
     def as_json(self) -> dict[str, Any]:
         """What `report.json` holds, with the fields of the first three at the top."""

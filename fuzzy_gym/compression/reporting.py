@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
+from statistics import fmean
 
 import numpy as np
 
@@ -16,13 +17,14 @@ from fuzzy_gym.compression.bounds import three_errors
 from fuzzy_gym.compression.judging import Candidate, Trial
 from fuzzy_gym.compression.options import Request
 from fuzzy_gym.compression.readable import rule_table
+from fuzzy_gym.compression.students.tables.tabulation import Tabulation
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.actors import Student
 from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.recipe import EnvRecipe
 from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Player
+from fuzzy_gym.tasks.task import Player, Task
 from fuzzy_gym.tasks.traces import Trace, trace
 
 SHOWN_STATES = 1500
@@ -61,86 +63,85 @@ def gather(
     run: report.Run,
 ) -> Compressed:
     """After an interruption no episode is played: the teacher's demonstrations have to do."""
-    task, baseline, tabulation = (
-        examination.task,
-        examination.as_trained.baseline,
-        chosen.tabulation,
-    )
+    task, baseline, table = examination.task, examination.as_trained.baseline, chosen.tabulation
     policy = chosen.policy.named(task.observation_space.labels, task.action_space.labels)
-    returns = report.Returns(
-        *(
-            float(own.returns.mean())
-            for own in (baseline.random, baseline.trivial, baseline.teacher)
-        )
-    )
-    errors, bounds, w1, traces, saturation, period = None, [], None, [], None, None
-    if run.interrupted:
-        theirs = baseline.demonstrations.select(range(min(8, len(baseline.demonstrations))))
-        states = _states(policy, theirs, theirs, Student(policy).along(theirs))
-    else:
-        short = task.cut_at(baseline.horizon)
-        seeds, original, projected = _paired_returns(examination, policy, findings)
-        few = seeds[:_RECORDED_EPISODES]
-        theirs = task.play(teacher, few, record=True)
-        ours = [
-            case.task.cut_at(case.baseline.horizon).play(policy, few, record=True)
-            for case in examination.open_cases
-        ]
-        states = _states(policy, theirs, Episodes.join(ours), Student(policy).along(theirs))
-        w1 = analysis.mean_wasserstein(teacher, chosen, states, request.grid.temperature)
-        bounds = analysis.applicable_bounds(teacher, theirs, states, w1)
-        if tabulation is not None:  # every stage is measured on the same seeds
-            seeds, original, projected = (
-                own[:_TABLE_EPISODES] for own in (seeds, original, projected)
-            )
-            prunes = not tabulation.kept.all()
-            binned = short.play(tabulation.binned(), seeds, record=prunes)
-            pruned = short.play(tabulation.pruned(), seeds) if prunes else binned
-            stages = [
-                float(own.mean()) for own in (original, binned.returns, pruned.returns, projected)
-            ]
-            returns = replace(returns, binned=stages[1], pruned=stages[2])
-            errors = three_errors(*stages)._asdict()
-            bounds += [analysis.pruning_bound(tabulation, binned)] if prunes else []
-        returns = replace(
-            returns, teacher=float(original.mean()), projected=float(projected.mean())
-        )
-        traces, period = (
-            _traces(examination, policy, findings),
-            task.control_period(theirs.actions[0]),
-        )
-        if saturation := _input_saturation(policy, Episodes.join(ours)):
-            line = f"An input lay beyond its integer range in {percent(saturation.share)} of steps."
-            findings = replace(findings, summary=[*findings.summary, line])
-
-    source = task.source
+    sides = baseline.random, baseline.trivial, baseline.teacher
     built = report.Report(
         student=_facts(chosen),
         findings=findings,
         run=run,
         seed=int(request.seed),
-        recipe=request.grid.recipe if tabulation else None,
-        target=tabulation.target if tabulation else "action",
-        bins=list(tabulation.partition.counts) if tabulation else None,
+        recipe=request.grid.recipe if table else None,
+        target=table.target if table else "action",
+        bins=list(table.partition.counts) if table else None,
         environment=report.EnvironmentFacts(
-            name=source.name,
-            kwargs=source.recipe.shown_kwargs() if source.recipe else {},
+            name=task.source.name,
+            kwargs=task.source.recipe.shown_kwargs() if task.source.recipe else {},
             inputs=policy.observation_space.names(),
             actions=policy.action_space.names("action"),
             spread=examination.spread.tolist(),
-            control_period=period,
+            control_period=task.control_period(baseline.demonstrations.actions[0]),
         ),
         teacher=report.TeacherFacts.of(teacher),
         versions=_versions(),
-        returns=returns,
+        returns=report.Returns(*(float(side.returns.mean()) for side in sides)),
         rules=rule_table(policy),
         candidates=[_candidate_facts(trial, chosen) for trial in trials],
-        w1=w1,
-        errors=errors,
-        bounds=bounds,
-        input_saturation=saturation,
     )
-    return Compressed(policy, built, states, traces, source.recipe)
+    if run.interrupted:
+        shown = baseline.demonstrations
+        return Compressed(policy, built, _states(policy, shown, shown), [], task.source.recipe)
+
+    seeds, original, projected = _paired_returns(examination, policy, findings)
+    theirs = task.play(teacher, seeds[:_RECORDED_EPISODES], record=True)
+    views = [case.task.cut_at(case.baseline.horizon) for case in examination.open_cases]
+    ours = Episodes.join(task.play_all([view.job(policy, theirs.seeds, True) for view in views]))
+    states = _states(policy, theirs, ours)
+    w1 = analysis.mean_wasserstein(teacher, chosen, states, request.grid.temperature)
+    built = replace(
+        built,
+        returns=replace(built.returns, teacher=fmean(original), projected=fmean(projected)),
+        w1=w1,
+        bounds=analysis.applicable_bounds(teacher, theirs, states, w1),
+    )
+    if table:
+        paired = (own[:_TABLE_EPISODES] for own in (seeds, original, projected))
+        built = _with_stages(built, views[0], table, *paired)
+    if policy.is_integer:
+        built = _with_saturation(built, policy, ours)
+    traces = _traces(examination, policy, findings)
+    return Compressed(policy, built, states, traces, task.source.recipe)
+
+
+def _with_stages(
+    built: report.Report,
+    task: Task,
+    table: Tabulation,
+    seeds: np.ndarray,
+    original: np.ndarray,
+    projected: np.ndarray,
+) -> report.Report:
+    """What binning, pruning and projecting each cost, all on the same seeds."""
+    prunes = not table.kept.all()
+    binned = task.play(table.binned(), seeds, record=prunes)
+    pruned = task.play(table.pruned(), seeds) if prunes else binned
+    means = [fmean(own) for own in (original, binned.returns, pruned.returns, projected)]
+    return replace(
+        built,
+        returns=report.Returns(built.returns.random, built.returns.trivial, *means),
+        errors=three_errors(*means)._asdict(),
+        bounds=built.bounds + ([analysis.pruning_bound(table, binned)] if prunes else []),
+    )
+
+
+def _with_saturation(built: report.Report, policy: Policy, played: Episodes) -> report.Report:
+    flags = policy.saturated(played.features.astype(np.float32))
+    shares = zip(policy.observation_space.names(), flags.mean(axis=0).tolist(), strict=True)
+    by_name = {name: share for name, share in shares if share}
+    own = report.InputSaturation(len(flags), float(flags.any(axis=1).mean()), by_name)
+    line = f"An input lay beyond its integer range in {percent(own.share)} of {own.steps:,} steps."
+    findings = replace(built.findings, summary=[*built.findings.summary, line])
+    return replace(built, findings=findings, input_saturation=own)
 
 
 def _paired_returns(
@@ -154,16 +155,14 @@ def _paired_returns(
     return seeds, task.play(examination.teacher, seeds).returns, task.play(policy, seeds).returns
 
 
-def _states(
-    policy: Policy, theirs: Episodes, ours: Episodes, our_actions: np.ndarray
-) -> dict[str, np.ndarray]:
+def _states(policy: Policy, theirs: Episodes, ours: Episodes) -> dict[str, np.ndarray]:
     space, shown = policy.action_space, slice(None, None, 1 + len(theirs.features) // SHOWN_STATES)
     their_actions = theirs.actions.reshape(-1, space.size).clip(space.low, space.high)
     return {
         "teacher": theirs.sample(SHOWN_STATES),
         **student_states(policy, ours),
         "teacher_actions": space.unflatten(their_actions[shown]),
-        "student_actions": our_actions[shown],
+        "student_actions": Student(policy).along(theirs)[shown],
     }
 
 
@@ -198,15 +197,6 @@ def _traces(examination: Examination, policy: Policy, findings: Findings) -> lis
         wanted.append((*max(losses, key=lambda one: one[0])[1:], "The worst episode"))
     players: dict[str, Player] = {"teacher": examination.teacher, "student": policy}
     return [trace(case.task, players, seed, title) for case, seed, title in wanted]
-
-
-def _input_saturation(policy: Policy, played: Episodes) -> report.InputSaturation | None:
-    if not policy.is_integer:
-        return None
-    flags = policy.saturated(played.features.astype(np.float32))
-    shares = zip(policy.observation_space.names(), flags.mean(axis=0).tolist(), strict=True)
-    by_name = {name: share for name, share in shares if share}
-    return report.InputSaturation(len(flags), float(flags.any(axis=1).mean()), by_name)
 
 
 def _facts(candidate: Candidate) -> report.StudentFacts:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,8 @@ from fuzzy_gym.experiments.benchmark.summary import FILES, write_summary
 from fuzzy_gym.folders import claim_folder
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.files import write_text
+from fuzzy_gym.tasks.workers import connect
 from fuzzy_gym.zoo import config, registry, scripts
-
-CONNECT_SECONDS = 10
 
 
 def plan(
@@ -124,17 +122,10 @@ def _workers(n_jobs: int, scheduler: str | None) -> Iterator[joblib.Parallel]:
         except BrokenProcessPool as error:
             raise FuzzyGymError(lost) from error
         return
-    require(find_spec("distributed"), "--scheduler needs Dask: install fuzzy-gym's `dask` extra")
-    import distributed
+    with connect(scheduler) as client, joblib.parallel_config("dask", client=client):
+        from distributed import KilledWorker
 
-    try:
-        client = distributed.Client(scheduler, timeout=CONNECT_SECONDS)
-    except (OSError, ValueError) as error:
-        raise FuzzyGymError(f"no Dask scheduler answers at {scheduler}: {error}") from error
-    with client, joblib.parallel_config("dask", client=client):
         try:
             yield joblib.Parallel(-1, pre_dispatch="all", **options)
-        except distributed.KilledWorker as error:
+        except KilledWorker as error:
             raise FuzzyGymError(lost) from error
-        except TimeoutError as error:
-            raise FuzzyGymError(f"the scheduler at {scheduler} has no workers") from error
