@@ -40,7 +40,7 @@ def test_compress_writes_its_four_files(out):
     report = json.loads((out / "report.json").read_text())
     assert (report["method"], report["verdict"]) == ("rules", "pass")
     assert report["bytes"] == fuzzy_gym.load_policy(out / "policy.zip").nbytes == 5
-    assert report["c_check"]["status"] == ("ok" if shutil.which("cc") else "not checked")
+    assert report["c_check"]["status"] == ("match" if shutil.which("cc") else "not checked")
     assert "policy_act" in (out / "policy.h").read_text()
     assert "CartPole-v1" in (out / "report.html").read_text()
 
