@@ -30,4 +30,5 @@ def write_bundle(agent: "CompressedAgent", folder: Path) -> None:
     agent.save(folder / "policy.zip")
     write_text(folder / "policy.h", header_of_file(folder / "policy.zip"))  # with its new hash
     write_text(folder / "report.json", json.dumps(agent.report, indent=1) + "\n")
-    write_text(folder / "report.html", render_report(agent.report, agent.policy, agent.states))
+    page = render_report(agent.report, agent.policy, agent.states, agent.traces)
+    write_text(folder / "report.html", page)

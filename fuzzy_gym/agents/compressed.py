@@ -185,9 +185,11 @@ class CompressedAgent(PolicyAgent):
             teacher_output=teacher_output,
             action_scaling=action_scaling,
         )
-        findings = asdict(certify(self.policy, loaded, setup, seed))
+        found, traces = certify(self.policy, loaded, setup, seed)
+        findings = asdict(found)
         if env is None and not env_kwargs:
-            self.report, self.traces = self.report | findings, []
+            self.report, self.traces = self.report | findings, traces
+            self._note_since("certify")
             if "teacher" in self.report:
                 self.report["teacher"] = asdict(TeacherFacts.of(loaded))
         return findings
@@ -278,6 +280,10 @@ class CompressedAgent(PolicyAgent):
     def _own_env(self) -> Any:
         return self._source or self.env or self.recipe
 
+    def _note_since(self, call: str) -> None:
+        """What has changed the report since `compress` made it, the latest last."""
+        self.report["since"] = [*(own for own in self.report.get("since", []) if own != call), call]
+
     def _void_certificate(self) -> None:
         from fuzzy_gym.certification.findings import Findings
 
@@ -288,11 +294,13 @@ class CompressedAgent(PolicyAgent):
             "w1": None,
             "errors": None,
             "bounds": [],
+            "input_saturation": None,
             "returns": report.get("returns", {}) | {"projected": None},
             "rules": rule_table(self.policy),
             "candidates": [one | {"chosen": False} for one in report.get("candidates", [])],
         }
         self.report.pop("c_check", None)
+        self._note_since("learn")
         if self.states and self.policy.memory is None:
             actions = self.policy.act(self.states["teacher"])
             self.states = self.states | {"student_actions": actions}

@@ -9,21 +9,27 @@ from fuzzy_gym.cli.arguments import add_criteria, add_environment, teacher_optio
 from fuzzy_gym.runtime.errors import require
 
 if TYPE_CHECKING:
-    from fuzzy_gym.certification.setup import Setup
-    from fuzzy_gym.tasks.task import Player, Task
+    from fuzzy_gym.certification.measuring import Measurement
 
 
 def main(argv: list[str]) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if arguments.against and arguments.episodes is not None:
+        parser.error("argument --against: not allowed with argument --episodes")
     require(min([arguments.seed, *(arguments.replay or [])]) >= 0, "a seed cannot be negative")
-    result = _evaluate(arguments)
-    print(json.dumps(result, indent=2) if arguments.json else "\n".join(result["summary"]))
-    return 0 if result.get("verdict", "pass") == "pass" else 1
+    require(arguments.replay or not arguments.out, "--out is for the pictures of --replay")
+    require(
+        not (arguments.replay and arguments.limit),
+        "a limit is on many episodes; leave out --replay",
+    )
+    return 0 if _evaluate(arguments).get("verdict", "pass") == "pass" else 1
 
 
 def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
-    from fuzzy_gym.certification.measuring import checked_views
+    from fuzzy_gym.certification.measuring import checked_views, measure
     from fuzzy_gym.certification.setup import Setup
+    from fuzzy_gym.cli import replay
     from fuzzy_gym.runtime.archive import read_archive
     from fuzzy_gym.runtime.policy import policy_in
     from fuzzy_gym.tasks.actors import Sampler
@@ -32,20 +38,26 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
     from fuzzy_gym.tasks.task import Task
 
     setup, tree = Setup.of(vars(arguments)), read_archive(arguments.file)
-    policy = policy_in(tree, arguments.file)
+    policy, teacher = policy_in(tree, arguments.file), None
     source, _ = choose_env(arguments.env, dict(arguments.env_kwargs), recipe_in(tree))
     if arguments.against:
         from fuzzy_gym.compression.pipeline import certify
         from fuzzy_gym.compression.teachers import load_teacher
 
-        require(not arguments.stochastic, "a certificate covers the deterministic action only")
+        require(
+            arguments.replay or not arguments.stochastic,
+            "a certificate covers the deterministic action only",
+        )
         teacher = load_teacher(arguments.against, source, **teacher_options(arguments))
-        return asdict(certify(policy, teacher, setup, arguments.seed))
+        if not arguments.replay:
+            return _printed(arguments, asdict(certify(policy, teacher, setup, arguments.seed)[0]))
 
     samples = arguments.stochastic and not (policy.memory or policy.is_integer)
     player = Sampler(policy) if samples else policy
     with Task(
-        source,
+        teacher.env if teacher else source,
+        teacher,
+        masked=teacher.uses_masks if teacher else True,
         feature_names=setup.feature_names or policy.observation_space.labels or None,
         n_jobs=1 if arguments.replay else setup.n_jobs,
         scheduler=setup.scheduler,
@@ -54,38 +66,47 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
         # The certificate's own spread, so that its episodes under noise can be replayed.
         spread = tree.get("agent", {}).get("report", {}).get("environment", {}).get("spread")
         views = checked_views(task, player, setup, arguments.seed, spread)
-        result = _measure(arguments, setup, views, player)
-    result["summary"] += task.route.notes
-    return result | {"bytes": policy.nbytes}
+        if arguments.replay:
+            every, teachers = replay.play(views, player, arguments.replay, arguments.confidence)
+            sentences = [*map(replay.sentences, every, teachers)]
+        else:
+            every, teachers = measure(views, player, setup, arguments.seed, arguments.episodes), []
+            sentences = [own.sentences() for own in every]
+        result = _result(every, teachers, sentences)
+        result["bytes"] = policy.nbytes
+        result["summary"] += task.route.notes
+        _printed(arguments, result)
+        if arguments.replay:
+            replay.draw(arguments, task, policy, every, teachers)
+    return result
 
 
-def _measure(
-    arguments: argparse.Namespace, setup: "Setup", views: list["Task"], player: "Player"
+def _result(
+    every: list["Measurement"], teachers: list["Measurement | None"], sentences: list[list[str]]
 ) -> dict[str, Any]:
+    """From what was measured as trained, and then in each condition."""
     from fuzzy_gym.certification.claims import worst_of
-    from fuzzy_gym.certification.measuring import Measurement, measure
 
-    if arguments.replay:
-        require(not setup.limits, "a limit is on many episodes; leave out --replay")
-        played = [view.play(player, arguments.replay) for view in views]
-        played[0].whole()
-        pairs = zip(views, played, strict=True)
-        every = [
-            Measurement(view.conditions[0], own, {}, arguments.confidence) for view, own in pairs
-        ]
-    else:
-        every = measure(views, player, setup, arguments.seed, arguments.episodes)
-    summary = []
-    for own in every:
-        rows = zip(own.played.seeds, own.played.returns, own.played.lengths, strict=True)
-        lines = [f"Seed {seed}: return {total:.6g} in {steps} steps" for seed, total, steps in rows]
-        lines = lines if arguments.replay else own.sentences()
-        heading = f"Condition {own.condition.name!r} ({own.condition}):"
-        summary += lines if own is every[0] else [heading, *(f"  {line}" for line in lines)]
-    result = {"summary": summary, **every[0].as_json()}
-    result["conditions"] = {own.condition.name: own.as_json() for own in every[1:]}
-    if setup.limits:
-        result["verdict"] = worst_of([one for own in every for one in own.verdicts.values()])
+    summary, trees = [*sentences[0]], [own.as_json() for own in every]
+    for own, lines in zip(every[1:], sentences[1:], strict=True):
+        summary.append(f"Condition {own.condition.name!r} ({own.condition}):")
+        summary += [f"  {line}" for line in lines]
+    for tree, teacher in zip(trees, teachers, strict=False):
+        tree |= {"teacher": teacher.as_json()} if teacher else {}
+    names = (own.condition.name for own in every[1:])
+    result = {
+        "summary": summary,
+        **trees[0],
+        "conditions": dict(zip(names, trees[1:], strict=True)),
+    }
+    if verdicts := [one for own in every for one in own.verdicts.values()]:
+        result["verdict"] = worst_of(verdicts)
+    return result
+
+
+def _printed(arguments: argparse.Namespace, result: dict[str, Any]) -> dict[str, Any]:
+    text = json.dumps(result, indent=2) if arguments.json else "\n".join(result["summary"])
+    print(text, flush=True)
     return result
 
 
@@ -99,8 +120,10 @@ def _parser() -> argparse.ArgumentParser:
     add("file", metavar="FILE", help="any file that fuzzy-gym saved, or its folder")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--episodes", type=int, metavar="N", help="(100, and more while a limit is undecided)")
-    mode("--replay", type=int, nargs="+", metavar="SEED", help="play just these episodes")
-    mode("--against", metavar="TEACHER", help="certify against this teacher")
+    mode("--replay", type=int, nargs="+", metavar="SEED", help="play and draw just these episodes")
+    add("--against", metavar="TEACHER", help="certify against this teacher, or replay beside it")
+    add("--out", metavar="PATH", help="a folder or a file's name for what --replay draws (replays)")
+    add("--no-video", action="store_true", help="with --replay, draw the traces alone")
     add("--seed", type=int, default=0, help="chooses the episodes (%(default)s)")
     add("--stochastic", action="store_true", help="sample from a table of probabilities")
     add("--json", action="store_true", help="print the result as JSON")

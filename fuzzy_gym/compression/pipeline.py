@@ -14,7 +14,7 @@ from fuzzy_gym.compression.judging import Candidate, Judge
 from fuzzy_gym.compression.options import Request
 from fuzzy_gym.compression.progress import Progress
 from fuzzy_gym.compression.report import Run
-from fuzzy_gym.compression.reporting import Compressed, gather
+from fuzzy_gym.compression.reporting import Compressed, chosen_traces, gather
 from fuzzy_gym.compression.search import Search
 from fuzzy_gym.compression.students.tables.tabulation import MAX_TABULATED_CELLS, planned_counts
 from fuzzy_gym.compression.teachers import Teacher
@@ -24,6 +24,7 @@ from fuzzy_gym.runtime.heads import student_head
 from fuzzy_gym.runtime.partitions import require_few_cells
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.tasks.traces import Trace
 
 _GRID_ROLLOUTS = 200
 # What each try at a certificate may spend of the error probability. They sum to 1.
@@ -63,7 +64,9 @@ def compress_teacher(
             return report(best.candidate, Findings.withheld(examination, reason), interrupted=True)
 
 
-def certify(policy: Policy, teacher: Teacher, setup: Setup, seed: int) -> Findings:
+def certify(
+    policy: Policy, teacher: Teacher, setup: Setup, seed: int
+) -> tuple[Findings, list[Trace]]:
     """On seeds that no compression uses."""
     deadline = time.time() + setup.criteria.time_limit
     with _task(
@@ -72,10 +75,11 @@ def certify(policy: Policy, teacher: Teacher, setup: Setup, seed: int) -> Findin
         task.require_fit(policy)
         examination = _examine(task, teacher, setup, seed)
         if examination.objection:
-            return Findings.withheld(examination, examination.objection)
+            return Findings.withheld(examination, examination.objection), []
         sitting = Sitting(examination, policy, "evaluation")
         sitting.run(deadline)
-        return Findings.of(examination, sitting)
+        findings = Findings.of(examination, sitting)
+        return findings, chosen_traces(examination, policy, findings)
 
 
 def _task(teacher: Teacher, setup: Setup, feature_names: Sequence[str] | None) -> Task:

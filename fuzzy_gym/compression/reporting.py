@@ -109,7 +109,7 @@ def gather(
         built = _with_stages(built, views[0], table, *paired)
     if policy.is_integer:
         built = _with_saturation(built, policy, ours)
-    traces = _traces(examination, policy, findings)
+    traces = chosen_traces(examination, policy, findings)
     return Compressed(policy, built, states, traces, task.source.recipe)
 
 
@@ -170,12 +170,12 @@ def student_states(policy: Policy, played: Episodes) -> dict[str, np.ndarray]:
     """A sample of its states and, if it has memory, of all that its `core` read in them."""
     states = {"student": played.sample(SHOWN_STATES)}
     if policy.memory:
-        read = policy.memory.replay(played.features, played.actions, played.times, policy.head)
+        read = Student(policy).inputs(played)
         states["remembered"] = replace(played, features=read).sample(SHOWN_STATES)
     return states
 
 
-def _traces(examination: Examination, policy: Policy, findings: Findings) -> list[Trace]:
+def chosen_traces(examination: Examination, policy: Policy, findings: Findings) -> list[Trace]:
     """A typical episode as trained, and the worst in any condition if it lost enough to matter."""
     if findings.certificate is None or not examination.task.route.repeats:
         return []

@@ -3,6 +3,7 @@
 A field that is new and has a default needs no step. A field whose meaning changed does.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,13 @@ from fuzzy_gym.runtime.errors import require
 Tree = dict[str, Any]
 
 FORMAT_VERSION = 2
+
+_NOT_TEXT = re.compile(r"True|False|None|inf|nan|array|np\.\w+|\de[-+]|[-\d.,\s()\[\]]")
+_ARGUMENTS_IN_NOTE = re.compile(
+    r"^(The environment is made with |The teacher was trained in \S+ with )"
+    r"(.*?)(?=( and acts here in \S+)?\.\Z)",
+    re.DOTALL,
+)
 
 
 def _state_the_terms(tree: Tree) -> None:
@@ -33,10 +41,35 @@ def _state_the_terms(tree: Tree) -> None:
             )
 
 
+def _withhold_text(tree: Tree) -> None:
+    """A report of format 1 quoted the environment's arguments, and any text may be a password.
+
+    The saved recipe keeps them, so that the environment can still be made.
+    """
+    match tree.get("agent"):
+        case {
+            "report": {"environment": {"kwargs": dict(kwargs)}, "teacher": {"notes": list(notes)}}
+        }:
+            for name, value in kwargs.items():
+                kwargs[name] = "<text>" if _has_text(str(value)) else value
+            notes[:] = [_ARGUMENTS_IN_NOTE.sub(_unless_text, str(note)) for note in notes]
+
+
+def _has_text(spelt: str) -> bool:
+    return bool(_NOT_TEXT.sub("", spelt))
+
+
+def _unless_text(found: re.Match[str]) -> str:
+    """The values were cut at 60 characters, so it cannot be told where a text ends."""
+    start, listed = found[1], found[2]
+    values = re.sub(r"(^|, (except that )?)\w+=|, as in the teacher's training", " ", listed)
+    return start + ("arguments that hold text" if _has_text(values) else listed)
+
+
 # The steps from each version to the next. Each changes the tree in place, and meets every kind of
 # file: agents, wrappers, replay buffers and experiments' results.
 STEPS: dict[int, list[Callable[[Tree], None]]] = {
-    1: [_state_the_terms],
+    1: [_state_the_terms, _withhold_text],
 }
 
 

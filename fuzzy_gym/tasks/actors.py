@@ -61,6 +61,12 @@ class Student(Actor):
             memory[:] = state
         return actions
 
+    def inputs(self, played: Episodes) -> np.ndarray:
+        """What its `core` read at each recorded step: the features, and what it remembered."""
+        if (memory := self.policy.memory) is None:
+            return played.features
+        return memory.replay(played.features, played.actions, played.times, self.policy.head)
+
     def along(self, played: Episodes) -> np.ndarray:
         """What it would have done at each step of recorded episodes, whoever played them."""
         space, masks = self.policy.action_space, played.masks if played.masks.size else None

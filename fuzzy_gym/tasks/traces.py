@@ -5,7 +5,8 @@ from typing import TypedDict
 
 import numpy as np
 
-from fuzzy_gym.tasks.episodes import RUIN, Ending
+from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.tasks.episodes import RUIN, Ending, Episodes
 from fuzzy_gym.tasks.task import Player, Task
 
 _MOST_ENTRIES = 64_000
@@ -29,23 +30,21 @@ class Trace(TypedDict):
 
 
 def trace(task: Task, players: Mapping[str, Player], seed: int, title: str) -> Trace:
-    """`task` has one condition. A long episode with many features keeps only some of its steps."""
-    tracks = {}
-    for name, played in zip(
-        players, task.play_each([*players.values()], [seed], True), strict=True
-    ):
-        length = int(played.lengths[0])
-        steps = np.union1d(
-            np.arange(0, length, 1 + played.features.size // _MOST_ENTRIES), length - 1
-        )
-        actions = played.actions.reshape(length, -1).clip(
-            task.action_space.low, task.action_space.high
-        )
-        tracks[name] = Track(
-            steps=steps.astype(np.int32),
-            features=played.features[steps].astype(np.float32),
-            actions=actions[steps].astype(np.float32),
-            returns=played.rewards.cumsum()[steps].clip(RUIN, -RUIN).astype(np.float32),
-            ending=Ending(played.endings[0]).name.lower(),
-        )
+    """`task` has one condition."""
+    played = zip(players, task.play_each([*players.values()], [seed], True), strict=True)
+    tracks = {name: track(episode, task.action_space) for name, episode in played}
     return Trace(title=title, seed=int(seed), condition=task.conditions[0].name, tracks=tracks)
+
+
+def track(episode: Episodes, space: Space) -> Track:
+    """Of one recorded episode. A long one with many features keeps only some of its steps."""
+    length, stride = int(episode.lengths[0]), 1 + episode.features.size // _MOST_ENTRIES
+    steps = np.union1d(np.arange(0, length, stride), length - 1)
+    actions = episode.actions.reshape(length, -1).clip(space.low, space.high)
+    return Track(
+        steps=steps.astype(np.int32),
+        features=episode.features[steps].astype(np.float32),
+        actions=actions[steps].astype(np.float32),
+        returns=episode.rewards.cumsum()[steps].clip(RUIN, -RUIN).astype(np.float32),
+        ending=Ending(episode.endings[0]).name.lower(),
+    )

@@ -78,8 +78,8 @@ def test_evaluate_equals_a_plain_loop(out, capsys):
     assert result["interval"][0] <= result["mean_return"] <= result["interval"][1]
 
 
-def test_evaluate_replays_a_seed_in_the_saved_environment(out, capsys):
-    assert run("evaluate", out, "--replay", "7") == 0
+def test_evaluate_replays_a_seed_in_the_saved_environment(out, tmp_path, capsys):
+    assert run("evaluate", out, "--replay", "7", "--out", tmp_path, "--no-video") == 0
     assert capsys.readouterr().out == "Seed 7: return 60 in 60 steps\n"
 
 
