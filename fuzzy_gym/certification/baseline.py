@@ -1,6 +1,7 @@
 """What the teacher and the trivial policies return: the scale on which students are judged."""
 
 import math
+import time
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -57,7 +58,9 @@ class Baseline:
         seed: int,
         rollouts: int = EPISODES,
         adviser: Actor | None = None,
+        deadline: float = math.inf,
     ) -> "Baseline":
+        """Past the deadline (`time.time()`) it plays no more episodes than it must."""
         seeds = Seeds("baseline", seed)
         shown = task.play(teacher, seeds.take(rollouts), record=True, adviser=adviser)
         horizon = task.horizon
@@ -80,7 +83,8 @@ class Baseline:
             losses = _first_losses(screened[name])
             baseline = cls(shown, sides[0], sides[1], best, name, horizon, figures, losses)
             wanted = _LEAST_STEPS if baseline.beats_trivial else _MOST_STEPS
-            if len(best) >= (EPISODES if sides[0].lengths.sum() >= wanted else _MOST_EPISODES):
+            is_enough = sides[0].lengths.sum() >= wanted or time.time() >= deadline
+            if len(best) >= (EPISODES if is_enough else _MOST_EPISODES):
                 return baseline
             more = seeds.take(max(len(best), EPISODES - len(best)))
             further = [task.play(teacher, more), *play_trivial(more)]

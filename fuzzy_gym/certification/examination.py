@@ -1,5 +1,6 @@
 """A teacher measured in every condition, against which any number of students can be tried."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -52,6 +53,7 @@ class Examination:
 
     Attributes:
         cases: As trained, and then each condition.
+        deadline: When the time limit runs out, as `time.time()` counts.
         spread: Each feature's standard deviation under the teacher, as trained.
         probes: The small disturbances that are tried when no condition is given.
         objection: Why no verdict can be given, if none can.
@@ -71,15 +73,16 @@ class Examination:
     ) -> None:
         assert task.teacher is not None
         self.task, self.teacher, self.criteria, self.seed = task, task.teacher, criteria, seed
+        self.deadline = time.time() + criteria.time_limit
         check = ReplayCheck(task, self.teacher, seed, adviser)
         check.bind(conditions, check.played.features.std(axis=0))  # a misspelling is refused early
-        baseline = Baseline.measure(task, self.teacher, seed, rollouts, adviser)
+        baseline = Baseline.measure(task, self.teacher, seed, rollouts, adviser, self.deadline)
         self.spread = spread = baseline.demonstrations.whole().features.std(axis=0)
         self.cases = [Case(AS_TRAINED, task, Terms(baseline, criteria, limits))]
         self.objection = doubt(baseline.teacher.returns) or self._weakness(baseline)
         for condition in check.admit(conditions, spread):
             view = task.under(condition)
-            own = Baseline.measure(view, self.teacher, seed, EPISODES, adviser)
+            own = Baseline.measure(view, self.teacher, seed, EPISODES, adviser, self.deadline)
             terms = Terms(own, criteria, limits)
             self.cases.append(Case(condition, view, terms, self._failure(own)))
         for limit in limits:
@@ -87,7 +90,7 @@ class Examination:
         wanted = [NOISE] * bool(spread[~task.observation_space.discrete].any())
         wanted += [DELAY] * (not task.masked)
         self.probes = [] if conditions else check.bind(wanted, spread)
-        self._probed: dict[tuple[str, str], Episodes | None] = {}
+        self._probed: dict[tuple[str, str, int], Episodes | None] = {}
 
     @property
     def as_trained(self) -> Case:
@@ -104,15 +107,16 @@ class Examination:
         A disturbance is left out if the teacher or the environment cannot take it.
         """
         terms, results = self.as_trained.terms, {}
-        seeds = Seeds(purpose, self.seed).take(probe_episodes(terms))
+        count = probe_episodes(terms, is_late=time.time() >= self.deadline)
+        seeds = Seeds(purpose, self.seed).take(count)
         for condition in self.probes:
             view, key = self.task.cut_at(terms.baseline.horizon).under(condition), condition.name
-            if (key, purpose) not in self._probed:
+            if (key, purpose, count) not in self._probed:
                 try:
-                    self._probed[key, purpose] = view.play(self.teacher, seeds)
+                    self._probed[key, purpose, count] = view.play(self.teacher, seeds)
                 except Exception:
-                    self._probed[key, purpose] = None
-            if (teacher := self._probed[key, purpose]) is not None:
+                    self._probed[key, purpose, count] = None
+            if (teacher := self._probed[key, purpose, count]) is not None:
                 results[key] = Probe.of(str(condition), terms, teacher, view.play(student, seeds))
         return results
 

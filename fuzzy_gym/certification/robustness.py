@@ -51,8 +51,9 @@ class Probe:
         )
 
 
-def probe_episodes(terms: Terms) -> int:
-    return int(np.clip(_PROBE_STEPS / terms.baseline.teacher.lengths.mean(), *_PROBE_EPISODES))
+def probe_episodes(terms: Terms, is_late: bool) -> int:
+    affordable = 0 if is_late else _PROBE_STEPS / terms.baseline.teacher.lengths.mean()
+    return int(np.clip(affordable, *_PROBE_EPISODES))
 
 
 def chatters(teacher: float | None, student: float | None) -> bool:

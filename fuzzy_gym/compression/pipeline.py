@@ -68,7 +68,6 @@ def certify(
     policy: Policy, teacher: Teacher, setup: Setup, seed: int
 ) -> tuple[Findings, list[Trace]]:
     """On seeds that no compression uses."""
-    deadline = time.time() + setup.criteria.time_limit
     with _task(
         teacher, setup, setup.feature_names or policy.observation_space.labels or None
     ) as task:
@@ -77,7 +76,7 @@ def certify(
         if examination.objection:
             return Findings.withheld(examination, examination.objection), []
         sitting = Sitting(examination, policy, "evaluation")
-        sitting.run(deadline)
+        sitting.run(examination.deadline)
         findings = Findings.of(examination, sitting)
         return findings, chosen_traces(examination, policy, findings)
 

@@ -20,15 +20,16 @@ from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.insides import changed, global_generators, kept_as_they_are, numbers_in
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.source import env_source
-from fuzzy_gym.tasks.tapes import Tape, first_departure, same_advice, same_episodes, same_figures
+from fuzzy_gym.tasks.tapes import Tape, first_departures, same_advice, same_episodes, same_figures
 from fuzzy_gym.tasks.task import ON_OWN, Player, Task
 
 _WAYS = (Way(), Way(in_workers=False), Way(width=1), Way(width=1, in_workers=False))
 _ON_NEW_COPIES = replace(_WAYS[-1], fresh=True)
 _TAPED_STEPS, _LEAST_EPISODES, _MOST_EPISODES = 1000, 3, 32
 _EPISODES_TO_FIND_AN_EFFECT = (2, 16, 256)
-# Box2D keeps the order of its contacts through a reset. Episodes then part by this share or less.
-_SOLVER_NOISE = 0.05
+# Box2D keeps the order of its contacts through a reset. Many episodes then part by no more than
+# rounding, and none by more than the second share. Hidden randomness would move them all.
+_ROUNDING, _SOLVER_NOISE = 1e-5, 0.05
 
 
 class ReplayCheck:
@@ -97,9 +98,10 @@ class ReplayCheck:
             replace(job, seeds=job.seeds[:1], horizon=1)(task.arena)
             numbers.append(numbers_in(task.arena.own.env, in_code=False))
         repeats = all(map(same_episodes, taped, again))
-        carried = changed(numbers[-2], numbers[-1], 0 if repeats else _SOLVER_NOISE / 50)
-        is_noise = not carried and max(map(first_departure, taped, again)) <= _SOLVER_NOISE
-        if not repeats and is_noise and task.source.given is None:
+        carried = changed(numbers[-2], numbers[-1], 0 if repeats else 100 * _ROUNDING)
+        gaps = np.concatenate(list(map(first_departures, taped, again)))
+        is_noise = np.all(np.quantile(gaps, [0.25, 1]) <= [_ROUNDING, _SOLVER_NOISE])
+        if not repeats and is_noise and not carried and task.source.given is None:
             self._plain = _ON_NEW_COPIES
             tapes = [self._record(task, self._player, self._count, self._adviser)]
             tapes.append(self._record(self._short, self._random, self._count))

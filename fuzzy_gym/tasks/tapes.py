@@ -48,16 +48,16 @@ def same_advice(taped: Episodes, replayed: Episodes) -> bool:
     return bool(np.allclose(taped.advice, _in_order(taped, replayed).advice, 0, _ROUNDING * size))
 
 
-def first_departure(taped: Episodes, replayed: Episodes) -> float:
-    """The largest difference at any episode's first differing step, as a share of its feature."""
-    replayed, largest = _in_order(taped, replayed), 0.0
+def first_departures(taped: Episodes, replayed: Episodes) -> list[float]:
+    """How far each episode differs at the first step that does, as a share of the feature."""
+    replayed, departures = _in_order(taped, replayed), []
     is_switch = np.isin(taped.features, (0, 1)).all(axis=0)  # the least noise can flip a contact
     sizes = np.where(is_switch, np.inf, np.abs(taped.features).max(axis=0))
     for one, other in zip(*map(_by_episode, (taped, replayed)), strict=True):
         shared = min(len(one), len(other))
         gaps = (np.abs(one[:shared] - other[:shared]) / sizes).max(axis=1)
-        largest = max(largest, gaps[np.argmax(gaps > 0)])
-    return largest
+        departures.append(gaps[np.argmax(gaps > 0)])
+    return departures
 
 
 def _by_episode(played: Episodes) -> list[np.ndarray]:

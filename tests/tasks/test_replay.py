@@ -236,6 +236,18 @@ def test_a_simulator_that_repeats_only_up_to_rounding_gets_a_new_copy_for_each_e
     assert certificate["paired"]
 
 
+def test_small_hidden_disturbances_are_not_taken_for_rounding():
+    class Breezy(Servo):
+        def __init__(self):
+            super().__init__()
+            self.gusts = iter(np.random.default_rng(0).normal(0, 0.1, 10**5))
+
+        def step(self, action):
+            return super().step(action + next(self.gusts))
+
+    assert not certify(linear(), env=Breezy, **QUICK)["certificate"]["paired"]
+
+
 @pytest.mark.slow
 def test_a_setting_changed_in_a_class_is_not_lost_in_workers(monkeypatch):
     monkeypatch.setattr(Servo, "dt", 0.08)
