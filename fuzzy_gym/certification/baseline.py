@@ -67,20 +67,18 @@ class Baseline:
         if horizon < math.inf:
             horizon = min(horizon, max(1000, 10 * int(shown.lengths.max())))
         short, trivial = task.cut_at(horizon), _trivial_policies(task.action_space, shown.actions)
-        few = shown.seeds[:_SCREENING_EPISODES]
-        screened = dict(zip(trivial, short.play_each([*trivial.values()], few, True), strict=True))
-        constant = max(list(trivial)[1:], key=lambda name: _strength((name, screened[name])))
-        players = {RANDOM: trivial[RANDOM], constant: trivial[constant]}
+        screened = short.play_each(trivial, shown.seeds[:_SCREENING_EPISODES], record=True)
+        kept = [0, max(range(1, len(trivial)), key=lambda index: _strength(screened[index]))]
 
         def play_trivial(own: np.ndarray) -> list[Episodes]:
-            return short.play_all([short.job(player, own) for player in players.values()])
+            return short.play_all([short.job(trivial[index], own) for index in kept])
 
         theirs = shown.select(range(min(rollouts, EPISODES))).unrecorded()
         sides = [theirs, *play_trivial(theirs.seeds)]
         while True:
-            name, best = max(zip(players, sides[1:], strict=True), key=_strength)
-            figures = Figures.join([one.figures for one in (shown, *sides, *screened.values())])
-            losses = _first_losses(screened[name])
+            index, best = max(zip(kept, sides[1:], strict=True), key=lambda own: _strength(own[1]))
+            figures = Figures.join([one.figures for one in (shown, *sides, *screened)])
+            name, losses = _name(trivial[index]), _first_losses(screened[index])
             baseline = cls(shown, sides[0], sides[1], best, name, horizon, figures, losses)
             wanted = _LEAST_STEPS if baseline.beats_trivial else _MOST_STEPS
             is_enough = sides[0].lengths.sum() >= wanted or time.time() >= deadline
@@ -136,8 +134,8 @@ class Baseline:
         return 1 + mean_difference / self.unit
 
 
-def _trivial_policies(space: Space, actions: np.ndarray) -> dict[str, Uniform]:
-    """Random play, and the constant actions that are likeliest to do well."""
+def _trivial_policies(space: Space, actions: np.ndarray) -> list[Uniform]:
+    """Random play, and then the constant actions that are likeliest to do well."""
     random, taken = at_random(space, actions), actions.reshape(len(actions), -1)
     low, high = random.low, random.high
     if space.kind == "box":
@@ -148,17 +146,17 @@ def _trivial_policies(space: Space, actions: np.ndarray) -> dict[str, Uniform]:
         constants = [*seen[np.argsort(-counts, kind="stable")[:3]], (low + high) // 2]
         constants += [low + step for step in range(int((high - low).min()))]
     distinct = dict.fromkeys(tuple(1.0 * own) for own in [*constants[:_MOST_CONSTANTS], low, high])
-    policies = {RANDOM: random}
-    for action in map(np.array, distinct):
-        text = ", ".join(
-            f"{value:.3g}" for value in (action[:1] if np.ptp(action) == 0 else action)
-        )
-        policies[f"the constant action {text}"] = Uniform(space, action, action)
-    return policies
+    return [random, *(Uniform(space, action, action) for action in map(np.array, distinct))]
 
 
-def _strength(named: tuple[str, Episodes]) -> float:
-    return -_calm_mean(-named[1].returns)
+def _name(policy: Uniform) -> str:
+    if np.any(policy.low != policy.high):
+        return RANDOM
+    return "a constant action" if np.ptp(policy.low) else f"the constant action {policy.low[0]:.3g}"
+
+
+def _strength(played: Episodes) -> float:
+    return -_calm_mean(-played.returns)
 
 
 def _calm(values: np.ndarray) -> np.ndarray:

@@ -296,7 +296,8 @@ def _advice(findings: "Findings", criteria: Criteria) -> Iterator[str]:
     loss = max(-one.lower_bound for one in every)
     if criteria.tolerance < share < 1 and all(one.lower_bound > -one.cap / 2 for one in every):
         in_units = f", a loss of {number(loss, 3)} in the task's units" * (loss > 0)
-        yield f"The student does meet --tolerance {_rounded_up(share):g}{in_units}."
+        but = ", though not its limits" * any(one.verdict != "pass" for one in findings.limits)
+        yield f"The student does meet --tolerance {_rounded_up(share):g}{in_units}{but}."
     if findings.verdict != "inconclusive":
         return
     undecided = [one for one in every if one.verdict == "inconclusive"]

@@ -55,7 +55,10 @@ def compress_teacher(
             if examination.objection:
                 return report(search.first(), Findings.withheld(examination, examination.objection))
             chosen, sitting = _find(examination, search, request, clock, progress)
-            return report(chosen, Findings.of(examination, sitting))
+            findings = Findings.of(examination, sitting)
+            if not sitting.passes_where_it_can:
+                findings.summary.append(_what_to_try(request, clock))
+            return report(chosen, findings)
         except KeyboardInterrupt:
             task.abandon_workers()
             if (best := search.best()) is None:
@@ -79,6 +82,19 @@ def certify(
         sitting.run(examination.deadline)
         findings = Findings.of(examination, sitting)
         return findings, chosen_traces(examination, policy, findings)
+
+
+def _what_to_try(request: Request, clock: Clock) -> str:
+    ideas = {
+        "a longer --time-limit, as the search was cut short": clock.stopped_early,
+        "a larger --max-bytes": request.max_bytes is not None,
+        "more --components, or none so that the size is searched for": request.components,
+        "--method auto": request.method != "auto",
+        "leaving out --integer, to see if precision is the cause": request.integer,
+        "another --seed, or more --rollouts if the teacher meets rare events": True,
+        "a looser tolerance": True,
+    }
+    return f"To get a pass, try {'; '.join(idea for idea, applies in ideas.items() if applies)}."
 
 
 def _task(teacher: Teacher, setup: Setup, feature_names: Sequence[str] | None) -> Task:
