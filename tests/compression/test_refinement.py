@@ -296,7 +296,7 @@ def test_a_task_that_pays_nothing_goes_on_without_end(each_search):
     start = linear(Aim(), [0.3, 0.1])
     with Task(Aim(pay=0.0)) as task:
         found = refine(start, task, None, Seeds("refinement", 0), 0)
-        assert all(best is start for best in islice(found, 18))
+        assert all(best is start for best in islice(found, 30))
 
 
 def test_an_agent_learns_with_a_network_and_tests_what_its_last_steps_found():

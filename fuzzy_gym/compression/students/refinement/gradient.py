@@ -13,7 +13,7 @@ from fuzzy_gym.compression.students.refinement.ground import (
 )
 from fuzzy_gym.compression.students.refinement.search import Outcome, Search, output_spread
 from fuzzy_gym.compression.students.refinement.shadow import shadow_of, stored
-from fuzzy_gym.policy_gradient import Critic, Gaussian, Transitions, natural_step
+from fuzzy_gym.policy_gradient import Critic, Gaussian, Mean, Transitions, natural_step
 from fuzzy_gym.runtime.heads import Continuous
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import FEATURE_LIMIT
@@ -79,6 +79,8 @@ class Ascent(Search):
     """
 
     rounds = 16
+    _shadow: Mean
+    _policy: Policy  # the shadow, rounded
 
     def __init__(
         self, policy: Policy, ground: Ground, visited: Episodes, rng: np.random.Generator
