@@ -22,11 +22,11 @@ _FEW_BYTES = 120
 _EARLY_SHARES, _RUNNERS = (0.0, 0.6, 0.0, 0.25), (4, 3, 2, 2)
 _STEPS_PER_RUNNER, _FINALISTS = 2500, 3
 # A larger one plays about as many steps in each round as it has bytes, times this.
-_ROUNDS, _STEPS_PER_BYTE, _ROUND_STEPS = 3, 10, (4000, 16_000)
+_ROUNDS, _STEPS_PER_BYTE, _ROUND_STEPS = 3, 12, (5000, 16_000)
 _MOST_EPISODES = 128
 _DISTURBED_SHARE = 0.25
 # A format is good enough if it leaves at most this many times the error, and a little more.
-_ERROR_RATIO, _FIRST_SLACK, _LATER_SLACK = 1.5, 0.05, 0.002
+_ERROR_RATIO, _FIRST_SLACK, _LATER_SLACK = 2.0, 0.05, 0.002
 
 
 class Kind(Protocol):
@@ -64,14 +64,14 @@ class Draft:
 
 
 class Imitation:
-    """Trains one kind of model on the shared store. Every draft is played as it would be stored."""
+    """Trains one kind of model on the shared store."""
 
     def __init__(self, bench: Bench, kind: Kind, memory: Memory | None = None) -> None:
         self._bench, self._kind, self._memory = bench, kind, memory
         self._rng = np.random.default_rng([bench.workshop.request.seed, *kind.method.encode()])
 
     def drafts(self, size: int, nearest: Model | None, precise: bool) -> Iterator[Draft]:
-        """The best so far after each round. The first needs no episode.
+        """Better and better ones. The first needs no episode.
 
         With `precise`, rounding may add next to nothing to the error, whatever bytes that takes.
         """
@@ -83,10 +83,10 @@ class Imitation:
             return
         model = min(map(trainer.fit, starts), key=lambda own: trainer.losses(own).mean())
         episodes = self._episodes(np.clip(_STEPS_PER_BYTE * self._kind.nbytes(size), *_ROUND_STEPS))
+        disturbed = round(_DISTURBED_SHARE * episodes)
+        yield self._draft(model, trainer, precise)
         for _ in range(_ROUNDS):
-            yield (draft := self._draft(model, trainer, precise))
-            disturbed = round(_DISTURBED_SHARE * episodes)
-            self._bench.store.visit([draft.candidate.policy], episodes - disturbed, disturbed)
+            self._bench.store.visit([self._unrounded(model)], episodes - disturbed, disturbed)
             trainer = self._trainers([0.1])[0]
             model = trainer.fit(model)
         yield self._draft(model, trainer, precise)
@@ -114,8 +114,7 @@ class Imitation:
     def _draft(self, model: Model, trainer: Trainer, precise: bool) -> Draft:
         """In the narrowest format that is good enough, or else the widest that could still win."""
         kind, store = self._kind, self._bench.store
-        exact = self._behind(model.rounding(kind.formats[-1]).policy(model.matrices))
-        allowed, drafts = _ERROR_RATIO * store.error(exact), []
+        allowed, drafts = _ERROR_RATIO * store.error(self._unrounded(model)), []
         for format in kind.formats:
             policy = self._behind(kind.round(model, format, trainer))
             if self._bench.workshop.request.integer:
@@ -128,6 +127,10 @@ class Imitation:
             if excess <= (_LATER_SLACK if precise else _FIRST_SLACK):
                 break
         return drafts[-1]
+
+    def _unrounded(self, model: Model) -> Policy:
+        rounding = model.rounding(self._kind.formats[-1])
+        return self._behind(rounding.policy(rounding.start))
 
     def _behind(self, core: Policy) -> Policy:
         space = self._bench.workshop.task.observation_space

@@ -11,7 +11,7 @@ from fuzzy_gym.compression.students.imitation import Draft, Imitation, Kind
 from fuzzy_gym.runtime.memory import Memory
 
 # In tolerances. Past the first a size is skipped, and past the second none is tried again.
-_FAR, _HOPELESS = 3.0, 8.0
+_FAR, _HOPELESS = 1.2, 8.0
 _LEAST_SKIPPED_BYTES = 64
 # The climb ends once this many sizes have not brought loss or error down to this share.
 _STALLED_SIZES, _PROGRESS = 3, 0.85

@@ -17,9 +17,10 @@ from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
 
-_FIRST_UNITS, _GROWTH, _MOST_BYTES = 3, 1.3, 24_000
+_FIRST_UNITS, _GROWTH, _MOST_BYTES = 4, 1.3, 24_000
 _SURPLUS = 1.4  # times the bytes that are wanted, before pruning
 _LEAST_UNITS_FOR_TWO_LAYERS = 10
+_SETTLED_UNITS = 8  # once a second layer of so many has won, one layer is not tried again
 
 
 class Networks:
@@ -50,7 +51,10 @@ class Networks:
             layouts = _layouts(self._units)
         else:
             layouts = [self._widest(depth, _SURPLUS * size) for depth in (1, 2)]
-            layouts = layouts[: 1 + (sum(layouts[1]) >= _LEAST_UNITS_FOR_TWO_LAYERS)]
+            if sum(layouts[1]) < _LEAST_UNITS_FOR_TWO_LAYERS:
+                del layouts[1]
+            elif isinstance(nearest, Network) and sum(nearest.widths[2:]) >= _SETTLED_UNITS:
+                del layouts[0]
         starts: list[Model] = []
         for widths in layouts:
             start = Network.empty(trainer.examples.frame, len(widths))

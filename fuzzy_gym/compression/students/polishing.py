@@ -12,14 +12,15 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.seeds import Seeds
 
 # Episodes can move few numbers far, or many a little: at most this many tolerances times bytes.
-_REACH, _LEAST_SCORE = 800, 0.6
+# Larger students gain too little for a step, and are refined only when all else has failed.
+_REACH, _MOST_BYTES, _LEAST_SCORE = 800, 200, 0.6
 _SAFE_LOSS, _LEAST_GAP = 0.5, 0.2
-# Imitation is cheaper, so it first gets to try this many times the size, and more with each spell.
-_HANDICAP = 2.0
+# Imitation is cheaper, so it first gets to try this many times the size: more for each tolerance
+# that is left to gain, and for each spell so far.
+_HANDICAP, _PER_TOLERANCE, _PER_SPELL = 1.3, 0.125, 0.15
 # A spell takes the first many steps, or up to the second if it has nothing to show by then.
-_SPELL_STEPS, _LONGEST_SPELL = 60_000, 150_000
+_SPELL_STEPS, _LONGEST_SPELL = 60_000, 200_000
 _MOST_SPELLS, _STALLED_SPELLS, _PROGRESS = 12, 2, 0.85
-_LARGE_BYTES = 200  # spells grow with the root of the size beyond this
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Polishing:
         if not starts or standings.is_matched:
             return None
         offers = [
-            self._offer(start, _HANDICAP * len(self._losses(start)))
+            self._offer(start, self._handicap(start))
             for start in starts
             if self._is_open(start) and self._is_promising(start, starts)
         ]
@@ -60,26 +61,30 @@ class Polishing:
         title = f"refining {start.candidate}"
         return Offer(title, start.nbytes, partial(self._make, start), handicap)
 
+    def _handicap(self, start: Trial) -> float:
+        gaps = self._gaps(start)
+        return _HANDICAP + _PER_TOLERANCE * min(gaps) + _PER_SPELL * (len(gaps) - 1)
+
     def _is_open(self, start: Trial) -> bool:
-        gaps = [max(loss - _SAFE_LOSS, _LEAST_GAP) for loss in self._losses(start)]
+        gaps = self._gaps(start)
         earlier, lately = gaps[:-_STALLED_SPELLS], gaps[-_STALLED_SPELLS:]
         is_stalled = bool(earlier) and min(lately) > _PROGRESS * min(earlier)
         return self._standings.wants(start.nbytes) and len(gaps) <= _MOST_SPELLS and not is_stalled
 
     def _is_promising(self, start: Trial, starts: list[Trial]) -> bool:
-        gap = max(min(self._losses(start)) - _SAFE_LOSS, _LEAST_GAP)
+        gap = min(self._gaps(start))
         is_outdone = start not in self._lines and any(
             other.nbytes <= start.nbytes and other.loss < start.loss and self._is_open(other)
             for other in starts
         )
         is_near = gap * start.nbytes <= _REACH and start.score >= _LEAST_SCORE
-        return is_near and not is_outdone and not start.accepted
+        return is_near and start.nbytes <= _MOST_BYTES and not is_outdone and not start.accepted
 
-    def _losses(self, start: Trial) -> list[float]:
-        """At the start, and after each spell."""
+    def _gaps(self, start: Trial) -> list[float]:
+        """The tolerances left to gain: at the start, and after each spell."""
         spells = self._lines[start].spells if start in self._lines else []
         trials = (self._standings.trial_of(candidate) or start for candidate in spells)
-        return [start.loss, *(trial.loss for trial in trials)]
+        return [max(trial.loss - _SAFE_LOSS, _LEAST_GAP) for trial in (start, *trials)]
 
     def _make(self, start: Trial) -> Iterator[Candidate]:
         workshop, task = self._bench.workshop, self._bench.workshop.task
@@ -91,11 +96,10 @@ class Polishing:
         line, began = self._lines[start], task.steps
         before = line.spells[-1] if line.spells else start.candidate
         line.spells.append(before)
-        pace = self._bench.paced(max(1, start.nbytes / _LARGE_BYTES) ** 0.5)
         for policy in line.policies:
             if policy is not line.spells[-1].policy:
                 line.spells[-1] = replace(before, policy=policy, refined=True)
             yield line.spells[-1]
             steps = _LONGEST_SPELL if line.spells[-1] is before else _SPELL_STEPS
-            if task.steps - began >= pace * steps:
+            if task.steps - began >= self._bench.paced(steps):
                 return

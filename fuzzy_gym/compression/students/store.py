@@ -20,9 +20,9 @@ from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.task import Task
 
 # The shares of training that go to the teacher's own episodes, to the students' and to setbacks.
-_SHOWN, _VISITED, _SETBACKS = 0.25, 0.6, 0.15
+_SHOWN, _VISITED, _SETBACKS = 0.25, 0.65, 0.1
 _KEPT_LESSONS, _KEPT_SETBACKS = 20, 8
-_FADING = 0.8  # of a lesson's weight, with each newer one
+_FADING = 0.85  # of a lesson's weight, with each newer one
 _MOST_SHOWN_STATES = 100_000
 # In deviations from the teacher's mean. A runaway plant must not decide the fit.
 _NEAR, _FARTHEST = 4.0, 40.0

@@ -13,9 +13,9 @@ M = TypeVar("M", bound=Model)
 
 _BATCH, _SAMPLE = 256, 4096
 _STEPS_PER_NUMBER, _LEAST_STEPS, _MOST_STEPS = 3, 200, 4000
-_RATE, _ROUNDING_RATE = 0.03, 0.008
+# For a model of so many numbers. They fall with the fourth root of its size.
+_RATE, _ROUNDING_RATE, _USUAL_NUMBERS = 0.03, 0.007, 1500
 _WARM_UP_STEPS = 10
-_NUMBERS_AT_FULL_RATE = 1500
 # The shares of the numbers that are fixed after each stage of rounding, for many and for few.
 _STAGES, _FEW_STAGES, _FEW_NUMBERS = 1 - np.linspace(7 / 8, 0, 8) ** 2, (0.4, 0.75, 1), 150
 
@@ -61,7 +61,7 @@ class Trainer:
 
     def _descend(self, model: M, steps: int, rate: float, free: Matrices | None = None) -> M:
         model = model.holding(model.matrices)
-        rate *= min(1, _NUMBERS_AT_FULL_RATE / model.n_numbers) ** 0.5
+        rate *= (_USUAL_NUMBERS / model.n_numbers) ** 0.25
         optimisers = [Soap(matrix.shape) for matrix in model.matrices]
         batches = self.examples.draw(steps * _BATCH, self._early_share, self.rng)
         for step, rows in enumerate(batches.reshape(steps, _BATCH)):

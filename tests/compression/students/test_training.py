@@ -1,0 +1,151 @@
+"""The optimiser, the losses, both kinds of model, and rounding."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from numpy.testing import assert_allclose
+
+from fuzzy_gym.compression.options import Request
+from fuzzy_gym.compression.students.losses import loss_for
+from fuzzy_gym.compression.students.networks import Network, Networks
+from fuzzy_gym.compression.students.rules import Rules, RuleSet
+from fuzzy_gym.compression.students.soap import Soap
+from fuzzy_gym.runtime.heads import student_head
+from fuzzy_gym.tasks.spaces import from_gymnasium
+from tests.compression.students.benches import bench_for, trainer_for
+from tests.compression.toys import Mimic, folds
+
+MODELS = {
+    "linear": lambda trainer: RuleSet.at_random(1, trainer),
+    "rules": lambda trainer: RuleSet.at_random(3, trainer),
+    "one layer": lambda trainer: network(trainer, 6),
+    "two layers": lambda trainer: network(trainer, 5, 4),
+}
+
+
+def network(trainer, *units):
+    return Network.empty(trainer.examples.frame, len(units)).widened(units, trainer)
+
+
+def shaken(model):
+    rng = np.random.default_rng(1)
+    return model.holding([own + rng.normal(0, 0.3, own.shape) for own in model.matrices])
+
+
+@pytest.fixture(scope="module")
+def bench():
+    """Three features that matter and five that do not, in awkward units."""
+    env = Mimic(folds, 8, unit=np.geomspace(0.01, 100, 8), shift=np.geomspace(0.02, 50, 8))
+    with bench_for(env.best, env, rollouts=300) as (bench, _):
+        yield bench
+
+
+@pytest.fixture
+def trainer(bench):
+    return trainer_for(bench)
+
+
+@pytest.fixture(scope="module")
+def fitted(bench):
+    trainer = trainer_for(bench)
+    return trainer.fit(network(trainer, 12, 12))
+
+
+def test_soap_solves_least_squares_with_strongly_correlated_inputs():
+    rng = np.random.default_rng(0)
+    mixing = np.linalg.qr(rng.normal(size=(6, 6)))[0] * np.geomspace(1, 0.01, 6)
+    truth, matrix, soap = rng.normal(size=(3, 6)), np.zeros((3, 6)), Soap((3, 6))
+    for step in range(600):
+        x = mixing @ rng.normal(size=(6, 64))
+        matrix -= 0.05 * (1 - step / 600) * soap.step((matrix - truth) @ x @ x.T / 64)
+    assert_allclose(matrix, truth, atol=0.02)
+
+
+def test_the_choice_loss_is_cross_entropy_in_each_dimension_among_allowed_values():
+    rng, head = np.random.default_rng(0), student_head(from_gymnasium(spaces.MultiDiscrete([3, 2])))
+    advice = rng.normal(size=(20, 5))
+    advice[::2, 0] = advice[1::4, 2] = -np.inf
+    loss, outputs = loss_for(head, advice), rng.normal(size=(3, 20))
+    losses, gradient = loss(outputs, loss.targets(advice)[0].T)
+
+    leaf = torch.tensor(outputs, requires_grad=True)
+    scores, expected = leaf.T * torch.tensor(loss.spread), 0
+    for own, theirs in (scores[:, :2], advice[:, :3]), (scores[:, 2:], advice[:, 3:]):
+        logits = torch.nn.functional.pad(own, (1, 0)).masked_fill(
+            torch.tensor(theirs).isinf(), -1e9
+        )
+        best = torch.tensor(theirs.argmax(1))
+        expected = expected + torch.nn.functional.cross_entropy(logits, best, reduction="none") / 2
+    expected.sum().backward()
+    assert_allclose(losses, expected.detach(), atol=1e-9)
+    assert_allclose(gradient, leaf.grad, atol=1e-9)
+
+
+def test_overshooting_a_bound_is_free_only_where_the_teacher_sits_at_it():
+    advice = np.array([[1.0], [-1.0], [0.5], [1.0]])
+    loss = loss_for(student_head(from_gymnasium(spaces.Box(-1, 1, (1,)))), advice)
+    outputs = (np.array([[3.0, -3.0, 3.0, -3.0]]) - loss.middle) / loss.spread
+    losses, gradient = loss(outputs, loss.targets(advice)[0].T)
+    assert_allclose(losses * loss.spread, [0, 0, 2.5, 4], atol=0.05)
+    assert_allclose(gradient, [[0, 0, 1, -1]], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_agree_with_finite_differences(name, trainer):
+    model, rng = shaken(MODELS[name](trainer)), np.random.default_rng(2)
+    model.matrices[:] = [own.astype(np.float64) for own in model.matrices]
+    points, pull = trainer.points[:, :30].astype(np.float64), rng.normal(size=(2, 30))
+    for matrix, gradient in zip(model.matrices, model.run(points)[1](pull), strict=True):
+        nudge, before = 1e-7 * rng.normal(size=matrix.shape), np.sum(model.run(points)[0] * pull)
+        matrix += nudge
+        change = np.sum(model.run(points)[0] * pull) - before
+        assert change == pytest.approx(np.sum(gradient * nudge), rel=1e-3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_stored_policy_is_the_model_in_the_tasks_units(name, trainer):
+    model, frame = shaken(MODELS[name](trainer)), trainer.examples.frame
+    rounding = model.rounding("float32" if isinstance(model, RuleSet) else "int12")
+    expected = frame.middle + frame.spread * model.run(trainer.points)[0].T
+    stored = rounding.policy(rounding.start).outputs(frame.features(trainer.points[:-1].T))
+    assert_allclose(stored, expected, atol=0.02)
+
+
+def test_a_network_learns_a_teacher_that_it_can_hold(fitted, bench, trainer):
+    assert bench.store.error(trainer.round(fitted, "int8")) < 0.02
+
+
+def test_widening_changes_no_output(fitted, trainer):
+    narrow = fitted.pruned(20, sum, trainer, inputs_too=True)
+    wide = narrow.widened([14, 15], trainer)
+    assert wide.widths == [8, 14, 15]
+    assert_allclose(wide.run(trainer.points)[0], narrow.run(trainer.points)[0], atol=1e-4)
+
+
+def test_pruning_keeps_the_features_that_matter(fitted, bench, trainer):
+    pruned = fitted.pruned(16, sum, trainer, inputs_too=True)
+    assert (pruned.inputs.tolist(), sum(pruned.widths)) == ([0, 1, 2], 16)
+    policy = trainer.round(trainer.fit(pruned), "int8")
+    assert policy.positions.tolist() == [0, 1, 2]
+    assert bench.store.error(policy) < 0.03
+
+
+def test_training_while_rounding_loses_far_less_than_rounding_afterwards(fitted, bench, trainer):
+    rounding = fitted.rounding("int4")
+    afterwards, inside = rounding.policy(rounding.start), trainer.round(fitted, "int4")
+    assert {own.format for own in (*inside.layers.weights, inside.table.slopes)} == {"int4"}
+    assert bench.store.error(inside) < 0.6 * bench.store.error(afterwards)
+
+
+@pytest.mark.parametrize(("kind", "rungs"), [(Rules, [0, 1, 3, 4]), (Networks, [0, 1, 3])])
+def test_more_capacity_is_no_worse_and_takes_the_bytes_that_were_promised(kind, rungs, trainer):
+    kind, model, losses = kind(Request(), 8, 2, 0), None, []
+    for size in (kind.sizes[rung] for rung in rungs):
+        starts = map(trainer.fit, kind.starts(size, model, trainer, 1))
+        model = min(starts, key=lambda own: trainer.losses(own).mean())
+        losses.append(trainer.losses(model).mean())
+        nbytes = kind.round(model, kind.formats[0], trainer).nbytes
+        assert 0.75 * kind.nbytes(size) <= nbytes <= kind.nbytes(size)
+    assert np.all(np.diff(losses) < 1e-3)
+    assert losses[-1] < 0.1
