@@ -80,7 +80,9 @@ def rounded_copy(path: Path, folder: Path) -> Path:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(weights, tensor.name))
         onnx.save(model, copy)
         return copy
-    shutil.copytree(path, copy, ignore=shutil.ignore_patterns("*.zip"), copy_function=shutil.copyfile)
+    shutil.copytree(
+        path, copy, ignore=shutil.ignore_patterns("*.zip"), copy_function=shutil.copyfile
+    )
     copy.chmod(0o700)
     for saved in path.glob("*.zip"):
         with zipfile.ZipFile(saved) as old, zipfile.ZipFile(copy / saved.name, "w") as new:

@@ -40,10 +40,12 @@ _STAGES = (
 # Steps for one candidate in one condition. Below the first, more episodes are too cheap to go
 # without; past the second, a close call is decided as it stands.
 _LEAST_STEPS, _MOST_STEPS = 10_000, 250_000
-# A candidate should be clear enough for a certificate of about this many steps a side.
-_CERTIFICATE_STEPS, _LEAST_CERTIFICATE_EPISODES = 1_000_000, 500
-# A student that is fragile or chatters gives way to one up to this many times its size.
-FLAW_COST = 1.5
+# A candidate should be clear enough for a certificate of about this many steps a side. Once one
+# is, a few bytes less are not worth a long certificate, and the second number holds.
+_CERTIFICATE_STEPS, _LATER_CERTIFICATE_STEPS, _LEAST_CERTIFICATE_EPISODES = 1_000_000, 400_000, 500
+# A student that is fragile or chatters gives way to one up to this many times its size, and at
+# most so many bytes larger.
+_FLAW_COST, _MOST_FLAW_BYTES = 1.5, 256
 # Episodes that go much worse are setbacks if they are at most this share. So many are kept.
 _RARE, _MOST_SETBACKS = 0.25, 4
 
@@ -94,7 +96,8 @@ class Trial:
     @property
     def cost(self) -> float:
         """The bytes, marked up for flaws. The accepted trial of least cost is the answer."""
-        return self.nbytes * (FLAW_COST if self.flaws else 1)
+        marked_up = min(_FLAW_COST * self.nbytes, self.nbytes + _MOST_FLAW_BYTES)
+        return marked_up if self.flaws else self.nbytes
 
     @property
     def cautious_loss(self) -> float:
@@ -185,7 +188,9 @@ class Judge:
         teacher = case.baseline.teacher
         if stage and student.all_alike and teacher.all_alike:
             return all(claim.exact_verdict() == "pass" for claim in claims.values())
-        planned = max(_LEAST_CERTIFICATE_EPISODES, int(_CERTIFICATE_STEPS / teacher.lengths.mean()))
+        is_later = any(trial.accepted for trial in self.trials)
+        affordable = _LATER_CERTIFICATE_STEPS if is_later else _CERTIFICATE_STEPS
+        planned = max(_LEAST_CERTIFICATE_EPISODES, int(affordable / teacher.lengths.mean()))
         planned = min(planned, self._examination.criteria.max_episodes)
         outlooks = [claim.outlook(planned) for claim in claims.values()]
         _, to_drop, to_accept = _STAGES[stage]

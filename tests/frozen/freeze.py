@@ -60,6 +60,9 @@ POLICIES = {
     "afcdrl": partial(learned, AdaptiveFCDRL, "CartPole-v1", n_clusters=24),
     "compressed-linear": partial(compressed, balance, "CartPole-v1", method="rules", components=1),
     "compressed-rules": partial(compressed, swing, "Pendulum-v1", method="rules", components=3),
+    "compressed-network": partial(
+        compressed, swing, "Pendulum-v1", method="network", components=12
+    ),
     "compressed-dct": partial(on_a_grid, "dct", 20),
     "compressed-dft": partial(on_a_grid, "dft", 20),
     "compressed-db4": partial(on_a_grid, "db4", 40),

@@ -18,12 +18,12 @@ from fuzzy_gym.runtime.policy import Policy
 
 # With so few bytes a student cannot follow its teacher, and its loss says little of its return.
 # Several starts then race, each with its own weight on early steps, and these many play each round.
-_FEW_BYTES = 120
+FEW_BYTES = 120
 _EARLY_SHARES, _RUNNERS = (0.0, 0.6, 0.0, 0.25), (4, 3, 2, 2)
 _STEPS_PER_RUNNER, _FINALISTS = 2500, 3
 # A larger one plays about as many steps in each round as it has bytes, times this.
 _ROUNDS, _STEPS_PER_BYTE, _ROUND_STEPS = 3, 12, (5000, 16_000)
-_MOST_EPISODES = 128
+_MOST_EPISODES = 48
 _DISTURBED_SHARE = 0.25
 # A format is good enough if it leaves at most this many times the error, and a little more.
 _ERROR_RATIO, _FIRST_SLACK, _LATER_SLACK = 2.0, 0.05, 0.002
@@ -75,7 +75,7 @@ class Imitation:
 
         With `precise`, rounding may add next to nothing to the error, whatever bytes that takes.
         """
-        is_small = self._kind.nbytes(size) <= _FEW_BYTES
+        is_small = self._kind.nbytes(size) <= FEW_BYTES
         trainer = self._trainers([0.1])[0]
         starts = self._kind.starts(size, nearest, trainer, len(_EARLY_SHARES) if is_small else 2)
         if is_small:

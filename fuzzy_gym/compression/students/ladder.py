@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from fuzzy_gym.compression.judging import Candidate, Trial
 from fuzzy_gym.compression.students.family import Bench, Offer
-from fuzzy_gym.compression.students.imitation import Draft, Imitation, Kind
+from fuzzy_gym.compression.students.imitation import FEW_BYTES, Draft, Imitation, Kind
 from fuzzy_gym.runtime.memory import Memory
 
 # In tolerances. Past the first a size is skipped, and past the second none is tried again.
@@ -78,12 +78,13 @@ class Ladder:
                 yield smaller[-1]
 
     def _is_floor(self, rung: int) -> bool:
-        """Whether that size has had its chance. The store has grown since the way up."""
-        trials = [(own, self._trial(own)) for own in self._visits if own.rung == rung]
-        return any(
-            visit.had_answer or not trial or (trial.loss > _HOPELESS and not trial.setbacks)
-            for visit, trial in trials
-        )
+        """Whether that size has had its chance. A second one needs luck, or a lesson learned."""
+        for visit in (own for own in self._visits if own.rung == rung):
+            if visit.had_answer or (trial := self._trial(visit)) is None:
+                return True
+            if not trial.setbacks and (trial.loss > _HOPELESS or trial.nbytes > FEW_BYTES):
+                return True
+        return False
 
     def _is_settled(self) -> bool:
         trial = self._trial(self._visits[-1])

@@ -47,10 +47,11 @@ class Polishing:
         ]
         if not starts or standings.is_matched:
             return None
+        seeks_smallest = self._bench.workshop.request.max_bytes is None
         offers = [
             self._offer(start, self._handicap(start))
             for start in starts
-            if self._is_open(start) and self._is_promising(start, starts)
+            if seeks_smallest and self._is_open(start) and self._is_promising(start, starts)
         ]
         best = min(starts, key=lambda trial: trial.cautious_loss)
         if not standings.answer and self._is_open(best):

@@ -15,6 +15,8 @@ from fuzzy_gym.compression.judging import Candidate, Trial
 from fuzzy_gym.compression.progress import Progress
 from fuzzy_gym.compression.selection import Standings
 from fuzzy_gym.compression.students.family import Offer
+from fuzzy_gym.compression.students.ladder import Ladder
+from fuzzy_gym.compression.students.networks import Networks
 from fuzzy_gym.compression.students.polishing import Polishing
 from fuzzy_gym.runtime.heads import student_head
 from fuzzy_gym.runtime.numbers import Numbers
@@ -158,9 +160,9 @@ def test_a_network_has_the_units_that_were_asked_for():
 
 @pytest.mark.parametrize("integer", [False, True])
 def test_a_network_fills_a_byte_limit_and_keeps_to_it(integer):
-    env = Mimic(lambda x: [np.sin(6 * x[0]), np.cos(5 * x[1])], 2)
-    chosen, trials = searched(env.best, env, method="network", max_bytes=80, integer=integer)
-    assert 60 < chosen.nbytes <= max(trial.nbytes for trial in trials) <= 80
+    env = Mimic(folds, 3)
+    with bench_for(env.best, env, max_bytes=38, integer=integer) as (bench, _):
+        assert 25 < next(Ladder(bench, Networks).offer().make()).policy.nbytes <= 38
 
 
 @pytest.mark.parametrize("method", ["rules", "network", "table"])

@@ -54,7 +54,7 @@ def test_a_runaway_student_does_not_swamp_the_examples(bench):
     assert np.abs(bench.store.lessons[-1].features).max() > 1e12
     examples = bench.store.examples()
     assert np.abs(examples.extent).max() < 10
-    assert examples.even.sum() == examples.early.sum() == pytest.approx(1)
+    assert [examples.even.sum(), examples.early.sum()] == pytest.approx([1, 1])
 
 
 def test_the_error_is_the_mean_distance_in_deviations_of_the_teachers_actions(bench):

@@ -124,8 +124,8 @@ def test_widening_changes_no_output(fitted, trainer):
 
 
 def test_pruning_keeps_the_features_that_matter(fitted, bench, trainer):
-    pruned = fitted.pruned(16, sum, trainer, inputs_too=True)
-    assert (pruned.inputs.tolist(), sum(pruned.widths)) == ([0, 1, 2], 16)
+    pruned = fitted.pruned(12, sum, trainer, inputs_too=True)
+    assert (pruned.inputs.tolist(), sum(pruned.widths)) == ([0, 1, 2], 12)
     policy = trainer.round(trainer.fit(pruned), "int8")
     assert policy.positions.tolist() == [0, 1, 2]
     assert bench.store.error(policy) < 0.03
