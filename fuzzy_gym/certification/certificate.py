@@ -12,7 +12,7 @@ from fuzzy_gym.certification.betting import share_bound
 from fuzzy_gym.certification.claims import Claim, Verdict, worst_of
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.certification.terms import ENDINGS, RETURN, Terms
-from fuzzy_gym.tasks.episodes import Ending, Episodes
+from fuzzy_gym.tasks.episodes import RUIN, Ending, Episodes
 from fuzzy_gym.tasks.figures import FLAG
 
 LEAST_EXACT_EPISODES = 100
@@ -33,21 +33,25 @@ class EndingCounts:
 
 @dataclass(frozen=True)
 class Endings:
-    """`bound` is on how much more often the student ends otherwise than `usual`."""
+    """`bound` is on how much more often the student ends otherwise than `usual`.
+
+    It is None where the teacher ends both ways. Then `usual` is the way that pays better, and only
+    the measured excess must be within the allowance.
+    """
 
     teacher: EndingCounts
     student: EndingCounts
-    usual: str | None
-    allowance: float | None
+    usual: str
+    allowance: float
     bound: float | None
-    verdict: Verdict | None
+    verdict: Verdict
 
 
 @dataclass(frozen=True)
 class LimitResult:
     """`teacher` and `student` are means of the figure or, for `max` and `min`, its extremes.
 
-    `bound` is on the student's mean, or on its share of episodes with a breach. `reading` is
+    `episodes` are those of the `played` that gave the key. `bound` is on the student's mean, or on its share of episodes with a breach. `reading` is
     "flag", "mean" or "each episode". A number's mean counts no episode as further past the limit
     than `cap`, and at most `unseen_bound` of them are.
     """
@@ -56,6 +60,7 @@ class LimitResult:
     verdict: Verdict
     reading: str
     episodes: int
+    played: int
     teacher: float | None
     student: float | None
     teacher_keeps_it: bool
@@ -205,12 +210,16 @@ class Evidence:
     def _verdicts(self) -> dict[str, Verdict]:
         deltas = _PASS_SHARE * self._delta, self._fail_delta
         return {
-            name: claim.exact_verdict() if self.exact else claim.verdict(*deltas)
+            name: claim.exact_verdict() if self._is_exact(claim) else claim.verdict(*deltas)
             for name, claim in self.claims.items()
         }
 
     def _lower_bound(self, claim: Claim) -> float:
-        return claim.mean if self.exact else claim.lower_bound(_PASS_SHARE * self._delta)
+        return claim.mean if self._is_exact(claim) else claim.lower_bound(_PASS_SHARE * self._delta)
+
+    def _is_exact(self, claim: Claim) -> bool:
+        """Episodes that are all alike may hide a rare accident, which is what a limit counts."""
+        return self.exact and (claim is self.claims[ENDINGS] or not claim.bounded)
 
     @cached_property
     def _teacher_slumped(self) -> bool:
@@ -226,9 +235,8 @@ class Evidence:
     def _endings(self) -> Endings:
         sides = (count_endings(self.terms, played) for played in (self.teacher, self.student))
         teacher, student = sides
-        if (claim := self.claims.get(ENDINGS)) is None:
-            return Endings(teacher, student, None, None, None, None)
-        usual, bound = self.terms.usual_ending, 0.0 - self._lower_bound(claim)
+        claim, usual = self.claims[ENDINGS], self.terms.habit.usual
+        bound = 0.0 - self._lower_bound(claim) if claim.needs_proof else None
         return Endings(teacher, student, usual, claim.allowance, bound, self._verdicts[ENDINGS])
 
     def _limit(self, limit: Limit) -> LimitResult:
@@ -245,6 +253,7 @@ class Evidence:
             verdict=self._verdicts[limit.text],
             reading="each episode" if limit.in_each_episode else reading,
             episodes=len(claim.gains),
+            played=len(self.student),
             teacher=teacher,
             student=student,
             teacher_keeps_it=terms.limit_claim(limit, self.teacher).exact_verdict() == "pass",
@@ -258,7 +267,7 @@ def count_endings(terms: Terms, played: Episodes) -> EndingCounts:
     terminated, diverged = (
         int(np.sum(played.endings == own)) for own in (Ending.TERMINATED, Ending.DIVERGED)
     )
-    otherwise = int(terms.ends_otherwise(played).sum())
+    otherwise = int(terms.habit.broken_by(played).sum())
     return EndingCounts(terminated, len(played) - terminated - diverged, diverged, otherwise)
 
 
@@ -279,6 +288,6 @@ def describe(played: Episodes, key: str, is_flag: bool) -> dict[str, float | Non
 
 
 def _finite(reduce: Callable[..., Any], values: np.ndarray) -> float | None:
-    """Over the episodes that have a value. None if none has, or if one is not finite."""
-    present = values[~np.isnan(values)]
-    return float(reduce(present)) if len(present) and np.isfinite(present).all() else None
+    """Over the episodes that have a value, with 1e30 for infinity, which JSON lacks."""
+    present = values[~np.isnan(values)].clip(RUIN, -RUIN)
+    return float(reduce(present)) if len(present) else None

@@ -27,6 +27,8 @@ class Claim:
     Attributes:
         bounded: No loss can exceed `first_cap`, so there is one rung.
         strict: Any loss at all refutes the claim.
+        needs_proof: Without this it passes on the measured mean alone, and can still fail.
+        doubted: Something apart from these numbers forbids a pass.
         seen: The largest loss that this student made in other episodes.
     """
 
@@ -35,6 +37,8 @@ class Claim:
     first_cap: float
     bounded: bool = False
     strict: bool = False
+    needs_proof: bool = True
+    doubted: bool = False
     seen: float = 0.0
 
     @property
@@ -58,12 +62,15 @@ class Claim:
         ):
             return "fail"
         is_shown = rejects(self._capped, -self.allowance, self.cap, self._at(pass_delta))
+        is_shown = (is_shown or not self.needs_proof) and not self.doubted
         return "pass" if is_shown and self.mean >= -self.allowance else "inconclusive"
 
     def exact_verdict(self) -> Verdict:
         """For episodes that are all alike."""
         is_refuted = self.strict and self.worst_loss > 0
-        return "fail" if is_refuted or self.mean < -self.allowance else "pass"
+        if is_refuted or self.mean < -self.allowance:
+            return "fail"
+        return "inconclusive" if self.doubted else "pass"
 
     def lower_bound(self, delta: float) -> float:
         return lower_confidence_bound(self._capped, self.cap, self._at(delta))
@@ -78,7 +85,7 @@ class Claim:
 
     def outlook(self, episodes: int) -> tuple[float, float]:
         """How far a bound from that many episodes would clear the claim, and the error of that."""
-        if not len(self.gains) or (self.strict and self.worst_loss > 0):
+        if self.doubted or not len(self.gains) or (self.strict and self.worst_loss > 0):
             return -math.inf, 0.0
         capped = self._capped
         spread, least = float(capped.std()), (_BOUND_CAPS + self._rung) * self.cap / episodes
@@ -86,6 +93,7 @@ class Claim:
             least = min(least, self.allowance / 2)  # no student could do anything about the rest
         width = math.hypot(_BOUND_ERRORS * spread / math.sqrt(episodes), least)
         error = max(spread / math.sqrt(len(capped)), self.bounded * 0.5 / len(capped))
+        width = width if self.needs_proof else -3 * error  # only a clear excess counts against it
         return float(capped.mean()) + self.allowance - width, error
 
     @property

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -80,13 +80,13 @@ class Examination:
         self.spread = spread = baseline.demonstrations.whole().features.std(axis=0)
         self.cases = [Case(AS_TRAINED, task, Terms(baseline, criteria, limits))]
         self.objection = doubt(baseline.teacher.returns) or self._weakness(baseline)
-        for condition in check.admit(conditions, spread):
+        for condition in check.admit(conditions, spread, {limit.key for limit in limits}):
             view = task.under(condition)
             own = Baseline.measure(view, self.teacher, seed, EPISODES, adviser, self.deadline)
             terms = Terms(own, criteria, limits)
             self.cases.append(Case(condition, view, terms, self._failure(own)))
         for limit in limits:
-            limit.require_known(Figures.join([case.baseline.figures for case in self.cases]))
+            limit.require_testable(Figures.join([case.baseline.figures for case in self.cases]))
         wanted = [NOISE] * bool(spread[~task.observation_space.discrete].any())
         wanted += [DELAY] * (not task.masked)
         self.probes = [] if conditions else check.bind(wanted, spread)
@@ -114,8 +114,10 @@ class Examination:
             if (key, purpose, count) not in self._probed:
                 try:
                     self._probed[key, purpose, count] = view.play(self.teacher, seeds)
-                except Exception:
+                except Exception as error:
                     self._probed[key, purpose, count] = None
+                    note = f"The teacher could not be tried under {key}: {error!r:.200}."
+                    self.task.route.notes += [note] * (note not in self.task.route.notes)
             if (teacher := self._probed[key, purpose, count]) is not None:
                 results[key] = Probe.of(str(condition), terms, teacher, view.play(student, seeds))
         return results
@@ -138,8 +140,10 @@ class Examination:
         if self._weakness(own):
             return f"it is no better than {own.trivial_name}"
         before, now = usual.baseline.teacher, own.teacher
-        share = np.mean(now.terminated != (usual.usual_ending == "terminated"))
-        if usual.usual_ending and share > 0.5:
+        # A condition may set a time limit of its own.
+        full_length = min(usual.habit.full_length, int(now.lengths.max()))
+        share = replace(usual.habit, full_length=full_length).broken_by(now).mean()
+        if usual.habit.is_settled and share > 0.5:
             return f"{share:.0%} of its episodes do not end as they do as trained"
         is_cut_short = now.lengths.max() < before.lengths.max() and not now.terminated.any()
         drop = before.returns.mean() - now.returns.mean()

@@ -10,7 +10,7 @@ import numpy as np
 from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.tasks.episodes import RUIN, Ending, Episodes
-from fuzzy_gym.tasks.figures import FLAG, STATISTICS, ZERO_OR_ONE, Figures
+from fuzzy_gym.tasks.figures import FLAG, NUMBER, STATISTICS, ZERO_OR_ONE, Figures
 
 # A limit on an extreme is met by no breach at all, in enough episodes to bound their share so.
 BREACH_SHARE = 0.02
@@ -53,12 +53,18 @@ class Limit:
         value /= 100 if form["percent"] else 1
         return cls(text.strip(), key, statistic, form["sign"][0] in "<≤", value)
 
-    def require_known(self, seen: Figures) -> None:
+    def require_testable(self, seen: Figures) -> None:
         if self.key not in seen.table:
             raise FuzzyGymError(
                 f"the limit {self.text!r} is on {self.key!r}, which never appeared in `info`. "
                 f"The keys that did are {', '.join(sorted(seen.table))}"
             )
+        extreme = f"{'max' if self.at_most else 'min'}({self.key})"
+        require(
+            not (seen.kind(self.key) == FLAG and self.is_share(FLAG) and self.allowed_share <= 0),
+            f"no number of episodes can show {self.text!r}. Allow a share, such as 1% of episodes, "
+            f"or put the limit on {extreme}, which no episode that is played may break",
+        )
 
     @property
     def in_each_episode(self) -> bool:
@@ -78,25 +84,24 @@ class Limit:
         return self.value if self.at_most else 1 - self.value
 
     def figures(self, played: Episodes, kind: int) -> np.ndarray:
-        """One for each episode; NaN if it never gave the number, and infinite if it broke."""
+        """One for each episode; NaN if it never gave the number, and the worst if it diverged."""
         is_flag = self.counts_as_flag(kind)
         values = played.figures.values(self.key, "max" if is_flag else self.statistic or "mean")
-        if is_flag or kind == FLAG:
-            values = np.nan_to_num(values, nan=0.0, posinf=1.0)
-            return np.where(played.endings == Ending.DIVERGED, float(self.at_most), values)
-        return np.where(played.endings == Ending.DIVERGED, np.inf, values)
+        if kind != NUMBER:  # some environments give such a key only when it is set
+            values = np.nan_to_num(values, nan=0.0)
+        worst = float(self.at_most) if is_flag or kind == FLAG else self._sign * np.inf
+        return np.where(played.endings == Ending.DIVERGED, worst, values)
 
     def slack(self, played: Episodes, kind: int) -> np.ndarray:
         """How far each episode's figure is on the right side of the limit."""
-        values = self.figures(played, kind)
-        return np.where(np.isinf(values), RUIN, self._sign * (self.value - values))
+        return (self._sign * (self.value - self.figures(played, kind))).clip(RUIN, -RUIN)
 
     def claim(self, played: Episodes, kind: int, teachers: np.ndarray) -> Claim:
         """`teachers` are the teacher's figures, which set the cap before any student plays."""
         slack = self.slack(played, kind)
+        given, doubted = slack[~np.isnan(slack)], _is_often_missing(slack, teachers)
         if self.in_each_episode:
-            breaches = slack[~np.isnan(slack)] < 0
-            return Claim(-1.0 * breaches, BREACH_SHARE, 1, bounded=True, strict=True)
+            return Claim(-1.0 * (given < 0), BREACH_SHARE, 1, True, strict=True, doubted=doubted)
         if self.is_share(kind):
             allowed = self.allowed_share
             gains = (slack - allowed).round(12)
@@ -105,7 +110,7 @@ class Limit:
         room = abs(self.value - usual.mean()) if len(usual) else abs(self.value)
         cap = min(abs(self.value) or math.inf, _CAP_IN_SLACKS * room)
         cap = max(cap, _CAP_IN_DEVIATIONS * float(usual.std()) if len(usual) else 0)
-        return Claim(slack[~np.isnan(slack)], 0, cap or abs(self.value) or 1.0)
+        return Claim(given, 0, cap or abs(self.value) or 1.0, doubted=doubted)
 
     def figure_at(self, claim: Claim, gain: float) -> float:
         """The mean figure, or share of breaches, that a mean gain of the claim stands for."""
@@ -116,6 +121,13 @@ class Limit:
     @property
     def _sign(self) -> int:
         return 1 if self.at_most else -1
+
+
+def _is_often_missing(ours: np.ndarray, teachers: np.ndarray) -> bool:
+    """A time to settle, say, is absent from the very episodes that would break a limit on it."""
+    usual = float(np.isnan(teachers).mean())
+    noise = 3 * math.sqrt(usual * (1 - usual) * (1 / len(ours) + 1 / len(teachers)))
+    return usual < 0.5 and bool(np.isnan(ours).mean() > usual + BREACH_SHARE + noise)
 
 
 def read_limits(texts: str | Sequence[str] | None) -> tuple[Limit, ...]:

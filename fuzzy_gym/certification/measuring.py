@@ -90,7 +90,7 @@ def checked_views(
     if spread is None and setup.conditions:
         played = task.play(player, Seeds("baseline", seed).take(_PILOT_EPISODES), record=True)
         spread = played.features.std(axis=0)
-    conditions = check.admit(setup.conditions, np.asarray(spread))
+    conditions = check.admit(setup.conditions, np.asarray(spread), {own.key for own in setup.limits})
     return [task.under(condition) for condition in (AS_TRAINED, *conditions)]
 
 
@@ -101,7 +101,7 @@ def measure(
     pilots = [_pilot(view, player, seed) for view in views if setup.limits]
     seen = Figures.join([figures for _, figures in pilots])
     for limit in setup.limits:
-        limit.require_known(seen)
+        limit.require_testable(seen)
     measurements = []
     for index, view in enumerate(views):
         seeds, batches = Seeds("evaluation", seed), []

@@ -37,7 +37,7 @@ class Probe:
         allowed = terms.tolerance + _SHARE_OF_DAMAGE * damage
         reach = max(terms.first_cap, 4 * allowed)
         gains = (student.returns - teacher.returns).clip(-reach, reach)
-        endings = 1.0 * terms.ends_otherwise(teacher) - terms.ends_otherwise(student)
+        endings = 1.0 * terms.habit.broken_by(teacher) - terms.habit.broken_by(student)
         return cls(
             description=description,
             episodes=len(teacher),

@@ -9,11 +9,11 @@ import numpy as np
 from fuzzy_gym.certification.baseline import Baseline
 from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.certification.criteria import Criteria
+from fuzzy_gym.certification.endings import Habit
 from fuzzy_gym.certification.limits import Limit
-from fuzzy_gym.tasks.episodes import Ending, Episodes
+from fuzzy_gym.tasks.episodes import Episodes
 
 RETURN, ENDINGS = "return", "endings"
-_ALL_BUT_ALWAYS = 0.95
 _LEAST_ENDING_ALLOWANCE = 0.02
 # The first cap is the scale, within these multiples of the tolerance. A bound needs about five
 # times that many episodes, and below the lower one it would say little.
@@ -49,36 +49,18 @@ class Terms:
         return max(self.criteria.tolerance, _LEAST_ENDING_ALLOWANCE)
 
     @cached_property
-    def usual_ending(self) -> str | None:
-        """How the teacher's episodes all but always end, if they do."""
-        share = self.baseline.teacher.terminated.mean()
-        if _ALL_BUT_ALWAYS > share > 1 - _ALL_BUT_ALWAYS:
-            return None
-        return "terminated" if share > 0.5 else "truncated"
-
-    def ends_otherwise(self, played: Episodes) -> np.ndarray:
-        """Which episodes do not end as the teacher's do.
-
-        Many environments report their time limit as a termination. So where the teacher's
-        episodes have one length, one that is shorter, and no better for it, counts too.
-        """
-        if self.usual_ending != "terminated":
-            return played.terminated & (self.usual_ending is not None)
-        teacher, otherwise = self.baseline.teacher, played.endings != Ending.TERMINATED
-        full = teacher.lengths == teacher.lengths.max()
-        if full.mean() < _ALL_BUT_ALWAYS:
-            return otherwise
-        is_short = played.lengths < teacher.lengths.max()
-        return otherwise | (is_short & (played.returns < teacher.returns[full].max()))
+    def habit(self) -> Habit:
+        return Habit.of(self.baseline)
 
     def claims(
         self, teacher: Episodes, student: Episodes, seen: Mapping[str, float] | None = None
     ) -> dict[str, Claim]:
         """By name, all that a pass needs. `seen` has the student's worst losses elsewhere."""
         claims = {RETURN: Claim(student.returns - teacher.returns, self.tolerance, self.first_cap)}
-        if self.usual_ending:
-            gains = 1.0 * self.ends_otherwise(teacher) - self.ends_otherwise(student)
-            claims[ENDINGS] = Claim(gains, self.ending_allowance, 1, bounded=True)
+        gains = 1.0 * self.habit.broken_by(teacher) - self.habit.broken_by(student)
+        # Where the teacher ends both ways, a proof would take tens of thousands of episodes.
+        needs_proof = self.habit.is_settled
+        claims[ENDINGS] = Claim(gains, self.ending_allowance, 1, True, needs_proof=needs_proof)
         claims |= {limit.text: self.limit_claim(limit, student) for limit in self.limits}
         return {name: replace(one, seen=(seen or {}).get(name, 0)) for name, one in claims.items()}
 
@@ -94,7 +76,7 @@ class Terms:
 
         Using up any claim's allowance costs about as much as using up the return's tolerance.
         """
-        merit = played.returns - self.first_cap * self.ends_otherwise(played)
+        merit = played.returns - self.first_cap * self.habit.broken_by(played)
         for limit in self.limits:
             kind = self.kind(limit, played)
             excess = np.nan_to_num(-limit.slack(played, kind), nan=-np.inf)

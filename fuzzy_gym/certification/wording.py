@@ -77,11 +77,12 @@ def _headline(findings: "Findings", certificate: Certificate) -> str:
         claim = f"{sure} the student's mean return is {_at_least(certificate.lower_bound)}"
         if certificate.exact:
             claim = _exactly(certificate)
+        tail = f", {sure}" * certificate.exact
         also = [f"passes in {_count(len(findings.conditions), 'condition')}"] * bool(
             findings.conditions
         )
         also += [f"keeps {', '.join(one.text for one in findings.limits)}"] * bool(findings.limits)
-        return f"PASS: {claim}; {tolerance}." + f" It also {' and '.join(also)}." * bool(also)
+        return f"PASS: {claim}; {tolerance}." + f" It also {' and '.join(also)}{tail}." * bool(also)
     causes = [*_causes(certificate, str(findings.verdict))]
     for name, one in findings.conditions.items():
         own = [] if one.failure else _causes(one.certificate, str(findings.verdict))
@@ -117,7 +118,7 @@ def _causes(certificate: Certificate, verdict: str) -> Iterator[str]:
             f"the student {_other_way(certificate)} in {endings.student.otherwise} of "
             f"{certificate.episodes} episodes and the teacher in {endings.teacher.otherwise}, "
             f"which is {'more than' if fails else 'not shown to be within'} the "
-            f"{percent(endings.allowance or 0)} allowed"
+            f"{percent(endings.allowance)} allowed"
         )
     for limit in certificate.limits:
         if limit.verdict == verdict:
@@ -140,14 +141,14 @@ def _exactly(certificate: Certificate) -> str:
 def _not_shown(findings: "Findings", certificate: Certificate) -> str:
     where = "these conditions" if findings.conditions else "this environment"
     unseen = percent(certificate.unseen_bound)
-    if certificate.exact:
+    if certificate.exact and not findings.conditions:
         return (
             f"The task played out the same on all {certificate.episodes} seeds, so this comparison "
             f"is exact, and it covers that one start only. Up to {unseen} of other seeds could "
             "differ."
         )
     if certificate.cap >= -RUIN / 2:
-        return "The student's numbers overflowed or became NaN in an episode, which counts as ruin."
+        return "With the student, numbers overflowed or the environment raised an error: a ruin."
     every = [
         certificate,
         *(one.certificate for one in findings.conditions.values() if not one.failure),
@@ -179,21 +180,24 @@ def _other_way(certificate: Certificate) -> str:
 
 def _ended(counts: EndingCounts) -> str:
     diverged = f", {counts.diverged} diverged" * bool(counts.diverged)
-    return f"{counts.terminated} terminated, {counts.truncated} timed out{diverged}"
+    return f"{counts.terminated} terminated, {counts.truncated} truncated{diverged}"
 
 
 def _endings(certificate: Certificate) -> str:
     endings = certificate.endings
     counted = (
-        f"Endings (a fall or a goal terminates): student {_ended(endings.student)}; teacher "
+        f"Endings (falls and goals usually terminate, time-outs truncate): student {_ended(endings.student)}; teacher "
         f"{_ended(endings.teacher)}."
     )
+    other_way = f"The student {_other_way(certificate)}"
     if endings.bound is None:
-        return f"{counted} The teacher ends both ways, so no bound applies."
+        return (
+            f"{counted} {other_way} in {endings.student.otherwise} and the teacher in "
+            f"{endings.teacher.otherwise}. As the teacher ends both ways, no bound is claimed."
+        )
     return (
-        f"{counted} The student {_other_way(certificate)} in at most "
-        f"{percent(max(endings.bound, 0))} more of its episodes; {percent(endings.allowance or 0)} "
-        "is allowed."
+        f"{counted} {other_way} in at most {percent(max(endings.bound, 0))} more of its episodes; "
+        f"{percent(endings.allowance)} is allowed."
     )
 
 
@@ -220,8 +224,10 @@ def _limit(limit: LimitResult) -> str:
     elif limit.reading == "each episode":
         shown = f"worst of any episode: {sides}; breached in at most {percent(limit.bound)}"
     else:
-        reading = "share of episodes that set it" if limit.reading == "flag" else "mean"
+        reading = "share of episodes that ever set it" if limit.reading == "flag" else "mean"
         shown = f"{reading}: {sides}; the student's bound is {number(limit.bound, 4)}"
+    if 0 < limit.episodes < limit.played:
+        shown += f", counting only the {limit.episodes} of {limit.played} episodes that gave it"
     if limit.unseen_bound is not None and limit.verdict == "pass":
         shown += (
             f", but up to {percent(limit.unseen_bound)} of episodes could be more than "
@@ -238,9 +244,9 @@ def _condition(name: str, result: "ConditionResult", usual: Certificate) -> str:
     if result.failure:
         return f"{start}: the teacher itself fails, as {result.failure} ({sides})."
     line = f"{start}: {own.verdict} ({sides}; tolerance {number(own.tolerance, 4)}"
-    if own.endings.student.terminated != own.endings.teacher.terminated:
-        line += f"; {own.endings.student.terminated} and {own.endings.teacher.terminated}"
-        line += f" of {own.episodes} terminated"
+    if (endings := own.endings).student.otherwise or endings.teacher.otherwise:
+        line += f"; the student {_other_way(own)} in {endings.student.otherwise} of {own.episodes}"
+        line += f" episodes and the teacher in {endings.teacher.otherwise}"
     is_weaker = before - result.teacher > usual.margin
     return (
         f"{line})."

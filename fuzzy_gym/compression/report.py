@@ -43,6 +43,7 @@ class EnvironmentFacts:
     actions: list[str]
     spread: list[float]
     control_period: float | None
+    control_period_from: str | None
 
 
 @dataclass(frozen=True)

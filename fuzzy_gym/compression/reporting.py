@@ -66,6 +66,7 @@ def gather(
     task, baseline, table = examination.task, examination.as_trained.baseline, chosen.tabulation
     policy = chosen.policy.named(task.observation_space.labels, task.action_space.labels)
     sides = baseline.random, baseline.trivial, baseline.teacher
+    period, period_from = task.control_period(baseline.demonstrations.actions[0])
     built = report.Report(
         student=_facts(chosen),
         findings=findings,
@@ -80,7 +81,8 @@ def gather(
             inputs=policy.observation_space.names(),
             actions=policy.action_space.names("action"),
             spread=examination.spread.tolist(),
-            control_period=task.control_period(baseline.demonstrations.actions[0]),
+            control_period=period,
+            control_period_from=period_from,
         ),
         teacher=report.TeacherFacts.of(teacher),
         versions=_versions(),

@@ -23,8 +23,10 @@ def evidence_notes(report: Mapping[str, Any] | None) -> list[str]:
         notes.append(f"Limit {limit['text']}: {verdict_of(limit)}")
     for name, condition in (report.get("conditions") or {}).items():
         notes.append(f"Condition {name}: {verdict_of(condition)}")
-    period = (report.get("environment") or {}).get("control_period")
-    timing = f"{period:g} s ({1 / period:g} Hz)" if period else "one step of the environment"
+    environment, timing = report.get("environment") or {}, "one step of the environment"
+    if period := environment.get("control_period"):
+        timing = f"{period:g} s ({1 / period:g} Hz)"
+        timing += f", from {source}" if (source := environment.get("control_period_from")) else ""
     return [*notes, f"Control period: {timing}"]
 
 

@@ -65,7 +65,7 @@ def _row(name: str, description: str, certificate: Tree) -> Row:
     return Row(name, description, certificate["episodes"], certificate["verdict"], cells, remark)
 
 
-def _unjudged(row: Row, condition: Tree, usual: str | None) -> Row:
+def _unjudged(row: Row, condition: Tree, usual: str) -> Row:
     """Matching a teacher that fails shows nothing, so no cell is marked.
 
     Endings are counted by what is `usual` as trained, since here the usual one may be a fall.
@@ -97,20 +97,20 @@ def _returns(certificate: Tree) -> Cell:
 def _endings(certificate: Tree) -> Cell:
     own = certificate["endings"]
     cell = _counted(own["student"], own["teacher"], own["usual"])
-    if own["verdict"] is None:
-        return replace(cell, remark="not judged: the teacher ends both ways")
+    if own["bound"] is None:
+        verdict = None if own["verdict"] == "pass" else own["verdict"]
+        return replace(cell, remark="no bound: the teacher ends both ways", verdict=verdict)
     excess = (
         f"up to {percent(max(own['bound'], 0))} more often\n{percent(own['allowance'])} allowed"
     )
     return replace(cell, remark=excess, verdict=own["verdict"])
 
 
-def _counted(student: Tree, teacher: Tree, usual: str | None) -> Cell:
+def _counted(student: Tree, teacher: Tree, usual: str) -> Cell:
     """The episodes that did not end as the teacher's usually do."""
-    key = "otherwise" if usual else "terminated"
     what = "did not finish" if usual == "terminated" else "ended early"
     what += f", {student['diverged']:,} by overflow" * bool(student["diverged"])
-    return Cell(f"{student[key]:,}", f"{teacher[key]:,}", what)
+    return Cell(f"{student['otherwise']:,}", f"{teacher['otherwise']:,}", what)
 
 
 def _limit(limit: Tree) -> Cell:
@@ -124,5 +124,7 @@ def _limit(limit: Tree) -> Cell:
         unit, remark = "of episodes", f"could be {percent(bound)}"
     else:
         unit, remark = "mean", f"could be {number(bound)}"
+    if 0 < limit["episodes"] < limit["played"]:
+        remark += f"\nonly {limit['episodes']:,} episodes gave it"
     remark += "\nthe teacher breaks it" * (not limit["teacher_keeps_it"])
     return Cell(*sides, unit, remark, limit["verdict"])

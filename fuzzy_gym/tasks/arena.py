@@ -45,6 +45,7 @@ class Job:
     conditions: tuple[Condition, ...] = (AS_TRAINED,)
     record: bool = False
     adviser: Actor | None = None
+    may_crash: bool = False  # an error from the environment ruins the episode, and no more
 
     def __call__(self, arena: "Arena") -> Episodes:
         with kept_as_they_are(global_generators() if self.way.seeded else {}):
@@ -201,7 +202,10 @@ class _Play:
         for episode, action in zip(running, actions.copy(), strict=True):
             try:
                 episode.observation, reward, terminated, truncated, info = episode.step(action)
-            except ArithmeticError:
+            except (ArithmeticError, AssertionError, RuntimeError, ValueError) as error:
+                # At the first step it is more likely a fault in how the action was given.
+                if not (isinstance(error, ArithmeticError) or (job.may_crash and episode.rewards)):
+                    raise
                 reward, terminated, truncated, info = math.nan, True, False, {}
             episode.rewards.append(reward := reward if type(reward) is float else _number(reward))
             if info:

@@ -71,10 +71,14 @@ def unwatched(env: Any) -> Any:
 
 
 class Borrowed(gym.Wrapper[Any, Any, Any, Any]):
-    """The user's environment, or a copy that may share its simulator. It is never closed."""
+    """An environment that someone else closes, such as a copy that may share a user's simulator."""
 
     def close(self) -> None:
         pass
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """Many environments take no `options`, which Gymnasium's wrappers always pass on."""
+        return self.env.reset(seed=seed, **({} if options is None else {"options": options}))
 
 
 class Remote(gym.Env[Any, Any]):

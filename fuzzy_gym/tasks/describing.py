@@ -45,25 +45,23 @@ def names_in(env: Env, key: str, size: int) -> list[str] | None:
     return [f"{name}[t{-age or ''}]" for age in ages for name in names]
 
 
-def control_period(env: Env, action: np.ndarray) -> float | None:
-    """The seconds that one step stands for, if the environment says. It takes one step.
-
-    That is `metadata["control_period"]`, or what passes on MuJoCo's clock, or else `dt` for
-    each step of the bare environment.
-    """
+def control_period(env: Env, action: np.ndarray) -> tuple[float | None, str | None]:
+    """The seconds that one step stands for, and what says so, if anything. It takes one step."""
     if _is_period(env.metadata.get("control_period")):
-        return float(env.metadata["control_period"])
+        return float(env.metadata["control_period"]), "the environment's metadata"
     base: Any = env.unwrapped
     env.reset(seed=0)
     before = _clock(base)
     with mock.patch.object(base, "step", wraps=base.step) as step:
         env.step(action.copy())
-    periods = [_clock(base) - before]
+    periods = {"MuJoCo's clock": _clock(base) - before}
     # Anywhere but in CartPole, `tau` is more likely a time constant or a torque.
     for name in ("step_dt", "dt", *["tau"] * isinstance(base, CartPoleEnv)):
         if _is_period(getattr(base, name, None)):
-            periods.append(step.call_count * getattr(base, name))
-    return next((float(f"{period:.9g}") for period in periods if period > 0), None)
+            source = f"the environment's {name}, if that is a whole step"
+            periods[source] = step.call_count * getattr(base, name)
+    found = ((float(f"{own:.9g}"), source) for source, own in periods.items() if own > 0)
+    return next(found, (None, None))
 
 
 def _clock(base: Any) -> float:

@@ -24,7 +24,7 @@ _ABSENT = (math.nan,) * (len(STATISTICS) + 1)
 class Figures:
     """For each key, a row an episode: `STATISTICS` over its steps, then the kind of its values.
 
-    The row is NaN where the key never appeared, and infinite where a value was not finite.
+    A NaN counts as no value, and the row is NaN where the key had none.
     """
 
     count: int
@@ -39,20 +39,20 @@ class Figures:
     @classmethod
     def join(cls, parts: Sequence["Figures"]) -> "Figures":
         keys = dict.fromkeys(key for part in parts for key in part.table)
-        table = {key: np.concatenate([part._rows(key) for part in parts]) for key in keys}
+        table = {key: np.concatenate([part.rows(key) for part in parts]) for key in keys}
         return cls(sum(part.count for part in parts), table)
 
     def select(self, positions: np.ndarray) -> "Figures":
         return Figures(len(positions), {key: rows[positions] for key, rows in self.table.items()})
 
     def values(self, key: str, statistic: str) -> np.ndarray:
-        return self._rows(key)[:, STATISTICS.index(statistic)]
+        return self.rows(key)[:, STATISTICS.index(statistic)]
 
     def kind(self, key: str) -> int:
         """The most general kind that was seen. A key that never appeared is an unset flag."""
-        return int(np.nanmin(self._rows(key)[:, -1], initial=FLAG))
+        return int(np.nanmin(self.rows(key)[:, -1], initial=FLAG))
 
-    def _rows(self, key: str) -> np.ndarray:
+    def rows(self, key: str) -> np.ndarray:
         return self.table[key] if key in self.table else np.tile(_ABSENT, (self.count, 1))
 
 
@@ -105,8 +105,11 @@ def _action_figures(space: Space, actions: np.ndarray) -> dict[str, np.ndarray]:
 
 def _row(values: np.ndarray) -> tuple[float, ...]:
     numbers = values.astype(np.float64)
-    mean, high, low = float(numbers.sum()) / len(numbers), numbers.max(), numbers.min()
-    if not math.isfinite(mean):
-        return (*[math.inf] * len(STATISTICS), NUMBER)
+    if math.isnan(total := numbers.sum()):
+        numbers = numbers[~np.isnan(numbers)]
+        if not len(numbers):
+            return _ABSENT
+        total = math.inf if math.isnan(total := numbers.sum()) else total
+    mean, high, low = total / len(numbers), numbers.max(), numbers.min()
     kind = ZERO_OR_ONE if low >= 0 and high <= 1 and not (numbers % 1).any() else NUMBER
     return mean, high, low, numbers[-1], FLAG if values.dtype == bool else kind

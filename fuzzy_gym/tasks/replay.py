@@ -6,7 +6,7 @@ one test finds changes that copies lose, shared simulators, hidden randomness an
 state, without knowing which it has found.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -20,7 +20,7 @@ from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.insides import changed, global_generators, kept_as_they_are, numbers_in
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.source import env_source
-from fuzzy_gym.tasks.tapes import Tape, first_departures, same_advice, same_episodes, same_figures
+from fuzzy_gym.tasks.tapes import Tape, first_departures, same_advice, same_episodes, differing_keys
 from fuzzy_gym.tasks.task import ON_OWN, Player, Task
 
 _WAYS = (Way(), Way(in_workers=False), Way(width=1), Way(width=1, in_workers=False))
@@ -44,6 +44,7 @@ class ReplayCheck:
     def __init__(self, task: Task, player: Player, seed: int, adviser: Actor | None = None) -> None:
         self._task, self._player, self._adviser = task, as_actor(player), adviser
         self._seeds, self._plain = Seeds("checks", seed), ON_OWN
+        self._unsteady: set[str] = set()
         first = self._record(task, self._player, 1).whole()
         self._count = int(np.clip(_TAPED_STEPS / first.lengths[0], _LEAST_EPISODES, _MOST_EPISODES))
         self.played = self._record(task, self._player, self._count, adviser).whole()
@@ -57,8 +58,13 @@ class ReplayCheck:
         elif task.source.given is not None:  # nothing shows that its recipe would play alike
             task.arena.source = replace(task.source, recipe=None)
 
-    def admit(self, conditions: Sequence[Condition], spread: np.ndarray) -> list[Condition]:
-        """The conditions, bound to the environment and shown to have an effect there."""
+    def admit(
+        self, conditions: Sequence[Condition], spread: np.ndarray, limited: Collection[str] = ()
+    ) -> list[Condition]:
+        """The conditions, bound to the environment and shown to have an effect there.
+
+        A change in `info` alone is an effect only for the keys that are `limited`.
+        """
         route, bound = self._task.route, self.bind(conditions, spread)
         if bound and not route.repeats:
             route.notes.append("So it could not be checked that each condition has an effect.")
@@ -69,7 +75,7 @@ class ReplayCheck:
             self._choose_ways(view, [self._record(view, self._player, 2, self._adviser)])
             for setting in condition.settings:
                 others = tuple(one for one in condition.settings if one is not setting)
-                if not self._differ(condition, replace(condition, settings=others)):
+                if not self._differ(condition, replace(condition, settings=others), limited):
                     raise condition.error(
                         setting,
                         "it has no effect on the episodes. It may be the value that is there "
@@ -98,6 +104,8 @@ class ReplayCheck:
             replace(job, seeds=job.seeds[:1], horizon=1)(task.arena)
             numbers.append(numbers_in(task.arena.own.env, in_code=False))
         repeats = all(map(same_episodes, taped, again))
+        # Such as the time that a solver took. Every other key of `info` must repeat on copies.
+        self._unsteady = set().union(*map(differing_keys, taped, again))
         carried = changed(numbers[-2], numbers[-1], 0 if repeats else 100 * _ROUNDING)
         gaps = np.concatenate(list(map(first_departures, taped, again)))
         is_noise = np.all(np.quantile(gaps, [0.25, 1]) <= [_ROUNDING, _SOLVER_NOISE])
@@ -167,11 +175,14 @@ class ReplayCheck:
         # A setting that the program changed in a class or a module is back to its default there.
         here = numbers_in(view.arena.own.env, in_code=True) if workers else {}
         return all(
-            all(map(same_episodes, tapes, played))
+            all(map(self._same, tapes, played))
             and (adviser is None or same_advice(tapes[0], played[0]))
             and not set(changed(here, there)) & here.keys()
             for played, there in results
         )
+
+    def _same(self, tape: Episodes, played: Episodes) -> bool:
+        return same_episodes(tape, played, {*tape.figures.table, *played.figures.table} - self._unsteady)
 
     def _check_recipe(self, tapes: list[Episodes]) -> None:
         """A saved file must not name an environment that plays differently from this one."""
@@ -186,7 +197,7 @@ class ReplayCheck:
                 played = made.run([self._replay(task, tape, way) for tape in tapes])
         except Exception:
             played = []
-        if not played or not all(map(same_episodes, tapes, played)):
+        if not played or not all(map(self._same, tapes, played)):
             task.arena.source = replace(source, recipe=None)
             task.route.notes.append(
                 f"The environment is not the {source.recipe.id} that gym.make would give. The "
@@ -234,13 +245,13 @@ class ReplayCheck:
         job = self._task.job(self._player, self._seeds.take(self._count))
         return not replace(job, way=replace(ON_OWN, seeded=False))(self._task.arena).all_alike
 
-    def _differ(self, first: Condition, second: Condition) -> bool:
+    def _differ(self, first: Condition, second: Condition, keys: Collection[str]) -> bool:
         """Whether any episode tells them apart. More are played while none does."""
         for count in _EPISODES_TO_FIND_AN_EFFECT:
             for view, actor in ((self._task, self._player), (self._short, self._random)):
                 tape = view.under(first).play(actor, self._seeds.take(count), record=True)
                 other = view.under(second).play(Tape.of(tape), tape.seeds, record=True)
-                if not (same_episodes(tape, other) and same_figures(tape, other)):
+                if not same_episodes(tape, other, set(keys) - self._unsteady):
                     return True
             if tape.lengths.sum() > 10 * _TAPED_STEPS:
                 break

@@ -69,13 +69,21 @@ class EnvSource:
 def env_source(env: Any, env_kwargs: dict[str, Any] | None = None) -> EnvSource:
     """From an id, a recipe, an Env, a VecEnv (its first environment) or a factory."""
     if isinstance(env, EnvSource):
-        return env_source(env.recipe or env.make, env_kwargs) if env_kwargs else env
+        if not env_kwargs:
+            return env
+        is_factory = env.given is None and not env.from_recipe and _takes(env.build, env_kwargs)
+        return env_source(env.build if is_factory else env.recipe or env.given or env.build, env_kwargs)
     if isinstance(env, str):
         env = EnvRecipe(env)
     if isinstance(env, EnvRecipe):
         recipe = replace(env, kwargs=env.kwargs | (env_kwargs or {}))
         return EnvSource(partial(recipe.make, recipe.spec()), recipe, from_recipe=True)
-    require(not env_kwargs, "env_kwargs need an environment id, not a ready-made environment")
+    if env_kwargs:
+        require(
+            callable(env) and _takes(env, env_kwargs),
+            f"env_kwargs need an id, or a class or function that takes {', '.join(env_kwargs)}",
+        )
+        env = partial(env, **env_kwargs)
     if isinstance(env, gym.Env):
         return _copies(env, 1, EnvRecipe.from_env(env))
     if hasattr(env, "get_attr"):
@@ -122,7 +130,7 @@ def _lend(make: Callable[[], Env], frames: int) -> Env:
     return stacked(Borrowed(make()), frames)
 
 
-def _takes(factory: Callable[..., Any], arguments: dict[str, Any]) -> bool:
+def _takes(factory: Any, arguments: dict[str, Any]) -> bool:
     try:
         inspect.signature(factory).bind(**arguments)
     except (TypeError, ValueError):

@@ -1,5 +1,6 @@
 """Repeating recorded actions, and telling whether the same episodes came of them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,18 +30,20 @@ class Tape(Actor):
         return np.array([left.pop() if len(left) > 1 else left[0] for left in sight.memories])
 
 
-def same_episodes(taped: Episodes, replayed: Episodes) -> bool:
-    """Whether the environment gave the same, bit for bit, for each seed."""
-    replayed = _in_order(taped, replayed)
-    names = ("lengths", "endings", "features", "masks", "rewards")
-    return all(np.array_equal(getattr(taped, name), getattr(replayed, name)) for name in names)
+def same_episodes(taped: Episodes, replayed: Episodes, keys: Collection[str] = ()) -> bool:
+    """Whether the environment gave the same for each seed, bit for bit, with these `info` keys."""
+    ordered, names = _in_order(taped, replayed), ("lengths", "endings", "features", "masks", "rewards")
+    is_same = all(np.array_equal(getattr(taped, name), getattr(ordered, name)) for name in names)
+    return is_same and differing_keys(taped, replayed).isdisjoint(keys)
 
 
-def same_figures(taped: Episodes, replayed: Episodes) -> bool:
-    ours, theirs = taped.figures.table, _in_order(taped, replayed).figures.table
-    return ours.keys() == theirs.keys() and all(
-        np.array_equal(rows, theirs[key], equal_nan=True) for key, rows in ours.items()
-    )
+def differing_keys(taped: Episodes, replayed: Episodes) -> set[str]:
+    ours, theirs = taped.figures, _in_order(taped, replayed).figures
+    return {
+        key
+        for key in ours.table | theirs.table
+        if not np.array_equal(ours.rows(key), theirs.rows(key), equal_nan=True)
+    }
 
 
 def same_advice(taped: Episodes, replayed: Episodes) -> bool:

@@ -154,8 +154,8 @@ class Task:
         view.horizon = horizon
         return view
 
-    def control_period(self, action: np.ndarray) -> float | None:
-        """The seconds that a step stands for, if the environment says. `action` may be played."""
+    def control_period(self, action: np.ndarray) -> tuple[float | None, str | None]:
+        """The seconds that a step stands for, and what says so. `action` may be played."""
         with self.arena.lend(self.route.way) as instance, kept_as_they_are(global_generators()):
             return control_period(instance.env, action)
 
@@ -193,6 +193,7 @@ class Task:
             conditions=self.conditions,
             record=record or adviser is not None,
             adviser=adviser,
+            may_crash=player is not self.teacher and not (self.teacher is None and isinstance(player, Policy)),
         )
 
     def play_all(self, jobs: Sequence[Job]) -> list[Episodes]:

@@ -17,6 +17,7 @@ from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.tasks.conditions import attributes
 from fuzzy_gym.tasks.conditions.values import drawn, like, number, ranges_in, shown, with_ranges
+from fuzzy_gym.tasks.copying import Borrowed
 from fuzzy_gym.tasks.insides import layers_of
 from fuzzy_gym.tasks.recipe import Env
 from fuzzy_gym.tasks.spaces import features_of
@@ -264,6 +265,7 @@ class Condition:
         return max((getattr(value, "high", value) for value in lengths), default=0)
 
     def apply(self, env: Env, seed: int, undo: ExitStack) -> Env:
+        env = Borrowed(env) if self.settings else env
         for setting in self.settings:
             env = setting.apply(env, _rng(seed, setting), undo)
         return env
