@@ -23,7 +23,7 @@ from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.source import EnvSource, env_source
 
 if TYPE_CHECKING:
-    from fuzzy_gym.compression.reporting import Compressed
+    from fuzzy_gym.compression.reporting import Certified, Compressed
     from fuzzy_gym.tasks.traces import Trace
 
 
@@ -173,7 +173,6 @@ class CompressedAgent(PolicyAgent):
         keywords = dict(locals())
         from fuzzy_gym.certification.setup import Setup
         from fuzzy_gym.compression.pipeline import certify
-        from fuzzy_gym.compression.report import TeacherFacts
         from fuzzy_gym.compression.teachers import load_teacher
 
         setup, own = Setup.of(keywords), self._own_env()
@@ -185,14 +184,23 @@ class CompressedAgent(PolicyAgent):
             teacher_output=teacher_output,
             action_scaling=action_scaling,
         )
-        found, traces = certify(self.policy, loaded, setup, seed)
-        findings = asdict(found)
+        result = certify(self.policy, loaded, setup, seed)
         if env is None and not env_kwargs:
-            self.report, self.traces = self.report | findings, traces
-            self._note_since("certify")
-            if "teacher" in self.report:
-                self.report["teacher"] = asdict(TeacherFacts.of(loaded))
-        return findings
+            self.adopt(result)
+        return asdict(result.findings)
+
+    def adopt(self, result: "Certified") -> None:
+        """Replace its certificate with a new one, which may be from another environment."""
+        before, found = self.report, asdict(result.findings)
+        dropped = [name for name in before.get("conditions", ()) if name not in found["conditions"]]
+        tested = {one["text"] for one in found["limits"]}
+        dropped += [one["text"] for one in before.get("limits", ()) if one["text"] not in tested]
+        if dropped:
+            line = f"Not tested again, and no longer claimed: {', '.join(dropped)}."
+            found["summary"].insert(2, line)
+        facts = {"teacher": asdict(result.teacher), "environment": asdict(result.environment)}
+        self.report, self.traces, self.recipe = before | found | facts, result.traces, result.recipe
+        self._note_since("certify")
 
     def learn(
         self,
@@ -270,7 +278,11 @@ class CompressedAgent(PolicyAgent):
             write_bundle(self, claimed)
 
     def set_env(self, env: GymEnv | str, force_reset: bool = True) -> None:
+        """A verdict stays that of the environment in which it was earned, and so does `recipe`."""
+        certified_in = self.recipe
         super().set_env(env, force_reset)
+        if self.report.get("verdict"):
+            self.recipe = certified_in
         require(
             self._vec_normalize_env is None or not self._vec_normalize_env.norm_obs,
             "a compressed agent takes raw observations; leave out VecNormalize",

@@ -51,9 +51,9 @@ class Endings:
 class LimitResult:
     """`teacher` and `student` are means of the figure or, for `max` and `min`, its extremes.
 
-    `episodes` are those of the `played` that gave the key. `bound` is on the student's mean, or on its share of episodes with a breach. `reading` is
-    "flag", "mean" or "each episode". A number's mean counts no episode as further past the limit
-    than `cap`, and at most `unseen_bound` of them are.
+    `episodes` are those of the `played` that gave the key. `bound` is on the student's mean, or on
+    its share of episodes with a breach. `reading` is "flag", "mean" or "each episode". A number's
+    mean counts no episode as further past the limit than `cap`, and at most `unseen_bound` are.
     """
 
     text: str

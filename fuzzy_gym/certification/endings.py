@@ -46,7 +46,10 @@ class Habit:
         ways = {"truncated": clock._lasts(teacher), "terminated": clock._terminates(teacher)}
         usual = max(
             (way for way, own in ways.items() if own.any()),
-            key=lambda way: (ways[way].mean() >= _ALL_BUT_ALWAYS, teacher.returns[ways[way]].mean()),
+            key=lambda way: (
+                ways[way].mean() >= _ALL_BUT_ALWAYS,
+                teacher.returns[ways[way]].mean(),
+            ),
             default="truncated",
         )
         return cls(

@@ -90,7 +90,9 @@ def checked_views(
     if spread is None and setup.conditions:
         played = task.play(player, Seeds("baseline", seed).take(_PILOT_EPISODES), record=True)
         spread = played.features.std(axis=0)
-    conditions = check.admit(setup.conditions, np.asarray(spread), {own.key for own in setup.limits})
+    conditions = check.admit(
+        setup.conditions, np.asarray(spread), {own.key for own in setup.limits}
+    )
     return [task.under(condition) for condition in (AS_TRAINED, *conditions)]
 
 

@@ -185,10 +185,8 @@ def _ended(counts: EndingCounts) -> str:
 
 def _endings(certificate: Certificate) -> str:
     endings = certificate.endings
-    counted = (
-        f"Endings (falls and goals usually terminate, time-outs truncate): student {_ended(endings.student)}; teacher "
-        f"{_ended(endings.teacher)}."
-    )
+    counted = f"Endings for the student: {_ended(endings.student)}; for the teacher: "
+    counted += f"{_ended(endings.teacher)}."
     other_way = f"The student {_other_way(certificate)}"
     if endings.bound is None:
         return (

@@ -10,6 +10,7 @@ from fuzzy_gym.runtime.errors import require
 
 if TYPE_CHECKING:
     from fuzzy_gym.certification.measuring import Measurement
+    from fuzzy_gym.compression.reporting import Certified
 
 
 def main(argv: list[str]) -> int:
@@ -22,6 +23,10 @@ def main(argv: list[str]) -> int:
     require(
         not (arguments.replay and arguments.limit),
         "a limit is on many episodes; leave out --replay",
+    )
+    require(
+        not arguments.save or (arguments.against and not arguments.replay),
+        "--save keeps a new certificate, so it needs --against and no --replay",
     )
     return 0 if _evaluate(arguments).get("verdict", "pass") == "pass" else 1
 
@@ -39,6 +44,10 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
 
     setup, tree = Setup.of(vars(arguments)), read_archive(arguments.file)
     policy, teacher = policy_in(tree, arguments.file), None
+    require(
+        not arguments.save or tree.get("agent", {}).get("class") == "CompressedAgent",
+        f"{arguments.file} did not come from `compress`, so it cannot hold a certificate",
+    )
     source, _ = choose_env(arguments.env, dict(arguments.env_kwargs), recipe_in(tree))
     if arguments.against:
         from fuzzy_gym.compression.pipeline import certify
@@ -50,7 +59,11 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
         )
         teacher = load_teacher(arguments.against, source, **teacher_options(arguments))
         if not arguments.replay:
-            return _printed(arguments, asdict(certify(policy, teacher, setup, arguments.seed)[0]))
+            certified = certify(policy, teacher, setup, arguments.seed)
+            result = _printed(arguments, asdict(certified.findings))
+            if arguments.save:
+                _save(arguments.file, certified)
+            return result
 
     samples = arguments.stochastic and not (policy.memory or policy.is_integer)
     player = Sampler(policy) if samples else policy
@@ -79,6 +92,21 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
         if arguments.replay:
             replay.draw(arguments, task, policy, every, teachers)
     return result
+
+
+def _save(path: str, certified: "Certified") -> None:
+    """In the folder that `compress` wrote, the header and the reports are written again too."""
+    from fuzzy_gym.agents import CompressedAgent
+    from fuzzy_gym.agents.bundle import FILES
+    from fuzzy_gym.runtime.locating import find_model
+
+    file = find_model(path).file
+    agent = CompressedAgent.load(file)
+    agent.adopt(certified)
+    if agent.states and file.name == FILES[0] and (file.parent / "report.json").exists():
+        agent.save_folder(file.parent, overwrite=True)
+    else:
+        agent.save(file)
 
 
 def _result(
@@ -122,6 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     mode("--episodes", type=int, metavar="N", help="(100, and more while a limit is undecided)")
     mode("--replay", type=int, nargs="+", metavar="SEED", help="play and draw just these episodes")
     add("--against", metavar="TEACHER", help="certify against this teacher, or replay beside it")
+    add("--save", action="store_true", help="with --against, keep the new certificate in FILE")
     add("--out", metavar="PATH", help="a folder or a file's name for what --replay draws (replays)")
     add("--no-video", action="store_true", help="with --replay, draw the traces alone")
     add("--seed", type=int, default=0, help="chooses the episodes (%(default)s)")

@@ -143,7 +143,9 @@ class Judge:
         worst = min(cases, key=lambda case: case.baseline.score(claims[case.name][RETURN].mean))
         gains = claims[worst.name][RETURN].gains
         usual = Episodes.join(played[cases[0].name])
-        loss, loss_error = max(_used(claim) for own in claims.values() for claim in own.values())
+        loss, loss_error = max(
+            _used(claim) for own in claims.values() for claim in own.values() if claim.needs_proof
+        )
         setbacks = [(case, _setbacks(case, played[case.name], claims[case.name])) for case in cases]
         trial = Trial(
             candidate=candidate,

@@ -13,8 +13,14 @@ from fuzzy_gym.compression.clock import Clock
 from fuzzy_gym.compression.judging import Candidate, Judge
 from fuzzy_gym.compression.options import Request
 from fuzzy_gym.compression.progress import Progress
-from fuzzy_gym.compression.report import Run
-from fuzzy_gym.compression.reporting import Compressed, chosen_traces, gather
+from fuzzy_gym.compression.report import Run, TeacherFacts
+from fuzzy_gym.compression.reporting import (
+    Certified,
+    Compressed,
+    chosen_traces,
+    environment_facts,
+    gather,
+)
 from fuzzy_gym.compression.search import Search
 from fuzzy_gym.compression.students.tables.tabulation import MAX_TABULATED_CELLS, planned_counts
 from fuzzy_gym.compression.teachers import Teacher
@@ -24,7 +30,6 @@ from fuzzy_gym.runtime.heads import student_head
 from fuzzy_gym.runtime.partitions import require_few_cells
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.task import Task
-from fuzzy_gym.tasks.traces import Trace
 
 _GRID_ROLLOUTS = 200
 # What each try at a certificate may spend of the error probability. They sum to 1.
@@ -67,9 +72,7 @@ def compress_teacher(
             return report(best.candidate, Findings.withheld(examination, reason), interrupted=True)
 
 
-def certify(
-    policy: Policy, teacher: Teacher, setup: Setup, seed: int
-) -> tuple[Findings, list[Trace]]:
+def certify(policy: Policy, teacher: Teacher, setup: Setup, seed: int) -> Certified:
     """On seeds that no compression uses."""
     with _task(
         teacher, setup, setup.feature_names or policy.observation_space.labels or None
@@ -77,11 +80,18 @@ def certify(
         task.require_fit(policy)
         examination = _examine(task, teacher, setup, seed)
         if examination.objection:
-            return Findings.withheld(examination, examination.objection), []
-        sitting = Sitting(examination, policy, "evaluation")
-        sitting.run(examination.deadline)
-        findings = Findings.of(examination, sitting)
-        return findings, chosen_traces(examination, policy, findings)
+            findings = Findings.withheld(examination, examination.objection)
+        else:
+            sitting = Sitting(examination, policy, "evaluation")
+            sitting.run(examination.deadline)
+            findings = Findings.of(examination, sitting)
+        return Certified(
+            findings,
+            TeacherFacts.of(teacher),
+            environment_facts(examination),
+            chosen_traces(examination, policy, findings),
+            task.source.recipe,
+        )
 
 
 def _what_to_try(request: Request, clock: Clock) -> str:

@@ -53,6 +53,31 @@ class Compressed:
     recipe: EnvRecipe | None
 
 
+@dataclass(frozen=True)
+class Certified:
+    """What certifying again replaces in an agent and its report."""
+
+    findings: Findings
+    teacher: report.TeacherFacts
+    environment: report.EnvironmentFacts
+    traces: list[Trace]
+    recipe: EnvRecipe | None
+
+
+def environment_facts(examination: Examination) -> report.EnvironmentFacts:
+    task, shown = examination.task, examination.as_trained.baseline.demonstrations
+    period, period_from = task.control_period(shown.actions[0])
+    return report.EnvironmentFacts(
+        name=task.source.name,
+        kwargs=task.source.recipe.shown_kwargs() if task.source.recipe else {},
+        inputs=task.observation_space.names(),
+        actions=task.action_space.names("action"),
+        spread=examination.spread.tolist(),
+        control_period=period,
+        control_period_from=period_from,
+    )
+
+
 def gather(
     examination: Examination,
     teacher: Teacher,
@@ -66,7 +91,6 @@ def gather(
     task, baseline, table = examination.task, examination.as_trained.baseline, chosen.tabulation
     policy = chosen.policy.named(task.observation_space.labels, task.action_space.labels)
     sides = baseline.random, baseline.trivial, baseline.teacher
-    period, period_from = task.control_period(baseline.demonstrations.actions[0])
     built = report.Report(
         student=_facts(chosen),
         findings=findings,
@@ -75,15 +99,7 @@ def gather(
         recipe=request.grid.recipe if table else None,
         target=table.target if table else "action",
         bins=list(table.partition.counts) if table else None,
-        environment=report.EnvironmentFacts(
-            name=task.source.name,
-            kwargs=task.source.recipe.shown_kwargs() if task.source.recipe else {},
-            inputs=policy.observation_space.names(),
-            actions=policy.action_space.names("action"),
-            spread=examination.spread.tolist(),
-            control_period=period,
-            control_period_from=period_from,
-        ),
+        environment=environment_facts(examination),
         teacher=report.TeacherFacts.of(teacher),
         versions=_versions(),
         returns=report.Returns(*(float(side.returns.mean()) for side in sides)),

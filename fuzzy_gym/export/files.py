@@ -84,7 +84,8 @@ def export_file(
     require(
         force or not saved.report or verdict == "PASS",
         f"{file} has {'no verdict' if verdict == 'NONE' else f'the verdict {verdict}'}, and only "
-        "a PASS is exported. Certify it with `fuzzy-gym evaluate --against`, or pass --force",
+        "a PASS is exported. Certify it with `fuzzy-gym evaluate FILE --against TEACHER --save`, "
+        "or pass --force",
     )
     if target.suffix.lower() == ".onnx":
         from fuzzy_gym.export.onnx_model import render_onnx

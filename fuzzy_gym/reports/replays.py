@@ -57,7 +57,7 @@ def write_replays(
     """
     paths = []
     try:
-        period = task.control_period(replays[0].own.actions[0])
+        period, _ = task.control_period(replays[0].own.actions[0])
         for replay in replays:
             paths.append(_free_path(out, name, replay, is_alone=len(replays) == 1))
             _create(paths[-1], _picture(task, policy, replay, period, paths[-1].suffix[1:]))

@@ -37,7 +37,7 @@ def _state_the_terms(tree: Tree) -> None:
                 f"Earned under the terms of release 0.1: a tolerance of {tolerance:.4g}, with each "
                 f"loss capped at {cap:.4g}, the teacher's lead over a random policy. Endings were "
                 "not compared, and the episodes were not checked against a plain loop. Certify it "
-                "again with `fuzzy-gym evaluate FILE --against TEACHER`."
+                "again with `fuzzy-gym evaluate FILE --against TEACHER --save`."
             )
 
 

@@ -20,7 +20,7 @@ from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.insides import changed, global_generators, kept_as_they_are, numbers_in
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.source import env_source
-from fuzzy_gym.tasks.tapes import Tape, first_departures, same_advice, same_episodes, differing_keys
+from fuzzy_gym.tasks.tapes import Tape, differing_keys, first_departures, same_advice, same_episodes
 from fuzzy_gym.tasks.task import ON_OWN, Player, Task
 
 _WAYS = (Way(), Way(in_workers=False), Way(width=1), Way(width=1, in_workers=False))
@@ -182,7 +182,9 @@ class ReplayCheck:
         )
 
     def _same(self, tape: Episodes, played: Episodes) -> bool:
-        return same_episodes(tape, played, {*tape.figures.table, *played.figures.table} - self._unsteady)
+        return same_episodes(
+            tape, played, {*tape.figures.table, *played.figures.table} - self._unsteady
+        )
 
     def _check_recipe(self, tapes: list[Episodes]) -> None:
         """A saved file must not name an environment that plays differently from this one."""

@@ -72,7 +72,9 @@ def env_source(env: Any, env_kwargs: dict[str, Any] | None = None) -> EnvSource:
         if not env_kwargs:
             return env
         is_factory = env.given is None and not env.from_recipe and _takes(env.build, env_kwargs)
-        return env_source(env.build if is_factory else env.recipe or env.given or env.build, env_kwargs)
+        return env_source(
+            env.build if is_factory else env.recipe or env.given or env.build, env_kwargs
+        )
     if isinstance(env, str):
         env = EnvRecipe(env)
     if isinstance(env, EnvRecipe):

@@ -32,7 +32,10 @@ class Tape(Actor):
 
 def same_episodes(taped: Episodes, replayed: Episodes, keys: Collection[str] = ()) -> bool:
     """Whether the environment gave the same for each seed, bit for bit, with these `info` keys."""
-    ordered, names = _in_order(taped, replayed), ("lengths", "endings", "features", "masks", "rewards")
+    ordered, names = (
+        _in_order(taped, replayed),
+        ("lengths", "endings", "features", "masks", "rewards"),
+    )
     is_same = all(np.array_equal(getattr(taped, name), getattr(ordered, name)) for name in names)
     return is_same and differing_keys(taped, replayed).isdisjoint(keys)
 

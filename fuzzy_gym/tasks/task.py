@@ -193,7 +193,8 @@ class Task:
             conditions=self.conditions,
             record=record or adviser is not None,
             adviser=adviser,
-            may_crash=player is not self.teacher and not (self.teacher is None and isinstance(player, Policy)),
+            may_crash=player is not self.teacher
+            and not (self.teacher is None and isinstance(player, Policy)),
         )
 
     def play_all(self, jobs: Sequence[Job]) -> list[Episodes]:

@@ -1,6 +1,7 @@
 """Verdicts on real episodes, each beside what a plain loop shows."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,70 @@ class Tripping(Servo):
         return observation, reward, tripped, timed_out, info | {"tripped": tripped}
 
 
+def flagged(flags, teachers_share=0.0):
+    class Flagged(Tripping):
+        def step(self, action):
+            observation, reward, tripped, timed_out, info = super().step(action)
+            tripped |= self.time == 10 and self.np_random.random() < teachers_share
+            return observation, reward + 0.1, *flags(tripped, timed_out), info
+
+    return Flagged
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        flagged(lambda fell, over: (False, fell or over)),
+        flagged(lambda fell, over: (fell or over, False)),
+        flagged(lambda fell, over: (fell or over, False), teachers_share=0.15),
+        flagged(lambda fell, over: (fell, over), teachers_share=0.15),
+    ],
+)
+def test_falls_count_whichever_flag_reports_them_and_though_the_teacher_falls_too(env):
+    options = {"env": env, "return_tolerance": 1, "max_episodes": 1000}
+    assert certify(linear(), **options)["verdict"] == "pass"
+    certificate = certify(linear((-7.2, -3)), **options)["certificate"]
+    assert certificate["return_verdict"] == "pass" != certificate["verdict"]
+
+
+def test_reaching_a_goal_sooner_is_no_fall():
+    class Reaching(Servo):
+        def start(self):
+            return 1.0
+
+        def step(self, action):
+            observation, reward, _, timed_out, info = super().step(action)
+            return observation, reward + 9 * (done := 0 < self.angle < 0.2), done, timed_out, info
+
+    result = certify(linear((-9, -3)), env=Reaching, max_episodes=100)
+    assert result["verdict"] == "pass"
+
+
+def test_a_simulator_that_gives_up_under_poor_control_ruins_that_episode_alone():
+    class Fussy(Servo):
+        def step(self, action):
+            math.sqrt(1.5 - abs(self.angle))
+            return super().step(action)
+
+    assert certify(linear(), env=Fussy)["verdict"] == "pass"
+    assert certify(linear((0, 0)), env=Fussy)["verdict"] == "fail"
+
+
+def test_an_environment_whose_reset_takes_no_options():
+    class Old(Servo):
+        def reset(self, seed=None):
+            return super().reset(seed=seed)
+
+    for env in (Old, Old()):
+        assert len(certify(linear(), env=env, max_episodes=50)["robustness"]) == 2
+
+
+def test_a_class_takes_env_kwargs():
+    certificate = certify(linear(), env_kwargs={"steps": 5}, max_episodes=50)["certificate"]
+    expected = plain_loop(Servo(steps=5), linear(), certificate["seeds"])
+    assert certificate["student_returns"] == expected.tolist()
+
+
 def test_falls_that_cost_no_return_still_fail_and_are_counted_for_both_sides():
     student = linear((-7.2, -3))
     result = certify(student, env=Tripping, max_episodes=2000)
@@ -199,14 +264,46 @@ def test_a_flag_that_only_a_bad_policy_sets_is_known():
     assert certify(linear(), env=Terse, limit="hit<=0.02")["verdict"] == "pass"
 
 
-def test_a_rate_of_zero_is_never_called_shown():
-    assert certify(linear(), limit="tripped<=0")["verdict"] == "inconclusive"
+def test_a_number_that_is_missing_where_it_would_break_the_limit_gives_no_pass():
+    class Settling(Servo):
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            is_settled = self.time == 20 and abs(self.angle) < 0.025
+            return *outcome, {
+                "settled_in": 1.0 + self.np_random.random(),
+                "done": 1.0,
+            } if is_settled else {}
+
+    options = {"env": Settling, "return_tolerance": 10, "limit": ["settled_in<=2", "done>=0.9"]}
+    assert certify(linear(), **options)["verdict"] == "pass"
+    slow = certify(linear((-4, -3)), **options)
+    assert [one["verdict"] for one in slow["limits"]] == ["inconclusive", "fail"]
+    assert "counting only the" in " ".join(slow["summary"])
+
+
+def test_infinities_and_nans_in_info_spoil_no_other_statistic():
+    class Ranging(Servo):
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            gap, time = (np.inf, np.nan) if self.time == 1 else (1.0, 1.5)
+            return *outcome, {"gap": gap, "time": time}
+
+    result = certify(linear(), env=Ranging, limit=["min(gap)>=0.2", "last(time)<=2", "time<=2"])
+    assert result["verdict"] == "pass"
+    assert certify(linear(), env=Ranging, limit="gap<=5")["verdict"] == "fail"
+
+
+def test_a_rate_is_not_called_exact_because_no_accident_was_seen():
+    env = type("Fixed", (Servo,), {"start": lambda self: 1.0})
+    result = certify(linear(), env=env, limit="tripped<=0.001")
+    assert (result["certificate"]["exact"], result["verdict"]) == (True, "inconclusive")
 
 
 @pytest.mark.parametrize(
     ("limit", "cause"),
     [
         ("triped<=0.01", "'triped', which never appeared.*amps, tripped"),
+        ("tripped<=0", r"no number of episodes can show.*max\(tripped\)"),
         ("tripped", "cannot read the limit"),
         ("tripped=0.01", "cannot read the limit"),
         ("amps<=nan", "cannot read the limit"),

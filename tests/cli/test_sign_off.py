@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -95,6 +96,22 @@ def test_a_limit_can_be_checked_with_no_teacher(report, capsys):
     assert run("evaluate", "agent", *ENV, *ASKED) == 0
     assert capsys.readouterr().out.count("Limit tripped<=0.02: pass") == 3
     assert run("evaluate", "agent", *ENV, "--limit", "max(amps)<=1") == 1
+
+
+def test_a_new_certificate_can_be_saved_and_says_what_it_no_longer_claims(report):
+    shutil.copytree("agent", "again")
+    options = ["--against", "agent.zip", *ENV, "--env-kwargs", "steps:10", "--save"]
+    assert run("evaluate", "again", *options, "--max-episodes", 50) == 1
+    assert run("export", "again", "--out", "again.h") == 2
+    saved = json.loads(Path("again/report.json").read_text())
+    assert saved["summary"][2].endswith("no longer claimed: loaded, noisy, tripped<=0.02.")
+    assert "INCONCLUSIVE" in Path("again/policy.h").read_text()
+    assert CompressedAgent.load("again").recipe.kwargs["steps"] == 10
+
+
+def test_a_verdict_keeps_the_environment_that_it_was_earned_in(report):
+    agent = CompressedAgent.load("agent", env=gym.make("KeyedServo-v0", steps=5))
+    assert (agent.report["verdict"], agent.recipe.kwargs) == ("pass", {"site": "hunter2"})
 
 
 def test_a_folder_beside_its_teachers_zip_means_the_student(report, capsys):

@@ -138,6 +138,17 @@ def test_a_bad_setting_is_named(settings, cause):
         play(settings)
 
 
+def test_a_setting_that_only_shows_in_info_has_no_effect():
+    class Telling(Servo):
+        def step(self, action):
+            return *super().step(action)[:4], {"inertia": self.inertia}
+
+    with pytest.raises(FuzzyGymError, match="it has no effect"):
+        play(
+            {"set": {"inertia": 50.0}}, env=lambda: gym.wrappers.RecordEpisodeStatistics(Telling())
+        )
+
+
 def test_a_file_as_people_type_it_equals_the_mapping(tmp_path):
     text = (
         "\ufeff# the rig\r\noff:\r\n  noise: 5e-2\r\n  delay: '1'\r\n"

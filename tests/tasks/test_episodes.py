@@ -238,7 +238,7 @@ def test_names_come_from_the_caller_then_metadata_then_keys():
 )
 def test_the_control_period(env, period):
     with Task(env) as task:
-        assert task.control_period(task.action_space.unflatten(task.action_space.high)) == period
+        assert task.control_period(task.action_space.unflatten(task.action_space.high))[0] == period
 
 
 def test_purposes_never_share_a_seed():

@@ -3,6 +3,7 @@
 import itertools
 import random
 import threading
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -190,6 +191,23 @@ class Integrating:
             self.total = 0.0
         self.total += observation[0]
         return pd(observation) - np.float32(self.total)
+
+
+def test_info_that_copies_would_share_is_that_of_a_plain_loop():
+    class Heating(Servo):
+        heat = np.zeros(1)
+
+        def reset(self, **options):
+            self.heat[:] = 0
+            return super().reset(**options)
+
+        def step(self, action):
+            self.heat += 1
+            return *super().step(action)[:4], {"heat": self.heat[0], "clock": time.time()}
+
+    result = certify(linear(), env=Heating, **QUICK)
+    assert result["figures"]["heat"]["student"]["last"] == 20
+    assert result["replay"] == ["Its copies disturb each other, so each played alone."]
 
 
 def test_a_teacher_with_a_state_earns_its_true_return():
