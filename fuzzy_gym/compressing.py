@@ -37,10 +37,12 @@ def compress(
     vec_normalize: Any = None,
     teacher_output: str | int | None = None,
     action_scaling: str | None = None,
+    teacher_frames: int | None = None,
     method: str = "auto",
     components: int | None = None,
     max_bytes: int | None = None,
     integer: bool = False,
+    memory: str = "auto",
     tolerance: float = Criteria.tolerance,
     return_tolerance: float | None = None,
     conditions: ConditionsLike | None = None,
@@ -75,12 +77,15 @@ def compress(
         teacher_output: For ONNX and PyTorch, the output that holds the action.
         action_scaling: For ONNX and PyTorch, what turns that output into a Box action: "none",
             "rescale" or "tanh".
+        teacher_frames: How many stacked frames the teacher reads. The student then takes one
+            frame, and remembers what it needs.
         method: "auto", "rules", "network", "table", or a basis for a table: "dct", "dft", "db4",
             "svd", "gmm" or "fixed-gmm".
         components: The rules, hidden units, coefficients, rank or Gaussians. By default, the
             fewest that pass.
         max_bytes: Find the best policy of at most this size, instead of the smallest that passes.
         integer: Whether the student is computed in integers, with the same bits in Python and C.
+        memory: "auto" lets the student remember where that pays, and "none" forbids it.
         tolerance: The loss of mean return that a pass allows. The default is at most 2% of the
             teacher's lead over a trivial policy, and at most 5% of its own return or cost.
         return_tolerance: The same in the task's own units. It takes the place of `tolerance`.
@@ -134,6 +139,7 @@ def compress(
             vec_normalize=vec_normalize,
             teacher_output=teacher_output,
             action_scaling=action_scaling,
+            teacher_frames=teacher_frames,
         )
         result = compress_teacher(
             loaded, request, setup, Progress(verbose), command(teacher, changed)

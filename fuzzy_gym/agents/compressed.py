@@ -129,6 +129,7 @@ class CompressedAgent(PolicyAgent):
         vec_normalize: Any = None,
         teacher_output: str | int | None = None,
         action_scaling: str | None = None,
+        teacher_frames: int | None = None,
         tolerance: float = Criteria.tolerance,
         return_tolerance: float | None = None,
         conditions: ConditionsLike | None = None,
@@ -150,6 +151,7 @@ class CompressedAgent(PolicyAgent):
             vec_normalize: The teacher's `VecNormalize` or its file, or False if it had none.
             teacher_output: For ONNX and PyTorch, the output that holds the action.
             action_scaling: For ONNX and PyTorch: "none", "rescale" or "tanh".
+            teacher_frames: How many stacked frames the teacher reads, where this agent takes one.
             tolerance: The loss of mean return that a pass allows, as for `compress`.
             return_tolerance: The same in the task's own units.
             conditions: A YAML file or a mapping of conditions, in each of which it must pass.
@@ -173,7 +175,7 @@ class CompressedAgent(PolicyAgent):
         keywords = dict(locals())
         from fuzzy_gym.certification.setup import Setup
         from fuzzy_gym.compression.pipeline import certify
-        from fuzzy_gym.compression.teachers import load_teacher
+        from fuzzy_gym.compression.teachers.loading import frames_reported, load_teacher
 
         setup, own = Setup.of(keywords), self._own_env()
         loaded = load_teacher(
@@ -183,6 +185,7 @@ class CompressedAgent(PolicyAgent):
             vec_normalize=vec_normalize,
             teacher_output=teacher_output,
             action_scaling=action_scaling,
+            teacher_frames=teacher_frames or frames_reported(teacher, self.report),
         )
         result = certify(self.policy, loaded, setup, seed)
         if env is None and not env_kwargs:

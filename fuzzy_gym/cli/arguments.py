@@ -28,10 +28,16 @@ def add_environment(parser: argparse.ArgumentParser, default: str) -> None:
         choices=("none", "rescale", "tanh"),
         help="what turns a network's output into a Box action",
     )
+    add(
+        "--teacher-frames",
+        type=int,
+        metavar="N",
+        help="it reads N stacked frames, and the student takes one and remembers what it needs",
+    )
 
 
 def teacher_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("vec_normalize", "teacher_output", "action_scaling")
+    names = ("vec_normalize", "teacher_output", "action_scaling", "teacher_frames")
     return {name: getattr(arguments, name) for name in names}
 
 

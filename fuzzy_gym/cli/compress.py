@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from fuzzy_gym.cli.arguments import add_criteria, add_environment
-from fuzzy_gym.compression.options import METHODS, RECIPES, TARGETS, GridOptions, Request
+from fuzzy_gym.compression.options import MEMORIES, METHODS, RECIPES, TARGETS, GridOptions, Request
 from fuzzy_gym.runtime.interrupts import deferred_interrupt
 
 
@@ -78,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--max-bytes", type=int, metavar="N", help="find the best policy of at most this size")
     add("--integer", action="store_true", help="compute in integers, with the same bits in C")
+    add("--memory", choices=MEMORIES, default="auto", help="auto adds it where it pays (auto)")
     add("--rollouts", type=int, metavar="N", help="the teacher's episodes (64; 200 for a grid)")
     add("--seed", type=int, default=0, help="(%(default)s)")
     add_environment(parser, "the teacher's")

@@ -49,13 +49,17 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
         f"{arguments.file} did not come from `compress`, so it cannot hold a certificate",
     )
     source, _ = choose_env(arguments.env, dict(arguments.env_kwargs), recipe_in(tree))
+    report = tree.get("agent", {}).get("report", {})
     if arguments.against:
         from fuzzy_gym.compression.pipeline import certify
-        from fuzzy_gym.compression.teachers import load_teacher
+        from fuzzy_gym.compression.teachers.loading import frames_reported, load_teacher
 
         require(
             arguments.replay or not arguments.stochastic,
             "a certificate covers the deterministic action only",
+        )
+        arguments.teacher_frames = arguments.teacher_frames or frames_reported(
+            arguments.against, report
         )
         teacher = load_teacher(arguments.against, source, **teacher_options(arguments))
         if not arguments.replay:
@@ -77,7 +81,7 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
     ) as task:
         task.require_fit(policy)
         # The certificate's own spread, so that its episodes under noise can be replayed.
-        spread = tree.get("agent", {}).get("report", {}).get("environment", {}).get("spread")
+        spread = report.get("environment", {}).get("spread")
         views = checked_views(task, player, setup, arguments.seed, spread)
         if arguments.replay:
             every, teachers = replay.play(views, player, arguments.replay, arguments.confidence)

@@ -61,7 +61,8 @@ class Candidate:
 
     def __str__(self) -> str:
         size = "" if self.components is None else f" {self.components}"
-        return f"{self.method}{size}, {self.format}" + ", refined" * self.refined
+        remarks = ", memory" * bool(self.policy.memory) + ", refined" * self.refined
+        return f"{self.method}{size}, {self.format}{remarks}"
 
 
 @dataclass(frozen=True, eq=False)

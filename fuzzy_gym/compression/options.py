@@ -10,6 +10,7 @@ TABLE_METHODS = (*BASES, "table")
 # What the students are called, what their components are, and how many they may have.
 _TRAINED = {"rules": ("rules", "rules", 256), "network": ("networks", "units", 512)}
 METHODS = ("auto", *_TRAINED, *TABLE_METHODS)
+MEMORIES = ("auto", "none")
 RECIPES = ("repaired", "paper")
 TARGETS = ("action", "actor", "critic")
 
@@ -48,11 +49,13 @@ class Request:
     max_bytes: int | None = None
     rollouts: int | None = None
     integer: bool = False
+    memory: str = "auto"
     seed: int = 0
     grid: GridOptions = GridOptions()
 
     def __post_init__(self) -> None:
         _require_choice("method", self.method, METHODS)
+        _require_choice("memory", self.memory, MEMORIES)
         require_counts(1, components=self.components, max_bytes=self.max_bytes)
         require_counts(2, rollouts=self.rollouts)
         require_counts(0, seed=self.seed)

@@ -54,13 +54,15 @@ class TeacherFacts:
     parameters: int | None
     bytes: int | None
     notes: list[str]
+    frames: int = 1  # that it stacks, where the student takes one
 
     @classmethod
     def of(cls, teacher: Teacher) -> "TeacherFacts":
         """`bytes` is its acting network in float32."""
         origin, count = teacher.provenance, teacher.n_parameters
+        size, notes = count and 4 * count, [*teacher.notes]
         return cls(
-            origin.name, origin.sha256, teacher.family, count, count and 4 * count, [*teacher.notes]
+            origin.name, origin.sha256, teacher.family, count, size, notes, teacher.kept_frames
         )
 
 

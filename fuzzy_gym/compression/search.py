@@ -11,6 +11,7 @@ from fuzzy_gym.compression.progress import Progress
 from fuzzy_gym.compression.selection import Standings
 from fuzzy_gym.compression.students.family import Bench, Family, Offer
 from fuzzy_gym.compression.students.ladder import Ladder
+from fuzzy_gym.compression.students.memory.family import Remembering
 from fuzzy_gym.compression.students.networks import Networks
 from fuzzy_gym.compression.students.polishing import Polishing
 from fuzzy_gym.compression.students.rules import Rules
@@ -22,6 +23,7 @@ from fuzzy_gym.compression.workshop import Workshop
 FAMILIES: list[tuple[tuple[str, ...], Callable[[Bench], Family]]] = [
     (("rules",), partial(Ladder, kind=Rules)),
     (("network",), partial(Ladder, kind=Networks)),
+    (("rules", "network"), Remembering),
     (("rules", "network"), Polishing),
     (TABLE_METHODS, Tables),
 ]

@@ -104,14 +104,19 @@ class Ladder:
 
     def _is_beaten(self, visit: _Visit) -> bool:
         trial, error = self._trial(visit), self._bench.store.error
-        if trial is None or trial.accepted or not visit.rung:
+        if trial is None or trial.accepted:
             return False
-        return any(
+        rivals = [own for own in self._standings.trials if own.nbytes <= _ABOUT * trial.nbytes]
+        remembering = (own.loss for own in rivals if own.candidate.policy.memory)
+        if not trial.candidate.policy.memory and any(
+            loss < _PROGRESS * trial.loss for loss in remembering
+        ):
+            return True  # no size makes up for what it cannot know
+        return bool(visit.rung) and any(
             other.candidate.method != trial.candidate.method
-            and other.nbytes <= _ABOUT * trial.nbytes
             and 0.7 * other.loss <= trial.loss
             and error(other.candidate.policy) < error(trial.candidate.policy)
-            for other in self._standings.trials
+            for other in rivals
         )
 
     def _trial(self, visit: _Visit) -> Trial | None:

@@ -73,6 +73,11 @@ class Teacher(Actor):
         return False
 
     @property
+    def kept_frames(self) -> int:
+        """How many frames it stacks for itself, where its environment gives one."""
+        return 1
+
+    @property
     def adviser(self) -> "Adviser":
         return Adviser(self)
 

@@ -19,6 +19,12 @@ from fuzzy_gym.tasks.spaces import from_gymnasium, require_same_layout
 _USUAL_WRAPPERS = ("PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "Monitor", "Borrowed")
 
 
+class WrongWidthError(FuzzyGymError):
+    """The teacher reads `width` features, and the environment gives another number."""
+
+    width = 0
+
+
 @dataclass(frozen=True)
 class Found:
     """A source, read as far as it can be without its environment.
@@ -67,6 +73,11 @@ class Setting:
                 layer = layer.env
         return cls(found, env, observations, actions, wrappers, frames, has_masks, **given)
 
+    def moved(self, env: EnvSource) -> "Setting":
+        """The same request, in another environment."""
+        options = {name: getattr(self, name) for name in ("asked", *self.found.options)}
+        return self.of(self.found, env, notes=[*self.notes], **options)
+
     def fields(self) -> dict[str, Any]:
         """The arguments that every kind of `Teacher` takes."""
         return {
@@ -98,11 +109,16 @@ class Setting:
         if setting := self._setting_that_gives(width):
             fix = f"It gives {width} with --env-kwargs {setting}"
         elif width > given and width % given == 0:
-            fix = f"If it was trained on {width // given} stacked frames, stack them in `env` too"
-        raise FuzzyGymError(
+            fix = (
+                f"If it was trained on {width // given} stacked frames, stack them in `env` too; "
+                f"or pass --teacher-frames {width // given} for a student that takes one"
+            )
+        error = WrongWidthError(
             f"the teacher's observations are {width} wide, and {self.env.name} gives {given} "
             f"features. {fix}"
         )
+        error.width = width
+        raise error
 
     def _setting_that_gives(self, width: int) -> str | None:
         """Only Gymnasium's environments are tried: in another, a flag might start a machine."""

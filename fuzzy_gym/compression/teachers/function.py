@@ -74,7 +74,7 @@ class FunctionTeacher(Teacher):
 
     def _glance(self, features: np.ndarray) -> Sight:
         sight = super()._glance(features)
-        observations = [_scalars(self.observation_space.unflatten(x)) for x in sight.features]
+        observations = [as_given(self.observation_space.unflatten(x)) for x in sight.features]
         return sight._replace(observations=observations)
 
     def _actions(self, sight: Sight) -> np.ndarray:
@@ -168,10 +168,10 @@ def reset_of(function: Any) -> Callable[[], Any] | None:
     return reset if callable(reset) else None
 
 
-def _scalars(value: Any) -> Any:
+def as_given(value: Any) -> Any:
     """Discrete values as scalars, which can key a dict, as an environment would give them."""
     if isinstance(value, dict):
-        return {key: _scalars(member) for key, member in value.items()}
+        return {key: as_given(member) for key, member in value.items()}
     if isinstance(value, tuple):
-        return tuple(_scalars(member) for member in value)
+        return tuple(as_given(member) for member in value)
     return value[()]

@@ -8,18 +8,22 @@ imported only when their kind of source turns up.
 import os
 import sys
 import zipfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fuzzy_gym.certification.criteria import require_counts
 from fuzzy_gym.compression.teachers import function, own
 from fuzzy_gym.compression.teachers.base import Teacher
-from fuzzy_gym.compression.teachers.found import Found, Setting
+from fuzzy_gym.compression.teachers.found import Found, Setting, WrongWidthError
+from fuzzy_gym.compression.teachers.stacking import build_stacking
 from fuzzy_gym.runtime.archive import is_archive
-from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.choosing import choose_env
+from fuzzy_gym.tasks.recipe import EnvRecipe, unwrap_vector
 
 _ONNX_START = b"\x08"  # the tag of its first field, the format's version
 _PICKLE_START = b"\x80"
@@ -33,6 +37,7 @@ def load_teacher(
     vec_normalize: Any = None,
     teacher_output: str | int | None = None,
     action_scaling: str | None = None,
+    teacher_frames: int | None = None,
 ) -> Teacher:
     """Load an agent to be compressed. No Python in a file is run.
 
@@ -49,6 +54,9 @@ def load_teacher(
             action, where it cannot be told.
         action_scaling: For ONNX and PyTorch, what turns that output into a Box action: "none",
             "rescale" from [-1, 1] to the action bounds, or "tanh" and then the same.
+        teacher_frames: How many frames it reads, stacked as by `VecFrameStack`. It then stacks
+            them itself, and its environment gives one. So it does, too, if `env` is an unstacked
+            environment and the teacher records how many it was trained on.
 
     Raises:
         FuzzyGymError: If the source is damaged, of no known kind, or does not fit `env`.
@@ -65,10 +73,13 @@ def load_teacher(
     }
     given = [name for name, value in options.items() if value is not None and value is not False]
     if isinstance(source, Teacher):
+        is_plain = env is None and not (env_kwargs or given)
         require(
-            env is None and not env_kwargs and not given, "a loaded Teacher has its environment"
+            is_plain and teacher_frames in (None, source.kept_frames),
+            "a loaded Teacher has its environment",
         )
         return source
+    require_counts(1, teacher_frames=teacher_frames)
     found = _find(source)
     for name in given:
         require(
@@ -78,7 +89,33 @@ def load_teacher(
         )
     saved = found.trained_in() if env is None or isinstance(env, str) else None
     environment, notes = choose_env(env, env_kwargs, saved)
-    return found.build(Setting.of(found, environment, asked=env, notes=notes, **options))
+    setting = Setting.of(found, environment, asked=env, notes=[*notes], **options)
+    if (teacher_frames or 1) > 1:
+        return build_stacking(setting, int(teacher_frames or 1))
+    try:
+        return found.build(setting)
+    except WrongWidthError as error:
+        # A width that is a multiple proves nothing: histories are laid out in many ways.
+        frames = _trained_frames(found)
+        if setting.frames > 1 or error.width != frames * setting.observations.size:
+            raise
+    setting.notes = notes
+    return build_stacking(setting, frames)
+
+
+def frames_reported(source: Any, report: Mapping[str, Any]) -> int | None:
+    """The `teacher_frames` that a student was made with, if `source` is that very teacher."""
+    facts = report.get("teacher") or {}
+    if facts.get("frames", 1) == 1 or not facts.get("sha256") or isinstance(source, Teacher):
+        return None
+    return facts["frames"] if _find(source).provenance.sha256 == facts["sha256"] else None
+
+
+def _trained_frames(found: Found) -> int:
+    with suppress(FuzzyGymError):
+        if saved := found.trained_in():
+            return saved.frame_stack if isinstance(saved, EnvRecipe) else unwrap_vector(saved)[1]
+    return 1
 
 
 def _find(source: Any) -> Found:

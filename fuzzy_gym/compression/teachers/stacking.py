@@ -1,0 +1,117 @@
+"""A teacher that was trained on stacked frames, as one that is shown a frame at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from fuzzy_gym.compression.teachers.base import Teacher
+from fuzzy_gym.compression.teachers.found import Setting
+from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.tasks.actors import Sight
+from fuzzy_gym.tasks.recipe import Env, stacked
+from fuzzy_gym.tasks.source import EnvSource
+
+
+@dataclass
+class _Stack:
+    frames: np.ndarray  # (count, d), oldest first
+    readers_memory: Any
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StackingTeacher(Teacher):
+    """Keeps each episode's last frames as `VecFrameStack` does, and hands them to `reader`."""
+
+    reader: Teacher
+
+    @property
+    def n_parameters(self) -> int | None:
+        return self.reader.n_parameters
+
+    @property
+    def batched(self) -> bool:
+        return self.reader.batched
+
+    @property
+    def has_memory(self) -> bool:
+        return True
+
+    @property
+    def kept_frames(self) -> int:
+        return self.reader.frames
+
+    def begin(self, seed: int) -> _Stack:
+        frames = np.zeros((self.kept_frames, self.observation_space.size))
+        return _Stack(frames, self.reader.begin(seed))
+
+    def step(self, sight: Sight) -> np.ndarray:
+        return self.reader.step(self._stacked(sight))
+
+    def _rows(self, sight: Sight) -> np.ndarray:
+        return self.reader.advise(self._stacked(sight))
+
+    def _stacked(self, sight: Sight) -> Sight:
+        for own, frame in zip(sight.memories, sight.features, strict=True):
+            own.frames[:-1], own.frames[-1] = own.frames[1:], frame
+        features = np.array([own.frames.take(self._order) for own in sight.memories])
+        observations = [self.reader.observation_space.unflatten(row) for row in features]
+        memories = [own.readers_memory for own in sight.memories]
+        return Sight(observations, features, sight.masks, memories)
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        """Each part of an observation is stacked by itself, along its last axis."""
+        space = self.observation_space
+        parts = space.parts or (space,)
+        places = np.arange(self.kept_frames * space.size).reshape(self.kept_frames, -1)
+        pieces = np.split(places, np.cumsum([part.size for part in parts])[:-1], axis=1)
+        return np.hstack(
+            [
+                np.concatenate(piece.reshape(-1, *part.shape), axis=-1).ravel()
+                for piece, part in zip(pieces, parts, strict=True)
+            ]
+        )
+
+
+def build_stacking(setting: Setting, frames: int) -> StackingTeacher:
+    """A teacher of `frames` frames, for an environment that gives as many or gives one."""
+    require(
+        setting.frames in (1, frames),
+        f"the teacher's environment stacks {setting.frames} frames, not {frames}",
+    )
+    space = setting.observations
+    require(
+        space.kind != "tuple"
+        and all(part.kind == "box" and part.shape for part in space.parts or (space,)),
+        "only observations that are a Box, or a Dict of them, can be stacked",
+    )
+    single = setting if setting.frames == 1 else setting.moved(_restacked(setting.env, 1))
+    many = setting.moved(_restacked(setting.env, frames)) if single is setting else setting
+    reader = setting.found.build(many)
+    single.notes = [
+        *reader.notes[:-1],
+        f"The teacher is given the last {frames} frames, oldest first and zero before the start.",
+    ]
+    shared = {own.name: getattr(reader, own.name) for own in fields(Teacher)}
+    return StackingTeacher(reader=reader, **shared | single.fields() | {"feature_names": None})
+
+
+def _restacked(source: EnvSource, frames: int) -> EnvSource:
+    """With `frames` stacked where there was one, or one where there were several."""
+    return replace(
+        source,
+        build=source.build and partial(_built, source.build, frames),
+        recipe=source.recipe and replace(source.recipe, frame_stack=frames),
+        given=source.given and _around(source.given, frames),
+    )
+
+
+def _built(build: Callable[..., Env], frames: int, /, **arguments: Any) -> Env:
+    return _around(build(**arguments), frames)
+
+
+def _around(env: Any, frames: int) -> Env:
+    return stacked(env, frames) if frames > 1 else env.env
