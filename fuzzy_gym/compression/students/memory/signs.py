@@ -14,28 +14,23 @@ from fuzzy_gym.tasks.task import Task
 
 _QUESTIONS = 64
 _ROUNDING = 1e-3  # of the advice's range
-_WINDOWS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 17)
+_LONGEST_WINDOW = 5  # a filter may have forgotten what lies beyond this, and is better kept as one
 
 
 def window(teacher: Teacher, shown: Episodes) -> float:
-    """How many of the latest observations decide its advice: 1 without memory, or up to infinity.
+    """How many of the latest observations decide its advice: 1, a few, or else infinity.
 
     A function may keep a state without saying so. So it is asked again about some steps of
     `shown`, each time with only so many of the steps that led there.
     """
-    if teacher.batched and not teacher.has_memory:
+    if (teacher.batched and not teacher.has_memory) or shown.lengths.max() == 1:
         return 1
-    rows = np.random.default_rng(0).permutation(len(shown.features))[:_QUESTIONS]
-    advice = np.nan_to_num(shown.advice[rows], neginf=0)
-    slack = _ROUNDING * np.ptp(advice, axis=0)
+    # One that covers most of an episode would say nothing.
+    longest = np.clip(shown.lengths.max() // 3, 1, _LONGEST_WINDOW)
     with suppress(Exception):  # a teacher need not make sense of a piece of an episode
-        for steps in _WINDOWS:
-            answers = (_answer(teacher, shown, row, steps) for row in rows)
-            if all(
-                np.allclose(own, shown.advice[row], 0, slack)
-                for own, row in zip(answers, rows, strict=True)
-            ):
-                return steps
+        return next(
+            (own for own in range(1, longest + 1) if _is_enough(teacher, shown, own)), math.inf
+        )
     return math.inf
 
 
@@ -46,9 +41,16 @@ def longest_delay(task: Task) -> int:
     return int(max((getattr(own, "high", own) for own in delays), default=0))
 
 
+def _is_enough(teacher: Teacher, shown: Episodes, steps: int) -> bool:
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(shown.times >= steps))[:_QUESTIONS]
+    slack = _ROUNDING * np.ptp(np.nan_to_num(shown.advice[rows], neginf=0), axis=0)
+    answers = ((_answer(teacher, shown, row, steps), shown.advice[row]) for row in rows)
+    return all(np.allclose(*pair, 0, slack) for pair in answers)
+
+
 def _answer(teacher: Teacher, shown: Episodes, last: int, steps: int) -> np.ndarray:
     memory = teacher.begin(int(shown.seeds[shown.owners[last]]))
-    for row in range(last - min(steps - 1, shown.times[last]), last + 1):
+    for row in range(last + 1 - steps, last + 1):
         features, masks = shown.features[[row]], shown.masks[[row]] if shown.masks.size else None
         observation = as_given(teacher.observation_space.unflatten(features[0]))
         advice = teacher.advise(Sight([observation], features, masks, [memory]))
