@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +73,7 @@ class Trial:
         score: 0 for the best trivial policy and 1 for the teacher.
         loss: The largest part of any claim's allowance that it used: above 1 it breaks the terms.
         loss_error: The standard error of that.
+        usual_loss: The part of the tolerance that its median episode lost.
         flaws: Of an accepted one: how it holds up worse than its teacher, or that it chatters.
         seen: Its worst losses, which its certificate must own up to.
         setbacks: The seeds of the few episodes that went much worse, each with their task.
@@ -85,6 +86,7 @@ class Trial:
     score_error: float
     loss: float
     loss_error: float
+    usual_loss: float
     accepted: bool
     flaws: tuple[str, ...] = ()
     seen: Seen = field(default_factory=dict)
@@ -156,6 +158,7 @@ class Judge:
             score_error=float(gains.std() / math.sqrt(len(gains)) / worst.baseline.unit),
             loss=loss,
             loss_error=loss_error,
+            usual_loss=max(_median_used(own[RETURN]) for own in claims.values()),
             accepted=not dropped,
             flaws=() if dropped else self._flaws(candidate.policy, usual),
             seen={
@@ -225,6 +228,10 @@ def _used(claim: Claim) -> tuple[float, float]:
     unit = claim.allowance or claim.first_cap / 50
     error = float(claim.gains.std()) / math.sqrt(len(claim.gains)) if len(claim.gains) else 0.0
     return 1 - (claim.mean + claim.allowance) / unit, error / unit
+
+
+def _median_used(claim: Claim) -> float:
+    return _used(replace(claim, gains=np.median(claim.gains, keepdims=True)))[0]
 
 
 def _setbacks(case: Case, played: list[Episodes], claims: dict[str, Claim]) -> np.ndarray:

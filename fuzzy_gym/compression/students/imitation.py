@@ -22,9 +22,13 @@ FEW_BYTES = 120
 _EARLY_SHARES, _RUNNERS = (0.0, 0.6, 0.0, 0.25), (4, 3, 2, 2)
 _STEPS_PER_RUNNER, _FINALISTS = 2500, 3
 # A larger one plays about as many steps in each round as it has bytes, times this.
-_ROUNDS, _STEPS_PER_BYTE, _ROUND_STEPS = 3, 12, (5000, 16_000)
+_ROUNDS, _STEPS_PER_BYTE, _ROUND_STEPS = 3, 10, (4000, 14_000)
+_EARLY_SHARE, _LATER_BOLDNESS = 0.15, 0.5
+# While only a few of its episodes fail, the rounds go on until one has no failure. An episode fails
+# if it is so many tolerances below the teacher's poorest tenth.
+_MOST_ROUNDS, _FEW_FAILURES, _FAILURE_TOLERANCES, _POOR_SHARE = 8, 0.34, 5, 0.1
 _MOST_EPISODES = 48
-_DISTURBED_SHARE = 0.25
+_DISTURBED_SHARE = 0.15
 # A format is good enough if it leaves at most this many times the error, and a little more.
 _ERROR_RATIO, _FIRST_SLACK, _LATER_SLACK = 2.0, 0.05, 0.002
 
@@ -76,20 +80,27 @@ class Imitation:
         With `precise`, rounding may add next to nothing to the error, whatever bytes that takes.
         """
         is_small = self._kind.nbytes(size) <= FEW_BYTES
-        trainer = self._trainers([0.1])[0]
+        trainer = self._trainers([_EARLY_SHARE])[0]
         starts = self._kind.starts(size, nearest, trainer, len(_EARLY_SHARES) if is_small else 2)
         if is_small:
             yield from self._race(starts, precise)
             return
         model = min(map(trainer.fit, starts), key=lambda own: trainer.losses(own).mean())
         episodes = self._episodes(np.clip(_STEPS_PER_BYTE * self._kind.nbytes(size), *_ROUND_STEPS))
-        disturbed = round(_DISTURBED_SHARE * episodes)
-        yield self._draft(model, trainer, precise)
-        for _ in range(_ROUNDS):
-            self._bench.store.visit([self._unrounded(model)], episodes - disturbed, disturbed)
-            trainer = self._trainers([0.1])[0]
-            model = trainer.fit(model)
-        yield self._draft(model, trainer, precise)
+        workshop, is_shaky = self._bench.workshop, False
+        poor = np.quantile(workshop.merit(workshop.demonstrations), _POOR_SHARE)
+        for done in range(_MOST_ROUNDS + 1):
+            yield (draft := self._draft(model, trainer, precise))
+            if done == _MOST_ROUNDS or (done >= _ROUNDS and not is_shaky):
+                return
+            disturbed = round(_DISTURBED_SHARE * episodes)
+            merits = self._bench.store.visit([draft.candidate.policy], episodes, disturbed)
+            failures = np.mean(merits < poor - _FAILURE_TOLERANCES * workshop.tolerance)
+            if done + 1 >= _ROUNDS and is_shaky and not failures:
+                return
+            is_shaky = 0 < failures <= _FEW_FAILURES
+            trainer = self._trainers([_EARLY_SHARE])[0]
+            model = trainer.fit(model, _LATER_BOLDNESS)
 
     def _race(self, starts: list[Model], precise: bool) -> Iterator[Draft]:
         store, task = self._bench.store, self._bench.workshop.task
@@ -102,7 +113,7 @@ class Imitation:
             drafts = [self._draft(trainer.fit(model), trainer, precise) for model, trainer in pairs]
             yield winners[-1] if winners else drafts[0]
             policies = [draft.candidate.policy for draft in drafts]
-            order = np.argsort(np.negative(store.visit(policies, episodes, has_flaws * episodes)))
+            order = np.argsort(-store.visit(policies, episodes, has_flaws * episodes).mean(axis=1))
             runners = [(drafts[i].model, shares[i]) for i in order]
             winners.append(drafts[order[0]])
         finalists = winners[::-1][:_FINALISTS]

@@ -12,11 +12,14 @@ from fuzzy_gym.runtime.memory import Memory
 
 # In tolerances. Past the first a size is skipped, and past the second none is tried again.
 _FAR, _HOPELESS = 1.2, 8.0
+# A student is unlucky if its median episode loses at most the first, and its mean the second. It
+# gets another try at its size if that is within the third.
+_USUAL_LOSS, _UNLUCKY_LOSS, _NEAR = 0.5, 4.0, 1.5
 _LEAST_SKIPPED_BYTES = 64
 # The climb ends once this many sizes have not brought loss or error down to this share.
 _STALLED_SIZES, _PROGRESS = 3, 0.85
 _LEAST_SAVING = 1.08
-_VISITS_TO_A_GIVEN_SIZE = 3
+_MOST_VISITS = 3
 # For each size in a row at which another family did better with about as few bytes.
 _HANDICAP, _ABOUT = 2.5, 1.15
 
@@ -61,13 +64,13 @@ class Ladder:
             return
         last, rungs = self._visits[-1], [visit.rung for visit in self._visits]
         if self._bench.workshop.request.components:
-            yield from [0] * (len(rungs) < _VISITS_TO_A_GIVEN_SIZE and not self._is_settled())
+            yield from [0] * (len(rungs) < _MOST_VISITS and not self._is_settled())
             return
-        if last.draft.is_coarse and rungs.count(last.rung) == 1 and not self._is_settled():
+        if not self._is_settled() and rungs.count(last.rung) < self._visits_deserved(last):
             yield last.rung
         top = max(reversed(self._visits), key=lambda visit: visit.rung)
         if not self._is_stalled():
-            is_far = (trial := self._trial(top)) and trial.loss > _FAR
+            is_far = (trial := self._trial(top)) and trial.loss > _FAR and not _is_unlucky(trial)
             stride = 2 if is_far and self._bytes[top.rung] >= _LEAST_SKIPPED_BYTES else 1
             yield from range(min(top.rung + stride, len(self._bytes) - 1), top.rung, -1)
         if answer := self._standings.answer:
@@ -76,6 +79,13 @@ class Ladder:
             ]
             if smaller and smaller[-1] < top.rung + 1 and not self._is_floor(smaller[-1]):
                 yield smaller[-1]
+
+    def _visits_deserved(self, visit: _Visit) -> int:
+        """More training at one size may mend rare failures, and finer numbers a coarse student."""
+        trial = self._trial(visit)
+        if trial and trial.nbytes > FEW_BYTES and _is_unlucky(trial) and trial.loss <= _NEAR:
+            return 1 if visit.had_answer else _MOST_VISITS
+        return 1 + visit.draft.is_coarse
 
     def _is_floor(self, rung: int) -> bool:
         """Whether that size has had its chance. A second one needs luck, or a lesson learned."""
@@ -131,3 +141,7 @@ class Ladder:
         for draft in self._imitation.drafts(size, nearest and nearest.draft.model, precise):
             self._visits[len(visits) :] = [_Visit(rung, draft, had_answer)]
             yield draft.candidate
+
+
+def _is_unlucky(trial: Trial) -> bool:
+    return bool(trial.setbacks) and trial.usual_loss <= _USUAL_LOSS and trial.loss <= _UNLUCKY_LOSS

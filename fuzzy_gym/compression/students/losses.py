@@ -6,9 +6,10 @@ import numpy as np
 
 from fuzzy_gym.runtime.heads import Continuous, Scores, SeparateScores
 
-_SMOOTHING = 0.05  # errors below this many deviations count as their squares
+# Errors count as their squares up to about this many times their mean, and then as their lengths.
+_BREADTH, _NO_ERROR = 2.0, 0.01
 # A squashed teacher never quite reaches a bound. This near, as a share of the range, it means to.
-_AT_BOUND = 0.025
+_AT_BOUND, _MOST_MARGIN = 0.025, 0.1
 _SHARPNESS = 4.0  # outputs of about 1 make a clear choice
 _LEAST_IMPORTANCE, _MOST_IMPORTANCE = 0.3, 3.0
 _FORBIDDEN, _ALLOWED, _BEST = -1, 0, 1
@@ -24,7 +25,7 @@ class Loss(Protocol):
         """A row to learn from for each row of advice, and how much that state matters."""
 
     def __call__(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For a column a state: each one's loss, and its gradient in the outputs."""
+        """For a column a state: each one's loss, and which way it rises in the outputs."""
 
 
 def loss_for(head: Continuous | Scores | SeparateScores, advice: np.ndarray) -> Loss:
@@ -33,7 +34,7 @@ def loss_for(head: Continuous | Scores | SeparateScores, advice: np.ndarray) -> 
 
 
 class Distance:
-    """The length of the error, not its square, so that a teacher's jumps do not blur the rest.
+    """A pseudo-Huber loss as wide as the usual error, so that a teacher's jumps blur nothing.
 
     Overshooting a bound at which the teacher sits costs nothing: the action is clipped.
     """
@@ -47,7 +48,7 @@ class Distance:
             self.spread *= 2.0 ** np.trunc(np.log2(np.where(deviations, deviations / usual, 1)))
         limits = ((head.limits - self.middle) / self.spread).astype(np.float32)[..., None]
         self._low, self._high = limits
-        self._margin = np.minimum(_AT_BOUND * (self._high - self._low), 2 * _SMOOTHING)
+        self._margin = np.minimum(_AT_BOUND * (self._high - self._low), _MOST_MARGIN)
 
     def targets(self, advice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         outputs = self._head.to_outputs(advice.astype(np.float64))
@@ -58,8 +59,10 @@ class Distance:
         errors *= ((outputs <= high) | (targets < high - self._margin)) & (
             (outputs >= low) | (targets > low + self._margin)
         )
-        lengths = np.sqrt(np.einsum("on,on->n", errors, errors) / len(errors) + _SMOOTHING**2)
-        return lengths - _SMOOTHING, errors / (len(errors) * lengths)
+        squares, gain = np.einsum("on,on->n", errors, errors) / len(errors), 1 + _BREADTH**2
+        width = _BREADTH * float(np.sqrt(squares).mean()) + _NO_ERROR
+        losses = np.sqrt((squares + width**2) / gain)
+        return losses, errors / (len(errors) * losses)
 
 
 class Choices:

@@ -21,8 +21,8 @@ from fuzzy_gym.tasks.task import Task
 
 # The shares of training that go to the teacher's own episodes, to the students' and to setbacks.
 _SHOWN, _VISITED, _SETBACKS = 0.25, 0.65, 0.1
-_KEPT_LESSONS, _KEPT_SETBACKS = 20, 8
-_FADING = 0.85  # of a lesson's weight, with each newer one
+_KEPT_LESSONS, _KEPT_SETBACKS = 24, 8
+_FADING = 0.9  # of a lesson's weight, with each newer one
 _MOST_SHOWN_STATES = 100_000
 # In deviations from the teacher's mean. A runaway plant must not decide the fit.
 _NEAR, _FARTHEST = 4.0, 40.0
@@ -75,15 +75,15 @@ class Store:
         self._views: dict[Memory | None, _View] = {}
         self._errors: WeakKeyDictionary[Policy, float] = WeakKeyDictionary()
 
-    def visit(self, students: Sequence[Policy], episodes: int, disturbed: int = 0) -> list[float]:
-        """Let each play the same new seeds with the teacher advising, and give its mean merit.
+    def visit(self, students: Sequence[Policy], episodes: int, disturbed: int = 0) -> np.ndarray:
+        """Let each play the same new seeds with the teacher advising, and give their merits.
 
         The first also plays `disturbed` episodes under noise or delay, which are only learned from.
         """
         task, adviser = self._workshop.task, self._workshop.teacher.adviser
         seeds = self.seeds.take(episodes)
         played = task.play_all([task.job(one, seeds, adviser=adviser) for one in students])
-        merits = [float(self._workshop.merit(own).mean()) for own in played]
+        merits = np.array([self._workshop.merit(own) for own in played])
         if disturbed and self._disturbed:
             try:
                 seeds = self.seeds.take(disturbed)
@@ -102,6 +102,7 @@ class Store:
     def examples(self, memory: Memory | None = None) -> Examples:
         """With a memory, the features are followed by what it would have remembered."""
         fading = _FADING ** np.arange(len(self.lessons))[::-1]
+        fading *= [np.sqrt(own.lengths).sum() for own in self.lessons]
         shares = {self.shown: _SHOWN}
         shares |= dict(zip(self.lessons, _VISITED * fading / fading.sum(), strict=True))
         shares |= {own: _SETBACKS / len(self.setbacks) for own in self.setbacks}
@@ -178,8 +179,10 @@ class _View:
         kept = (distances <= _FARTHEST) & ~np.isnan(episodes.advice).any(axis=1)
         targets, importance = self._loss.targets(episodes.advice[kept])
         importance = importance * _NEAR / np.maximum(distances[kept], _NEAR)
-        # Each episode counts equally: a long one spent standing still would swamp a short fall.
+        # An episode counts as the root of its length, lest standing still swamp a short fall.
+        roots = np.sqrt(episodes.lengths)
+        importance = importance * (roots / roots.sum())[episodes.owners[kept]]
         even, early = 1 / episodes.lengths[episodes.owners], 1 / (1 + episodes.times)
         early /= np.bincount(episodes.owners, early)[episodes.owners]
         points = np.pad(points[kept].astype(np.float32), [(0, 0), (0, 1)], constant_values=1)
-        return [points, targets, *(own[kept] * importance / len(episodes) for own in (even, early))]
+        return [points, targets, *(own[kept] * importance for own in (even, early))]

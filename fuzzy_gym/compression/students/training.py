@@ -28,7 +28,7 @@ class Trainer:
     """
 
     def __init__(
-        self, examples: Examples, rng: np.random.Generator, early_share: float = 0.1
+        self, examples: Examples, rng: np.random.Generator, early_share: float = 0.15
     ) -> None:
         self.examples, self.rng, self._early_share = examples, rng, early_share
         self.points, self.targets = self._columns(examples.draw(_SAMPLE, early_share, rng))
@@ -37,10 +37,10 @@ class Trainer:
         """At each of `points`, a sample that stays the same."""
         return self.examples.loss(model.run(self.points)[0], self.targets)[0]
 
-    def fit(self, model: M) -> M:
+    def fit(self, model: M, boldness: float = 1.0) -> M:
         """Never worse on the sample than the model that it was given."""
         model = model.within(self.examples.frame)
-        fitted = self._descend(model, self._steps(model), _RATE)
+        fitted = self._descend(model, self._steps(model), boldness * _RATE)
         return fitted if self.losses(fitted).mean() <= self.losses(model).mean() else model
 
     def round(self, model: Model, format: str) -> Policy:

@@ -49,7 +49,7 @@ def steady(x):
 
 
 def made_up(format, loss, accepted, flaws=()):
-    return Trial(gain(-1, format), 100, 0.0, 1 - loss / 50, 0.0, loss, 0.1, accepted, flaws)
+    return Trial(gain(-1, format), 100, 0.0, 1 - loss / 50, 0.0, loss, 0.1, loss, accepted, flaws)
 
 
 def test_the_judge_measures_the_loss_in_tolerances_and_drops_the_hopeless_early():

@@ -40,7 +40,7 @@ def test_a_teacher_with_a_state_advises_along_the_students_own_episodes():
 
 
 def test_students_meet_the_same_new_seeds_and_are_ranked_by_merit(bench):
-    good, poor = bench.store.visit([linear(bench, -1.3), linear(bench, -0.5)], episodes=4)
+    good, poor = bench.store.visit([linear(bench, -1.3), linear(bench, -0.5)], 4).mean(axis=1)
     bench.store.visit([linear(bench, -1.3)], episodes=4)
     first, second = (lesson.seeds for lesson in bench.store.lessons)
     assert good == pytest.approx(-40 * 0.1**2, rel=0.3)

@@ -87,8 +87,8 @@ def test_overshooting_a_bound_is_free_only_where_the_teacher_sits_at_it():
     loss = loss_for(student_head(from_gymnasium(spaces.Box(-1, 1, (1,)))), advice)
     outputs = (np.array([[3.0, -3.0, 3.0, -3.0]]) - loss.middle) / loss.spread
     losses, gradient = loss(outputs, loss.targets(advice)[0].T)
-    assert_allclose(losses * loss.spread, [0, 0, 2.5, 4], atol=0.05)
-    assert_allclose(gradient, [[0, 0, 1, -1]], atol=1e-3)
+    assert losses[0] == losses[1] < losses[2] < losses[3]
+    assert np.sign(gradient).tolist() == [[0, 0, 1, -1]]
 
 
 @pytest.mark.parametrize("name", MODELS)
