@@ -49,15 +49,16 @@ def compare(path: Path, env: str | None, student: Path, seed: int) -> dict[str, 
 
 def seconds_per_step(path: Path, env: str | None) -> float:
     """The simulator's own CPU time, along the teacher's episodes."""
-    teacher = load_teacher(path, env)
-    with Task(teacher.env, teacher) as task, teacher.env.make() as plain:
-        played = task.play(teacher, range(8), record=True)
-        started = time.process_time()
-        for seed, actions in enumerate(np.split(played.actions, played.starts[1:])):
-            plain.reset(seed=seed)
-            for action in actions:
-                plain.step(action)
-        return (time.process_time() - started) / len(played.actions)
+    teacher, seconds, steps = load_teacher(path, env), 0.0, 0
+    with teacher.env.make() as plain:
+        for seed in range(8):
+            (observation, _), ends = plain.reset(seed=seed), ()
+            while not any(ends):
+                action = teacher.act(np.asarray(observation)[None])[0]
+                started = time.thread_time()
+                observation, _, *ends, _ = plain.step(action)
+                seconds, steps = seconds + time.thread_time() - started, steps + 1
+    return seconds / steps
 
 
 def in_int8(weights: np.ndarray) -> np.ndarray:

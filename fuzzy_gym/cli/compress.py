@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
             small = interruption.student
         with deferred_interrupt():
             write_bundle(small, folder)
-    if small.report["rules"]:
+    if small.report["rules"] and not small.policy.is_network:  # nobody reads a network's weights
         print(f"\n{small.rules()}")
     print("", *_result(small.report), f"Wrote {', '.join(FILES)} in {out}", sep="\n")
     if small.report["interrupted"]:

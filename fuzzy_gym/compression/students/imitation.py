@@ -105,7 +105,8 @@ class Imitation:
     def _race(self, starts: list[Model], precise: bool) -> Iterator[Draft]:
         store, task = self._bench.store, self._bench.workshop.task
         runners = list(zip(starts * 2 if len(starts) == 1 else starts, _EARLY_SHARES, strict=False))
-        episodes, winners = self._episodes(_STEPS_PER_RUNNER), []
+        episodes = self._episodes(_STEPS_PER_RUNNER)
+        winners: list[Draft] = []
         has_flaws = any(trial.flaws for trial in self._bench.standings.trials)
         for count in _RUNNERS:
             models, shares = zip(*runners[:count], strict=True)
@@ -125,7 +126,8 @@ class Imitation:
     def _draft(self, model: Model, trainer: Trainer, precise: bool) -> Draft:
         """In the narrowest format that is good enough, or else the widest that could still win."""
         kind, store = self._kind, self._bench.store
-        allowed, drafts = _ERROR_RATIO * store.error(self._unrounded(model)), []
+        allowed = _ERROR_RATIO * store.error(self._unrounded(model))
+        drafts: list[Draft] = []
         for format in kind.formats:
             policy = self._behind(kind.round(model, format, trainer))
             if self._bench.workshop.request.integer:

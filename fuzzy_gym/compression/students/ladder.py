@@ -138,7 +138,9 @@ class Ladder:
         nearest = min(visits, key=lambda own: abs(own.rung - rung - 0.6), default=None)
         precise = any(own.rung == rung and own.draft.is_coarse for own in visits)
         size = self._kind.sizes[rung]
-        for draft in self._imitation.drafts(size, nearest and nearest.draft.model, precise):
+        for draft in self._imitation.drafts(
+            size, nearest.draft.model if nearest else None, precise
+        ):
             self._visits[len(visits) :] = [_Visit(rung, draft, had_answer)]
             yield draft.candidate
 

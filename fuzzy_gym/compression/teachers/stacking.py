@@ -96,7 +96,8 @@ def build_stacking(setting: Setting, frames: int) -> StackingTeacher:
         f"The teacher is given the last {frames} frames, oldest first and zero before the start.",
     ]
     shared = {own.name: getattr(reader, own.name) for own in fields(Teacher)}
-    return StackingTeacher(reader=reader, **shared | single.fields() | {"feature_names": None})
+    shared.update(single.fields(), feature_names=None)
+    return StackingTeacher(reader=reader, **shared)
 
 
 def _restacked(source: EnvSource, frames: int) -> EnvSource:
