@@ -48,6 +48,8 @@ _CERTIFICATE_STEPS, _LATER_CERTIFICATE_STEPS, _LEAST_CERTIFICATE_EPISODES = 1_00
 _FLAW_COST, _MOST_FLAW_BYTES = 1.5, 256
 # Episodes that go much worse are setbacks if they are at most this share. So many are kept.
 _RARE, _MOST_SETBACKS = 0.25, 4
+# A student is erratic if at least the first share go much worse, and the second are in tolerance.
+_OFTEN, _BETTER_SHARE = 0.1, 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +79,7 @@ class Trial:
         flaws: Of an accepted one: how it holds up worse than its teacher, or that it chatters.
         seen: Its worst losses, which its certificate must own up to.
         setbacks: The seeds of the few episodes that went much worse, each with their task.
+        is_erratic: Whether its better episodes match the teacher's, and many others go much worse.
     """
 
     candidate: Candidate
@@ -91,6 +94,7 @@ class Trial:
     flaws: tuple[str, ...] = ()
     seen: Seen = field(default_factory=dict)
     setbacks: tuple[tuple[Task, np.ndarray], ...] = ()
+    is_erratic: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -149,7 +153,13 @@ class Judge:
         loss, loss_error = max(
             _used(claim) for own in claims.values() for claim in own.values() if claim.needs_proof
         )
-        setbacks = [(case, _setbacks(case, played[case.name], claims[case.name])) for case in cases]
+        failures = {
+            case.name: _failures(case, played[case.name], claims[case.name]) for case in cases
+        }
+        shares = {
+            name: len(own) / len(claims[name][RETURN].gains) for name, own in failures.items()
+        }
+        returns = [own[RETURN] for own in claims.values()]
         trial = Trial(
             candidate=candidate,
             episodes=len(gains),
@@ -158,7 +168,7 @@ class Judge:
             score_error=float(gains.std() / math.sqrt(len(gains)) / worst.baseline.unit),
             loss=loss,
             loss_error=loss_error,
-            usual_loss=max(_median_used(own[RETURN]) for own in claims.values()),
+            usual_loss=max(_used_at(0.5, own) for own in returns),
             accepted=not dropped,
             flaws=() if dropped else self._flaws(candidate.policy, usual),
             seen={
@@ -166,10 +176,12 @@ class Judge:
                 for case, own in claims.items()
             },
             setbacks=tuple(
-                (case.task.cut_at(case.baseline.horizon), seeds)
-                for case, seeds in setbacks
-                if len(seeds)
+                (case.task.cut_at(case.baseline.horizon), failures[case.name][:_MOST_SETBACKS])
+                for case in cases
+                if 0 < shares[case.name] <= _RARE
             ),
+            is_erratic=max(shares.values()) >= _OFTEN
+            and all(_used_at(1 - _BETTER_SHARE, own) <= 1 for own in returns),
         )
         self.trials.append(trial)
         return trial
@@ -230,13 +242,12 @@ def _used(claim: Claim) -> tuple[float, float]:
     return 1 - (claim.mean + claim.allowance) / unit, error / unit
 
 
-def _median_used(claim: Claim) -> float:
-    return _used(replace(claim, gains=np.median(claim.gains, keepdims=True)))[0]
+def _used_at(quantile: float, claim: Claim) -> float:
+    return _used(replace(claim, gains=np.quantile(claim.gains, [quantile])))[0]
 
 
-def _setbacks(case: Case, played: list[Episodes], claims: dict[str, Claim]) -> np.ndarray:
+def _failures(case: Case, played: list[Episodes], claims: dict[str, Claim]) -> np.ndarray:
+    """The seeds of the episodes that went much worse than the teacher's, the worst first."""
     student = Episodes.join(played)
     gains = claims[RETURN].gains + case.terms.merit(student) - student.returns
-    count = int(np.sum(gains < -case.terms.margin))
-    worst = np.argsort(gains, kind="stable")[: min(count, _MOST_SETBACKS)]
-    return student.seeds[worst if count <= _RARE * len(student) else worst[:0]]
+    return student.seeds[np.argsort(gains, kind="stable")[: np.sum(gains < -case.terms.margin)]]

@@ -1,5 +1,6 @@
 """What an environment keeps inside: generators that ignore its seed, and plain numbers."""
 
+import ctypes
 import pickle
 import random
 import sys
@@ -133,7 +134,8 @@ def _members(holder: Any) -> list[tuple[Any, Any]]:
         own = [(name, getattr(one, "fget", one)) for name, one in vars(holder).items()]
         bases = [(base.__name__, base) for base in holder.__bases__]
         return [item for item in own if item[0] == "__call__" or item[0][:2] != "__"] + bases
-    if isinstance(holder, ModuleType | gym.envs.registration.EnvSpec):
+    # A C library's only number is its address, which is another in each process.
+    if isinstance(holder, ModuleType | ctypes.CDLL | gym.envs.registration.EnvSpec):
         return []
     return [*getattr(holder, "__dict__", {}).items(), ("class", type(holder))]
 

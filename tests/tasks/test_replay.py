@@ -14,6 +14,8 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 import fuzzy_gym
 from fuzzy_gym.compression.teachers import load_teacher
+from fuzzy_gym.tasks.actors import at_random
+from fuzzy_gym.tasks.arena import Way
 from fuzzy_gym.tasks.replay import ReplayCheck
 from fuzzy_gym.tasks.task import Task
 from tests.plants import Servo, certify, linear, pd, plain_loop
@@ -272,6 +274,13 @@ def test_a_setting_changed_in_a_class_is_not_lost_in_workers(monkeypatch):
     result = certify(linear(), n_jobs=2, **QUICK)
     assert_as_in_a_plain_loop(result, Servo())
     assert "Workers give other episodes" in result["replay"][0]
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "LunarLander-v3", "Hopper-v5"])
+def test_gymnasiums_own_tasks_are_played_side_by_side_in_workers(name):
+    with Task(name, n_jobs=2) as task:
+        ReplayCheck(task, at_random(task.action_space, np.zeros((1, task.action_space.size))), 0)
+        assert (task.route.way, task.route.notes) == (Way(), [])
 
 
 @pytest.mark.slow

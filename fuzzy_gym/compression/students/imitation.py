@@ -46,6 +46,10 @@ class Kind(Protocol):
         """From the smallest up, in any measure."""
 
     @property
+    def stride(self) -> int:
+        """How many sizes the search climbs at a time. Those between are for the way down."""
+
+    @property
     def formats(self) -> Sequence[str]:
         """From the narrowest up."""
 

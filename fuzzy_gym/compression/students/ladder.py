@@ -68,17 +68,18 @@ class Ladder:
             return
         if not self._is_settled() and rungs.count(last.rung) < self._visits_deserved(last):
             yield last.rung
-        top = max(reversed(self._visits), key=lambda visit: visit.rung)
+        top, stride = max(reversed(self._visits), key=lambda visit: visit.rung), self._kind.stride
         if not self._is_stalled():
             is_far = (trial := self._trial(top)) and trial.loss > _FAR and not _is_unlucky(trial)
-            stride = 2 if is_far and self._bytes[top.rung] >= _LEAST_SKIPPED_BYTES else 1
-            yield from range(min(top.rung + stride, len(self._bytes) - 1), top.rung, -1)
+            leap = stride * (2 if is_far and self._bytes[top.rung] >= _LEAST_SKIPPED_BYTES else 1)
+            climb = range(min(top.rung + leap, len(self._bytes) - 1), top.rung, -1)
+            yield from climb if self._standings.answer is None else climb[::stride]
         if answer := self._standings.answer:
             smaller = [
                 i for i, own in enumerate(self._bytes) if own * _LEAST_SAVING < answer.nbytes
             ]
-            if smaller and smaller[-1] < top.rung + 1 and not self._is_floor(smaller[-1]):
-                yield smaller[-1]
+            if smaller and smaller[-1] <= top.rung:
+                yield from (own for own in smaller[-stride:] if not self._is_floor(own))
 
     def _visits_deserved(self, visit: _Visit) -> int:
         """More training at one size may mend rare failures, and finer numbers a coarse student."""
@@ -88,11 +89,18 @@ class Ladder:
         return 1 + visit.draft.is_coarse
 
     def _is_floor(self, rung: int) -> bool:
-        """Whether that size has had its chance. A second one needs luck, or a lesson learned."""
-        for visit in (own for own in self._visits if own.rung == rung):
-            if visit.had_answer or (trial := self._trial(visit)) is None:
+        """Whether that size has had its chance, or one a little larger has failed at its own.
+
+        A second one needs luck, a lesson learned, or a student that passes to be pruned from.
+        """
+        for visit in (own for own in self._visits if 0 <= own.rung - rung < self._kind.stride):
+            trial = self._trial(visit)
+            if trial is None or (visit.had_answer and not trial.accepted):
                 return True
-            if not trial.setbacks and (trial.loss > _HOPELESS or trial.nbytes > FEW_BYTES):
+            if visit.rung > rung:
+                continue
+            hopeless = _NEAR if trial.nbytes > FEW_BYTES else _HOPELESS
+            if visit.had_answer or (not trial.setbacks and trial.loss > hopeless):
                 return True
         return False
 

@@ -17,7 +17,7 @@ from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
 
-_FIRST_UNITS, _GROWTH, _MOST_BYTES = 4, 1.3, 24_000
+_FIRST_UNITS, _GROWTH, _MOST_BYTES = 4, 1.14, 24_000
 _SURPLUS = 1.4  # times the bytes that are wanted, before pruning
 _LEAST_UNITS_FOR_TWO_LAYERS = 10
 _SETTLED_UNITS = 8  # once a second layer of so many has won, one layer is not tried again
@@ -26,7 +26,7 @@ _SETTLED_UNITS = 8  # once a second layer of so many has won, one layer is not t
 class Networks:
     """The sizes are bytes, and pruning decides how to spend them, unless the units are given."""
 
-    method = "network"
+    method, stride = "network", 2
 
     def __init__(self, request: Request, n_features: int, n_outputs: int, overhead: int) -> None:
         self._n_features, self._n_outputs, self._overhead = n_features, n_outputs, overhead
@@ -37,7 +37,7 @@ class Networks:
             self.sizes = [max(self._bytes([n_features, *own]) for own in _layouts(self._units))]
             return
         least, limit = self._bytes([n_features, _FIRST_UNITS]), request.max_bytes or math.inf
-        count = max(4, math.ceil(math.log(_MOST_BYTES / least, _GROWTH)))
+        count = max(8, math.ceil(math.log(_MOST_BYTES / least, _GROWTH)))
         self.sizes = [round(least * _GROWTH**rung) for rung in range(count)]
         if self._bytes([n_features, 1]) <= limit < self.sizes[-1]:
             self.sizes = [*(size for size in self.sizes if size < limit / 1.1), int(limit)]

@@ -12,12 +12,13 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.seeds import Seeds
 
 # Episodes can move few numbers far, or many a little: at most this many tolerances times bytes.
-# Larger students gain too little for a step, and are refined only when all else has failed.
+# A larger student gains too little for a step, unless it is erratic: more bytes seldom cure that.
 _REACH, _MOST_BYTES, _LEAST_SCORE = 800, 200, 0.6
 _SAFE_LOSS, _LEAST_GAP = 0.5, 0.2
 # Imitation is cheaper, so it first gets to try this many times the size: more for each tolerance
 # that is left to gain, and for each spell so far.
 _HANDICAP, _PER_TOLERANCE, _PER_SPELL = 1.3, 0.125, 0.15
+_ERRATIC_HANDICAP, _ERRATIC_PATIENCE = 2.0, 2.5
 # A spell takes the first many steps, or up to the second if it has nothing to show by then.
 _SPELL_STEPS, _LONGEST_SPELL = 60_000, 200_000
 _MOST_SPELLS, _STALLED_SPELLS, _PROGRESS = 12, 2, 0.85
@@ -64,7 +65,9 @@ class Polishing:
 
     def _handicap(self, start: Trial) -> float:
         gaps = self._gaps(start)
-        return _HANDICAP + _PER_TOLERANCE * min(gaps) + _PER_SPELL * (len(gaps) - 1)
+        is_small = start.nbytes <= _MOST_BYTES
+        first = _HANDICAP + _PER_TOLERANCE * min(gaps) if is_small else _ERRATIC_HANDICAP
+        return first + _PER_SPELL * (len(gaps) - 1)
 
     def _is_open(self, start: Trial) -> bool:
         gaps = self._gaps(start)
@@ -78,8 +81,8 @@ class Polishing:
             other.nbytes <= start.nbytes and other.loss < start.loss and self._is_open(other)
             for other in starts
         )
-        is_near = gap * start.nbytes <= _REACH and start.score >= _LEAST_SCORE
-        return is_near and start.nbytes <= _MOST_BYTES and not is_outdone and not start.accepted
+        is_near = gap * start.nbytes <= _REACH if start.nbytes <= _MOST_BYTES else start.is_erratic
+        return is_near and start.score >= _LEAST_SCORE and not is_outdone and not start.accepted
 
     def _gaps(self, start: Trial) -> list[float]:
         """The tolerances left to gain: at the start, and after each spell."""
@@ -97,10 +100,11 @@ class Polishing:
         line, began = self._lines[start], task.steps
         before = line.spells[-1] if line.spells else start.candidate
         line.spells.append(before)
+        patience = 1 if start.nbytes <= _MOST_BYTES else _ERRATIC_PATIENCE
         for policy in line.policies:
             if policy is not line.spells[-1].policy:
                 line.spells[-1] = replace(before, policy=policy, refined=True)
             yield line.spells[-1]
             steps = _LONGEST_SPELL if line.spells[-1] is before else _SPELL_STEPS
-            if task.steps - began >= self._bench.paced(steps):
+            if task.steps - began >= self._bench.paced(patience * steps):
                 return

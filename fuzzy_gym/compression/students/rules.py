@@ -23,7 +23,7 @@ _ROOMY = FLOAT8_MAGNITUDES[-1] / 4  # where a free scale puts the largest number
 class Rules:
     """The sizes are numbers of rules."""
 
-    method = "rules"
+    method, stride = "rules", 1
 
     def __init__(self, request: Request, n_features: int, n_outputs: int, overhead: int) -> None:
         self._n_features, self._n_outputs, self._overhead = n_features, n_outputs, overhead

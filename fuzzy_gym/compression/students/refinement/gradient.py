@@ -22,8 +22,9 @@ from fuzzy_gym.tasks.episodes import Episodes
 
 _STEPS_PER_BATCH = 8000
 _LEAST_PAIRS, _MOST_PAIRS = 2, 50
-_NOISE = 0.1  # as a share of each output's spread
-_KL = 0.2
+# The noise, as a share of each output's spread, and a step's KL divergence. A policy that falls now
+# and then needs more noise, to be shown the edge in every episode.
+_GENTLE, _BOLD = (0.1, 0.2), (0.3, 0.04)
 _LEAST_KL_SHARE, _LEAST_NOISE_SHARE = 1 / 64, 1 / 8
 _DISCOUNT, _LAMBDA = 0.99, 0.95
 _HORIZON = 1 / (1 - _DISCOUNT)
@@ -86,7 +87,8 @@ class Ascent(Search):
         self, policy: Policy, ground: Ground, visited: Episodes, rng: np.random.Generator
     ) -> None:
         self._ground, self._rng, self._best = ground, rng, policy
-        self._deviation = _NOISE * output_spread(policy, usual_inputs(policy, visited))
+        noise, self._kl = _BOLD if _falls(visited, ground.merit(visited)) else _GENTLE
+        self._deviation = noise * output_spread(policy, usual_inputs(policy, visited))
         self._length, self._longest = visited.lengths.mean(), visited.lengths.max()
         self._kl_share = self._noise_share = 1.0
         self._restart()
@@ -110,7 +112,7 @@ class Ascent(Search):
             features,
             explorer.noise(played, inputs, np.where(kept < pairs, 1, -1)),
             self._advantages(played, inputs),
-            kl=self._kl_share * _KL,
+            kl=self._kl_share * self._kl,
             learn_deviation=False,
         ).mean
         if policy := stored(shadow, self._best, features[:: 1 + len(features) // 2000]):
@@ -124,7 +126,8 @@ class Ascent(Search):
         if outcome is Outcome.BETTER:
             self._kl_share = min(1.0, 1.5 * self._kl_share)
         elif outcome is not Outcome.AHEAD:
-            self._kl_share = max(_LEAST_KL_SHARE, self._kl_share / 2)
+            shrinking = 0.5 if outcome is Outcome.WORSE else 0.7
+            self._kl_share = max(_LEAST_KL_SHARE, shrinking * self._kl_share)
         if outcome is Outcome.WORSE:  # what is best with noise may not be best without
             self._noise_share = max(_LEAST_NOISE_SHARE, 0.7 * self._noise_share)
             self._restart()
@@ -156,6 +159,12 @@ class Ascent(Search):
         # No one step is to blame for the other penalties: each bears a horizon's share of them.
         shared = extras * ~stopped * np.minimum(1, _HORIZON / played.lengths)
         return self._critic.advantages(steps, _LAMBDA) + shared[played.owners]
+
+
+def _falls(played: Episodes, merits: np.ndarray) -> bool:
+    """Whether some episodes end early, and are the worse for it."""
+    early = played.terminated & (played.lengths < played.lengths.max())
+    return bool(early.any() and merits[early].mean() < merits[~early].mean())
 
 
 def _mean_above(bound: np.ndarray) -> np.ndarray:
