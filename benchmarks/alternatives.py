@@ -7,7 +7,6 @@ scikit-learn and round that. Both get a scale for each unit, and keep their acti
 import io
 import shutil
 import tempfile
-import time
 import warnings
 import zipfile
 from pathlib import Path
@@ -45,20 +44,6 @@ def compare(path: Path, env: str | None, student: Path, seed: int) -> dict[str, 
             name: {"bytes": nbytes, "return": float(task.play(player, seeds).returns.mean())}
             for name, (player, nbytes) in players.items()
         }
-
-
-def seconds_per_step(path: Path, env: str | None) -> float:
-    """The simulator's own CPU time, along the teacher's episodes."""
-    teacher, seconds, steps = load_teacher(path, env), 0.0, 0
-    with teacher.env.make() as plain:
-        for seed in range(8):
-            (observation, _), ends = plain.reset(seed=seed), ()
-            while not any(ends):
-                action = teacher.act(np.asarray(observation)[None])[0]
-                started = time.thread_time()
-                observation, _, *ends, _ = plain.step(action)
-                seconds, steps = seconds + time.thread_time() - started, steps + 1
-    return seconds / steps
 
 
 def in_int8(weights: np.ndarray) -> np.ndarray:

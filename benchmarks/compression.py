@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from alternatives import compare, seconds_per_step
+from alternatives import compare
 
-COLUMNS = "Teacher|Seed|Student|Bytes|Score|Verdict|Wall s|CPU s|Simulator|MB"
+COLUMNS = "Teacher|Seed|Student|Bytes|Score|Verdict|Wall s|CPU s|MB"
 ALTERNATIVES = "|Return: teacher|Student|Teacher in int8 (bytes)|Cloned (bytes)"
 
 
@@ -59,7 +59,6 @@ def row(teacher: Path, seed: int, options: argparse.Namespace, flags: list[str])
     if report["interrupted"]:
         (folder / "cost.json").unlink()
         sys.exit("the command was interrupted")
-    step = cached(folder / "step.json", partial(seconds_per_step, teacher, options.env))
     cells = [
         f"{teacher.parent.name} {report['environment']['name']}",
         str(seed),
@@ -69,7 +68,6 @@ def row(teacher: Path, seed: int, options: argparse.Namespace, flags: list[str])
         str(report["verdict"]),
         f"{cost['wall']:.0f}",
         f"{cost['cpu']:.0f}",
-        f"{step * report['steps'] / cost['cpu']:.0%}",
         f"{cost['memory']:.0f}",
     ]
     if options.alternatives:

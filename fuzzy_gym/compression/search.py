@@ -42,9 +42,9 @@ class Search:
         self._families = [family(bench) for methods, family in FAMILIES if allowed & set(methods)]
 
     def run(self, rejecting: Trial | None = None) -> Trial:
-        """The best trial. After a rejection, the first other one that passes."""
+        """The best trial, other than one that was rejected by its certificate."""
         standings, task, last_step = self._standings, self._bench.workshop.task, math.inf
-        shrinking = 0 if rejecting else self._bench.paced(_SHRINKING_STEPS)
+        shrinking = self._bench.paced(_SHRINKING_STEPS) / (2 if rejecting else 1)
         if rejecting:
             standings.reject(rejecting)
         with self._progress.searching(self._clock):

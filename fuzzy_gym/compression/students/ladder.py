@@ -70,8 +70,7 @@ class Ladder:
             yield last.rung
         top, stride = max(reversed(self._visits), key=lambda visit: visit.rung), self._kind.stride
         if not self._is_stalled():
-            is_far = (trial := self._trial(top)) and trial.loss > _FAR and not _is_unlucky(trial)
-            leap = stride * (2 if is_far and self._bytes[top.rung] >= _LEAST_SKIPPED_BYTES else 1)
+            leap = self._leap(top)
             climb = range(min(top.rung + leap, len(self._bytes) - 1), top.rung, -1)
             yield from climb if self._standings.answer is None else climb[::stride]
         if answer := self._standings.answer:
@@ -80,6 +79,13 @@ class Ladder:
             ]
             if smaller and smaller[-1] <= top.rung:
                 yield from (own for own in smaller[-stride:] if not self._is_floor(own))
+
+    def _leap(self, top: _Visit) -> int:
+        """How many sizes to climb: more from far away, and one at a time among the smallest."""
+        trial, nbytes = self._trial(top), self._bytes[top.rung]
+        if trial and trial.loss > _FAR and not _is_unlucky(trial):
+            return self._kind.stride * (2 if nbytes >= _LEAST_SKIPPED_BYTES else 1)
+        return self._kind.stride if nbytes > FEW_BYTES else 1
 
     def _visits_deserved(self, visit: _Visit) -> int:
         """More training at one size may mend rare failures, and finer numbers a coarse student."""
@@ -97,7 +103,7 @@ class Ladder:
             trial = self._trial(visit)
             if trial is None or (visit.had_answer and not trial.accepted):
                 return True
-            if visit.rung > rung:
+            if visit.rung > rung or (trial.accepted and not self._standings.stands(trial)):
                 continue
             hopeless = _NEAR if trial.nbytes > FEW_BYTES else _HOPELESS
             if visit.had_answer or (not trial.setbacks and trial.loss > hopeless):

@@ -141,12 +141,12 @@ def test_refinement_is_offered_for_a_near_miss_and_mends_it():
 
 
 def test_auto_finds_a_network_that_leaves_out_features_which_do_not_matter():
-    env = Mimic(folds, 12)
+    env = Mimic(folds, 24)
     chosen, trials = searched(env.best, env)
-    policy, probes = chosen.candidate.policy, np.random.default_rng(0).uniform(-1, 1, (200, 12))
+    policy, probes = chosen.candidate.policy, np.random.default_rng(0).uniform(-1, 1, (200, 24))
     assert chosen.accepted
     assert policy.is_network
-    assert {0, 1, 2} <= set(policy.positions) < set(range(12))
+    assert {0, 1, 2} <= set(policy.positions) < set(range(24))
     assert np.mean((policy.act(probes) - [folds(x) for x in probes]) ** 2) < 0.02
     assert max(trial.nbytes for trial in trials) < 2 * chosen.nbytes
 
