@@ -8,7 +8,7 @@ from gymnasium import spaces
 from scipy import linalg, stats
 
 from fuzzy_gym.agents import CompressedAgent
-from fuzzy_gym.compression.students.refinement import Refinement, loop, refine
+from fuzzy_gym.compression.students.refinement import Refinement, loop
 from fuzzy_gym.compression.students.refinement.evolution import Evolution
 from fuzzy_gym.compression.students.refinement.gradient import Ascent, Explorer
 from fuzzy_gym.compression.students.refinement.ground import core_inputs
@@ -108,7 +108,7 @@ def rules(env):
 
 def refined(policy, env, steps, merit=None, n_jobs=1):
     with Task(env, n_jobs=n_jobs) as task:
-        found = refine(policy, task, merit, Seeds("refinement", 0), 0)
+        found = iter(Refinement(policy, task, merit, Seeds("refinement", 0), 0))
         best = next(best for best in found if task.steps >= steps)
     assert best.nbytes == policy.nbytes
     return best
@@ -295,7 +295,7 @@ def test_workers_change_nothing(each_search):
 def test_a_task_that_pays_nothing_goes_on_without_end(each_search):
     start = linear(Aim(), [0.3, 0.1])
     with Task(Aim(pay=0.0)) as task:
-        found = refine(start, task, None, Seeds("refinement", 0), 0)
+        found = iter(Refinement(start, task, None, Seeds("refinement", 0), 0))
         assert all(best is start for best in islice(found, 30))
 
 

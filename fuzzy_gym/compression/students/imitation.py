@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,14 +16,23 @@ from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.numbers import WHOLE_FORMATS
 from fuzzy_gym.runtime.policy import Policy
 
+
+class Emphasis(NamedTuple):
+    """The shares of training that go to an episode's first steps, and to the teacher's episodes."""
+
+    early: float = 0.15
+    teachers: float = 0.25
+
+
 # With so few bytes a student cannot follow its teacher, and its loss says little of its return.
-# Several starts then race, each with its own weight on early steps, and these many play each round.
+# Several starts then race, each with its own emphasis, and these many play each round.
 FEW_BYTES = 120
-_EARLY_SHARES, _RUNNERS = (0.0, 0.6, 0.0, 0.25), (4, 3, 2, 2)
+_EMPHASES = (Emphasis(0.0, 0.6), Emphasis(0.6, 0.25), Emphasis(0.0, 0.25), Emphasis(0.15, 0.6))
+_RUNNERS = (4, 3, 2, 2)
 _STEPS_PER_RUNNER, _FINALISTS = 2500, 3
 # A larger one plays about as many steps in each round as it has bytes, times this.
 _ROUNDS, _STEPS_PER_BYTE, _ROUND_STEPS = 3, 10, (4000, 14_000)
-_EARLY_SHARE, _LATER_BOLDNESS = 0.15, 0.5
+_LATER_BOLDNESS = 0.5
 # While only a few of its episodes fail, the rounds go on until one has no failure. An episode fails
 # if it is so many tolerances below the teacher's poorest tenth.
 _MOST_ROUNDS, _FEW_FAILURES, _FAILURE_TOLERANCES, _POOR_SHARE = 8, 0.34, 5, 0.1
@@ -84,8 +93,8 @@ class Imitation:
         With `precise`, rounding may add next to nothing to the error, whatever bytes that takes.
         """
         is_small = self._kind.nbytes(size) <= FEW_BYTES
-        trainer = self._trainers([_EARLY_SHARE])[0]
-        starts = self._kind.starts(size, nearest, trainer, len(_EARLY_SHARES) if is_small else 2)
+        trainer = self._trainer(Emphasis())
+        starts = self._kind.starts(size, nearest, trainer, len(_EMPHASES) if is_small else 2)
         if is_small:
             yield from self._race(starts, precise)
             return
@@ -103,23 +112,23 @@ class Imitation:
             if done + 1 >= _ROUNDS and is_shaky and not failures:
                 return
             is_shaky = 0 < failures <= _FEW_FAILURES
-            trainer = self._trainers([_EARLY_SHARE])[0]
+            trainer = self._trainer(Emphasis())
             model = trainer.fit(model, _LATER_BOLDNESS)
 
     def _race(self, starts: list[Model], precise: bool) -> Iterator[Draft]:
         store, task = self._bench.store, self._bench.workshop.task
-        runners = list(zip(starts * 2 if len(starts) == 1 else starts, _EARLY_SHARES, strict=False))
+        runners = list(zip(starts * 2 if len(starts) == 1 else starts, _EMPHASES, strict=False))
         episodes = self._episodes(_STEPS_PER_RUNNER)
         winners: list[Draft] = []
         has_flaws = any(trial.flaws for trial in self._bench.standings.trials)
         for count in _RUNNERS:
-            models, shares = zip(*runners[:count], strict=True)
-            pairs = zip(models, self._trainers(shares), strict=True)
+            models, emphases = zip(*runners[:count], strict=True)
+            pairs = zip(models, map(self._trainer, emphases), strict=True)
             drafts = [self._draft(trainer.fit(model), trainer, precise) for model, trainer in pairs]
             yield winners[-1] if winners else drafts[0]
             policies = [draft.candidate.policy for draft in drafts]
             order = np.argsort(-store.visit(policies, episodes, has_flaws * episodes).mean(axis=1))
-            runners = [(drafts[i].model, shares[i]) for i in order]
+            runners = [(drafts[i].model, emphases[i]) for i in order]
             winners.append(drafts[order[0]])
         finalists = winners[::-1][:_FINALISTS]
         played = task.play_each(
@@ -153,9 +162,9 @@ class Imitation:
         space = self._bench.workshop.task.observation_space
         return core.behind(self._memory, space) if self._memory else core
 
-    def _trainers(self, early_shares: Sequence[float]) -> list[Trainer]:
-        examples = self._bench.store.examples(self._memory)
-        return [Trainer(examples, self._rng, share) for share in early_shares]
+    def _trainer(self, emphasis: Emphasis) -> Trainer:
+        examples = self._bench.store.examples(self._memory, emphasis.teachers)
+        return Trainer(examples, self._rng, emphasis.early)
 
     def _episodes(self, steps: float) -> int:
         length = self._bench.workshop.demonstrations.lengths.mean()

@@ -83,8 +83,9 @@ class Ladder:
     def _leap(self, top: _Visit) -> int:
         """How many sizes to climb: more from far away, and one at a time among the smallest."""
         trial, nbytes = self._trial(top), self._bytes[top.rung]
-        if trial and trial.loss > _FAR and not _is_unlucky(trial):
-            return self._kind.stride * (2 if nbytes >= _LEAST_SKIPPED_BYTES else 1)
+        if trial and trial.loss > _FAR:
+            skips = nbytes >= _LEAST_SKIPPED_BYTES and not _is_unlucky(trial)
+            return self._kind.stride * (1 + skips)
         return self._kind.stride if nbytes > FEW_BYTES else 1
 
     def _visits_deserved(self, visit: _Visit) -> int:

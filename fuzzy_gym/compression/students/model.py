@@ -63,6 +63,7 @@ class Model(ABC):
 
     # The weight of half the matrices' squares in the loss. Small numbers round better.
     decay: ClassVar[float]
+    boldness: ClassVar[float] = 1.0  # a factor on the learning rate
 
     @property
     def n_numbers(self) -> int:

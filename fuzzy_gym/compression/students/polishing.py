@@ -7,7 +7,7 @@ from functools import partial
 
 from fuzzy_gym.compression.judging import Candidate, Trial
 from fuzzy_gym.compression.students.family import Bench, Offer
-from fuzzy_gym.compression.students.refinement import refine
+from fuzzy_gym.compression.students.refinement import Refinement
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.seeds import Seeds
 
@@ -94,9 +94,9 @@ class Polishing:
         workshop, task = self._bench.workshop, self._bench.workshop.task
         if start not in self._lines:
             policy, seed = start.candidate.policy, workshop.request.seed
-            self._lines[start] = _Line(
-                start, refine(policy, task, workshop.merit, self._seeds, seed)
-            )
+            refinement = Refinement(policy, task, workshop.merit, self._seeds, seed)
+            # The judge tests each on more episodes than the refinement could afford.
+            self._lines[start] = _Line(start, (refinement.leader for _ in refinement))
         line, began = self._lines[start], task.steps
         before = line.spells[-1] if line.spells else start.candidate
         line.spells.append(before)

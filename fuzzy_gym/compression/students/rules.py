@@ -52,6 +52,7 @@ class RuleSet(Model):
     several rules, the centres and a row of the distance weights' logarithms."""
 
     decay = 2e-5
+    boldness = 2.5  # centres have far to travel, and slopes near a bound grow large
 
     @classmethod
     def at_random(cls, count: int, trainer: Trainer) -> "RuleSet":

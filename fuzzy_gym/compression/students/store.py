@@ -19,8 +19,7 @@ from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.task import Task
 
-# The shares of training that go to the teacher's own episodes, to the students' and to setbacks.
-_SHOWN, _VISITED, _SETBACKS = 0.25, 0.65, 0.1
+_SETBACKS = 0.1  # their share of the training
 _KEPT_LESSONS, _KEPT_SETBACKS = 24, 8
 _FADING = 0.9  # of a lesson's weight, with each newer one
 _MOST_SHOWN_STATES = 100_000
@@ -99,12 +98,13 @@ class Store:
         if jobs := [task.job(student, seeds, adviser=adviser) for task, seeds in setbacks]:
             self.setbacks.append(Episodes.join(self._workshop.task.play_all(jobs)))
 
-    def examples(self, memory: Memory | None = None) -> Examples:
+    def examples(self, memory: Memory | None = None, teachers_share: float = 0.25) -> Examples:
         """With a memory, the features are followed by what it would have remembered."""
+        visited = 1 - teachers_share - _SETBACKS
         fading = _FADING ** np.arange(len(self.lessons))[::-1]
         fading *= [np.sqrt(own.lengths).sum() for own in self.lessons]
-        shares = {self.shown: _SHOWN}
-        shares |= dict(zip(self.lessons, _VISITED * fading / fading.sum(), strict=True))
+        shares = {self.shown: teachers_share}
+        shares |= dict(zip(self.lessons, visited * fading / fading.sum(), strict=True))
         shares |= {own: _SETBACKS / len(self.setbacks) for own in self.setbacks}
         return self._view(memory).examples(shares)
 

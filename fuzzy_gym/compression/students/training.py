@@ -12,7 +12,7 @@ from fuzzy_gym.runtime.policy import Policy
 M = TypeVar("M", bound=Model)
 
 _BATCH, _SAMPLE = 256, 4096
-_STEPS_PER_NUMBER, _LEAST_STEPS, _MOST_STEPS = 3, 200, 4000
+_STEPS_PER_NUMBER, _LEAST_STEPS, _MOST_STEPS = 3, 300, 4000
 # For a model of so many numbers. They fall with the fourth root of its size.
 _RATE, _ROUNDING_RATE, _USUAL_NUMBERS = 0.03, 0.007, 1500
 _WARM_UP_STEPS = 10
@@ -40,7 +40,7 @@ class Trainer:
     def fit(self, model: M, boldness: float = 1.0) -> M:
         """Never worse on the sample than the model that it was given."""
         model = model.within(self.examples.frame)
-        fitted = self._descend(model, self._steps(model), boldness * _RATE)
+        fitted = self._descend(model, self._steps(model), boldness * model.boldness * _RATE)
         return fitted if self.losses(fitted).mean() <= self.losses(model).mean() else model
 
     def round(self, model: Model, format: str) -> Policy:

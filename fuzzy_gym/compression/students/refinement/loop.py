@@ -26,13 +26,11 @@ _LOOKS, _LEAST_PAIRS, _MOST_PAIRS = 3, 8, 64  # pairs for each look
 _CONFIDENCE = 0.95
 
 
-def refine(
-    policy: Policy, task: Task, merit: Merit | None, seeds: Seeds, seed: int
-) -> Iterator[Policy]:
-    """Yield the best policy so far after each batch of episodes, without end.
+class Refinement:
+    """Iterating plays batches of episodes without end, and yields `best` after each.
 
-    It is the same object until another has done significantly better on the same new seeds. Each
-    has the formats and the bytes of the first. They depend on no clock, nor on `n_jobs`.
+    Every policy has the formats and the bytes of the first. They depend on no clock, nor on
+    `n_jobs`.
 
     Args:
         policy: Any policy, as it is stored.
@@ -40,17 +38,12 @@ def refine(
         merit: Gives a number for each episode, whose mean is to rise. None for the return.
         seeds: The source of the episodes' seeds.
         seed: Seeds the search.
+        kind: The search. By default, the one that suits the policy.
 
-    Example:
-        >>> for best in refine(policy, task, None, Seeds("refinement", 0), 0):  # doctest: +SKIP
-        ...     if task.steps > 100_000:
-        ...         break
+    Attributes:
+        best: The same object until another has done significantly better on the same new seeds.
+        leader: `best`, or the last proposal that was ahead of it, if by too little to be sure.
     """
-    yield from Refinement(policy, task, merit, seeds, seed)
-
-
-class Refinement:
-    """`refine`, for a caller who wants to watch it, or to `challenge` once more at the end."""
 
     def __init__(
         self,
@@ -66,6 +59,7 @@ class Refinement:
         if visited.lengths.sum() < _FIRST_STEPS:  # too few states to take scales from
             count = min(_MOST_FIRST_EPISODES, int(_FIRST_STEPS / visited.lengths.mean()))
             visited = Episodes.join([visited, self.ground.record([policy], count)])
+        self.leader = policy
         if kind is None:
             kind = Ascent if suits_gradient(policy, visited, self.ground.merit) else Evolution
         self.search: Search = kind(policy, self.ground, visited, np.random.default_rng(seed))
@@ -98,6 +92,8 @@ class Refinement:
             if outcome in (Outcome.BEHIND, Outcome.WORSE) or look == self._looks:
                 break
             yield self.best
+        if outcome in (Outcome.BETTER, Outcome.AHEAD):
+            self.leader = proposal
         if outcome is Outcome.BETTER:
             self.best = proposal
         else:  # noise hides what is left to gain
