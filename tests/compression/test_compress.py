@@ -93,7 +93,7 @@ def test_the_number_of_workers_changes_nothing(linear):
         ("db4", 60),
         ("svd", 2),
         ("gmm", 24),
-        ("fixed-gmm", 80),
+        ("fixed-gmm", 160),
         ("table", None),
     ],
 )
