@@ -16,8 +16,8 @@ from fuzzy_gym.tasks.seeds import Seeds
 _REACH, _MOST_BYTES, _LEAST_SCORE = 800, 200, 0.6
 _SAFE_LOSS, _LEAST_GAP = 0.5, 0.2
 # Imitation is cheaper, so it first gets to try this many times the size: more for each tolerance
-# that is left to gain, and for each spell so far.
-_HANDICAP, _PER_TOLERANCE, _PER_SPELL = 1.3, 0.125, 0.15
+# that is left to gain, and for each spell so far. Past a usual gap the chance falls ever faster.
+_HANDICAP, _PER_TOLERANCE, _PER_SPELL, _USUAL_GAP = 1.3, 0.125, 0.15, 2.5
 _ERRATIC_HANDICAP, _ERRATIC_PATIENCE = 2.0, 2.5
 # A spell takes the first many steps, or up to the second if it has nothing to show by then.
 _SPELL_STEPS, _LONGEST_SPELL = 60_000, 200_000
@@ -65,8 +65,9 @@ class Polishing:
 
     def _handicap(self, start: Trial) -> float:
         gaps = self._gaps(start)
+        gap = min(gaps) * max(1, min(gaps) / _USUAL_GAP)
         is_small = start.nbytes <= _MOST_BYTES
-        first = _HANDICAP + _PER_TOLERANCE * min(gaps) if is_small else _ERRATIC_HANDICAP
+        first = _HANDICAP + _PER_TOLERANCE * gap if is_small else _ERRATIC_HANDICAP
         return first + _PER_SPELL * (len(gaps) - 1)
 
     def _is_open(self, start: Trial) -> bool:
