@@ -91,8 +91,11 @@ class Ladder:
     def _visits_deserved(self, visit: _Visit) -> int:
         """More training at one size may mend rare failures, and finer numbers a coarse student."""
         trial = self._trial(visit)
-        if trial and trial.nbytes > FEW_BYTES and _is_unlucky(trial) and trial.loss <= _NEAR:
-            return 1 if visit.had_answer else _MOST_VISITS
+        if trial and _is_unlucky(trial) and not visit.had_answer:
+            if trial.nbytes <= FEW_BYTES:  # a race is cheap, and its winner is partly luck
+                return 2
+            if trial.loss <= _NEAR:
+                return _MOST_VISITS
         return 1 + visit.draft.is_coarse
 
     def _is_floor(self, rung: int) -> bool:

@@ -13,7 +13,7 @@ from fuzzy_gym.runtime.partitions import Memberships, Partition, Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
 
-_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_COUNTS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32)
 _FUZZIFIER = 1.25  # memberships fall as distance^-8
 _POWER = 1 / (_FUZZIFIER - 1)
 _LEAST_SQUARED_DISTANCE = 1e-4
