@@ -10,6 +10,7 @@ from fuzzy_gym.compression.options import TABLE_METHODS
 from fuzzy_gym.compression.progress import Progress
 from fuzzy_gym.compression.selection import Standings
 from fuzzy_gym.compression.students.family import Bench, Family, Offer
+from fuzzy_gym.compression.students.imitation import FEW_BYTES
 from fuzzy_gym.compression.students.ladder import Ladder
 from fuzzy_gym.compression.students.memory.family import Remembering
 from fuzzy_gym.compression.students.networks import Networks
@@ -27,7 +28,8 @@ FAMILIES: list[tuple[tuple[str, ...], Callable[[Bench], Family]]] = [
     (("rules", "network"), Polishing),
     (TABLE_METHODS, Tables),
 ]
-# Once a student passes, no further offer is taken after this many more steps.
+# Once a student passes, no further offer is taken after this many more steps. Judging a large one
+# takes a good part of them, so each of those that passes starts the count again.
 _SHRINKING_STEPS = 500_000
 
 
@@ -43,14 +45,16 @@ class Search:
 
     def run(self, rejecting: Trial | None = None) -> Trial:
         """The best trial, other than one that was rejected by its certificate."""
-        standings, task, last_step = self._standings, self._bench.workshop.task, math.inf
+        standings, task = self._standings, self._bench.workshop.task
+        answer, last_step = None, math.inf
         shrinking = self._bench.paced(_SHRINKING_STEPS) / (2 if rejecting else 1)
         if rejecting:
             standings.reject(rejecting)
         with self._progress.searching(self._clock):
             while offer := self._cheapest():
-                if standings.answer:
-                    last_step = min(last_step, task.steps + shrinking)
+                before, answer = answer, standings.answer
+                if answer and answer is not before and (not before or answer.nbytes > FEW_BYTES):
+                    last_step = task.steps + shrinking
                 if task.steps >= last_step or (standings.trials and self._clock.is_late()):
                     break
                 self._progress.show(offer.title, standings.choice())
