@@ -14,6 +14,8 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
 
 _COUNTS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32)
+# In integers each rule takes a division, which costs a small chip as much as 30 weights do.
+_COUNTS_BESIDE_INTEGER_NETWORKS = (1, 2, 3)
 _FUZZIFIER = 1.25  # memberships fall as distance^-8
 _POWER = 1 / (_FUZZIFIER - 1)
 _LEAST_SQUARED_DISTANCE = 1e-4
@@ -27,7 +29,9 @@ class Rules:
 
     def __init__(self, request: Request, n_features: int, n_outputs: int, overhead: int) -> None:
         self._n_features, self._n_outputs, self._overhead = n_features, n_outputs, overhead
-        self.sizes = (request.components,) if request.components else _COUNTS
+        has_rival = request.integer and "network" in request.methods
+        counts = _COUNTS_BESIDE_INTEGER_NETWORKS if has_rival else _COUNTS
+        self.sizes = (request.components,) if request.components else counts
         self.formats = ("int8", "int12") if request.integer else REAL_FORMATS
         self._is_integer = request.integer
 
