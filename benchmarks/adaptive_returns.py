@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +70,14 @@ def altered(task: str, change: Callable[[np.ndarray], np.ndarray], reward: float
     return TransformReward(env, lambda r: reward * r)
 
 
-def with_noise(task: str, n_features: int) -> gym.Env:
-    rng = np.random.default_rng(0)
-    return altered(task, lambda x: np.concatenate([x, rng.normal(size=n_features)]))
+def with_noise(task: str, n_features: int, persistence: float) -> gym.Env:
+    rng, noise = np.random.default_rng(0), np.zeros(n_features)
+
+    def added(x: np.ndarray) -> np.ndarray:
+        noise[:] = persistence * noise + np.sqrt(1 - persistence**2) * rng.normal(size=n_features)
+        return np.concatenate([x, noise])
+
+    return altered(task, added)
 
 
 def tuned() -> list[Case]:
@@ -126,14 +132,13 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
     ),
     "dimension": lambda: [
         Case(
-            f"{3 + n} features, relevance {power}",
-            partial(with_noise, "Pendulum-v1", n),
+            f"{3 + n} features, persistence {persistence}",
+            partial(with_noise, "Pendulum-v1", n, persistence),
             20_000,
-            {"relevance": power},
+            n_seeds=5,
             n_episodes=30,
         )
-        for n in (0, 5, 13, 29)
-        for power in (0, 1)
+        for n, persistence in [(0, 0), *product((5, 13, 29), (0, 0.99))]
     ],
 }
 

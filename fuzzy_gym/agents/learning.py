@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
 
 from fuzzy_gym.agents.base import PolicyAgent, Tree, saved_array
+from fuzzy_gym.agents.hastening import hasty_steps
 from fuzzy_gym.agents.masking import flat_masks, mask_evaluations
 from fuzzy_gym.agents.normalization import mean_and_deviation
 from fuzzy_gym.agents.settings import Settings
@@ -162,7 +163,12 @@ class LearningAgent(PolicyAgent):
         self._follow_schedules()
         callback.on_training_start(locals(), globals())
         callback.on_rollout_start()
-        with self._without_rendering(), tidy_steps(self.env), deferred_interrupt() as interrupted:
+        with (
+            self._without_rendering(),
+            tidy_steps(self.env),
+            hasty_steps(self.env),
+            deferred_interrupt() as interrupted,
+        ):
             while self.num_timesteps < total_timesteps and not interrupted:
                 numbers = self._act(stepper.features, stepper.masks)
                 self._last_obs = None

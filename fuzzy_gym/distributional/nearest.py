@@ -73,7 +73,7 @@ def measure(points: np.ndarray, scale: np.ndarray, origin: np.ndarray, out: np.n
     out[:] = 0
     for feature in range(len(points)):
         position, stretch = origin[feature], scale[feature]
-        for point in range(len(out)):
+        for point in range(len(out) if stretch else 0):
             offset = (points[feature, point] - position) * stretch
             out[point] += offset * offset
 

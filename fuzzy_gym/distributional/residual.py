@@ -80,7 +80,7 @@ def write(
             gain = load(gains, (cell, lane))
             basis = (state - load(centers, (cell, lane))) * repeat(weights[row, k])
             direction = basis * gain * repeat(1.0 / norm) * gain
-            for other in range(table.shape[1]):
+            for other in range(table.shape[1] if sharing else 0):
                 at = (cell, other, lane)
                 store(table, at, load(table, at) + direction * shared)
             at = (cell, action, lane)

@@ -49,7 +49,8 @@ def trained():
 
 
 def test_defaults_follow_the_observations_unless_given():
-    assert agent("CartPole-v1").settings.off_policy_trace == 0.5
+    fuzzy = agent("CartPole-v1").settings
+    assert [fuzzy.rule(used).off_policy_trace for used in (2, 4, 16)] == [0.25, 0.5, 0.9]
     tabular = agent("FrozenLake-v1", sharing=0.5).settings
     assert (tabular.off_policy_trace, tabular.sharing) == (0, 0.5)
 
@@ -113,7 +114,8 @@ def test_returns_of_any_size_need_no_range(reward):
     assert probabilities @ abs(atoms - 2 * reward) <= 0.02 * abs(reward) + 1e-14
 
 
-def test_a_noise_feature_comes_to_count_for_less():
+def test_a_noise_feature_that_was_kept_comes_to_count_for_less(monkeypatch):
+    monkeypatch.setattr("fuzzy_gym.agents.adaptive.model.needed_features", lambda *_: True)
     rng = np.random.default_rng(0)
     noisy = gym.wrappers.TransformObservation(
         Line(), lambda x: np.array([x[0], rng.random()], np.float32), Line().observation_space

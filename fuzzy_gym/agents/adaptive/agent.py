@@ -8,17 +8,16 @@ import torch
 from stable_baselines3.common.type_aliases import GymEnv
 
 from fuzzy_gym.agents.adaptive.model import Model, refit
-from fuzzy_gym.agents.adaptive.settings import FOLLOW_OBSERVATIONS, AdaptiveSettings, defaults_for
+from fuzzy_gym.agents.adaptive.settings import TABULAR_DEFAULTS, AdaptiveSettings
 from fuzzy_gym.agents.base import Tree, malformed_as_error, saved_array
 from fuzzy_gym.agents.keywords import arguments, checked
 from fuzzy_gym.agents.learning import LearningAgent
 from fuzzy_gym.agents.settings import Schedule
 from fuzzy_gym.distributional import acting, deviations, residual
 from fuzzy_gym.distributional.replay import NOTHING, Replay
-from fuzzy_gym.distributional.residual import STRETCH, Rule
+from fuzzy_gym.distributional.residual import STRETCH
 from fuzzy_gym.runtime.archive import File, read_archive, write_archive
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Lattice, NearestFew
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import FEATURE_LIMIT
@@ -37,7 +36,7 @@ UPDATES_PER_SHAPE = {"fuzzy": 16, "tabular": 4}
 class AdaptiveFCDRL(LearningAgent):
     """Fuzzy distributional Q-learning from replay, on representatives that follow the policy.
 
-    The defaults are meant for any task with up to about eight features, whatever their units.
+    The defaults are meant for any task where up to about eight features matter, in any units.
     Those in brackets hold where the observations are discrete and each state has its own cell.
 
     Args:
@@ -53,13 +52,12 @@ class AdaptiveFCDRL(LearningAgent):
         n_clusters: The most representatives.
         n_neighbors: How many of them share a state. By default 3 for each feature, from 8 to 24.
         refit_until: The share of the run after which the representatives stay where they are.
-        relevance: Distances weigh each feature by its effect on Q, to this power. Raise
-            it from 0 if some features may be noise.
+        relevance: Distances weigh each feature by its effect on Q, to this power.
         slope_gain: How fast slopes learn beside values. 0 keeps every cell flat.
         sharing: The share of each update that the other actions receive: 0.8 (0).
         trace_decay: Lambda. 0 gives one-step targets.
         off_policy_trace: A further factor on the trace at an action that is not greedy: 0 is
-            Watkins's Q(lambda) and 1 is Peng's. By default features / 8, at most 0.9 (0).
+            Watkins's Q(lambda) and 1 is Peng's. By default used features / 8, at most 0.9 (0).
         updates_per_step: Transitions replayed for each step of an environment.
         recency: A replayed state's age is the buffer's length times a uniform number to this
             power. 1 replays all states alike. By default 3 (1).
@@ -125,7 +123,7 @@ class AdaptiveFCDRL(LearningAgent):
         _init_setup_model: bool = True,
     ) -> None:
         given = arguments(locals())
-        self._left_open = {name for name in FOLLOW_OBSERVATIONS if given[name] is None}
+        self._left_open = {name for name in TABULAR_DEFAULTS if given[name] is None}
         super().__init__(**{name: given[name] for name in given.keys() - self._left_open})
 
     def save_replay_buffer(self, path: File) -> None:
@@ -144,11 +142,12 @@ class AdaptiveFCDRL(LearningAgent):
             self._refill(tree["replay"])
 
     def to_policy(self) -> Policy:
-        partition = self._model.partition
-        if isinstance(partition, NearestFew):  # the range has grown since the last fit
-            low, high = map(Numbers.of, self._feature_range.T.copy())
-            partition = replace(partition, low=low, high=high)
-        return Policy(self.space, partition, self._model.table(), self.head)
+        return self._model.policy(self.space, self.head, self._feature_range)
+
+    @property
+    def used_features(self) -> list[int]:
+        """The positions, in the flat observation, of the features that the policy reads."""
+        return self._model.used.tolist()
 
     def _setup_model(self) -> None:
         settings, space = self.settings, self.space
@@ -158,7 +157,7 @@ class AdaptiveFCDRL(LearningAgent):
             self.n_features == 1 or n_states <= MAX_COMBINATIONS
         )
         self._refuse_what_is_too_large()
-        suited = defaults_for(self.n_features, self._tabular)
+        suited = TABULAR_DEFAULTS if self._tabular else {}
         self.settings = replace(
             settings, **{name: suited[name] for name in suited.keys() & self._left_open}
         )
@@ -167,7 +166,6 @@ class AdaptiveFCDRL(LearningAgent):
             partition = Lattice(counts, tuple(map(int, space.low)))
         else:  # one cell, until there are states to choose representatives from
             partition = Lattice((1,) * self.n_features, (0,) * self.n_features)
-        self._rule = Rule(*(getattr(self.settings, name) for name in Rule._fields))
         self._model = Model.blank(partition, self.n_actions)
         self.replay_buffer = Replay.empty(settings.buffer_size, self.n_actions, self._model.finder)
         self._reward_range = np.zeros((2, 2))  # as `residual.value_limits` takes it
@@ -278,7 +276,8 @@ class AdaptiveFCDRL(LearningAgent):
         self._n_fitted = int(self.replay_buffer.n_added[0])
 
     def _replay(self, step: float) -> None:
-        model, replay, rule = self._model, self.replay_buffer, self._rule
+        model, replay = self._model, self.replay_buffer
+        rule = self.settings.rule(len(model.used))
         # After a resume without the buffer, the few new states get only their share of the
         # updates. Given them all, they would overwrite what the lost ones taught.
         share = replay.size() / min(self._n_states(), self.settings.buffer_size)
@@ -304,7 +303,11 @@ class AdaptiveFCDRL(LearningAgent):
         )
 
     def _diagnostics(self) -> dict[str, float]:
-        return {"td_error": self._error, "n_cells": self._model.partition.n_cells}
+        return {
+            "td_error": self._error,
+            "n_cells": self._model.partition.n_cells,
+            "n_features": len(self._model.used),
+        }
 
     def _distributions(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         q = np.ascontiguousarray(self.policy.outputs(features), np.float64)

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
+from fuzzy_gym.agents.adaptive.features import needed_features
 from fuzzy_gym.agents.adaptive.settings import MAX_NEIGHBORS, AdaptiveSettings
 from fuzzy_gym.agents.base import Tree, saved_array
 from fuzzy_gym.distributional import deviations, residual
@@ -22,8 +24,12 @@ from fuzzy_gym.distributional.nearest import (
 from fuzzy_gym.distributional.replay import Replay
 from fuzzy_gym.distributional.residual import Means
 from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.heads import Scores
+from fuzzy_gym.runtime.layers import Layers
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Lattice, NearestFew, Partition
+from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.runtime.tables import Dense, Sloped
 
 # A rare flag has a tiny deviation, and would otherwise swamp every other feature.
@@ -58,11 +64,26 @@ class Model:
     def slope_slots(self) -> slice:
         return slice(1, 1 + self.partition.n_features)
 
-    def table(self) -> Dense | Sloped:
-        values = Numbers.of(self.means.table[..., 0].copy())
+    @cached_property
+    def used(self) -> np.ndarray:
+        """The positions of the features that its values depend on."""
         if isinstance(self.partition, Lattice):
-            return Dense(values)
-        return Sloped(values, Numbers.of(self.means.table[..., self.slope_slots].copy()))
+            return np.arange(self.partition.n_features)
+        return np.flatnonzero(self.partition.scale.values)
+
+    def policy(self, space: Space, head: Scores, feature_range: np.ndarray) -> Policy:
+        """It reads the `used` features alone. `feature_range` may have grown since the fit."""
+        partition, used = self.partition, self.used
+        values = Numbers.of(self.means.table[..., 0].copy())
+        if isinstance(partition, Lattice):
+            return Policy(space, partition, Dense(values), head)
+        columns = partition.centers.values, partition.scale.values, *feature_range.T
+        partition = NearestFew(
+            *(Numbers.of(own.take(used, -1)) for own in columns), partition.n_neighbors
+        )
+        table = Sloped(values, Numbers.of(self.means.table.take(1 + used, -1)))
+        picks = Layers(space.size, (), (), True, Numbers.indices(used))
+        return Policy(space, partition, table, head, picks if len(used) < space.size else None)
 
     def locate(self, features: np.ndarray) -> States:
         return located(self.finder, as_inputs(features))
@@ -145,7 +166,7 @@ def _transfer(old: Model, new: Model, old_samples: States, samples: States) -> N
     table = new.means.table
     for cells, weights in zip(at_centers.cells.T, at_centers.weights.T, strict=True):
         table += weights[:, None, None] * old.means.table[cells]
-    table[..., slots] *= extent <= 3 * old_extent
+    table[..., slots] *= (extent <= 3 * old_extent) & (after.scale.values > 0)
     table[..., 0] = residual.q_values(old.means, at_centers)
     residual.imitate(new.means, samples, residual.q_values(old.means, old_samples))
 
@@ -163,6 +184,7 @@ def _choose_partition(
     spread = np.array([column.std(dtype=np.float64) for column in features.T])
     spread = np.maximum(spread, LEAST_SHARE_OF_RANGE * (high - low))
     scale = np.divide(1, spread, out=np.zeros_like(spread), where=high - low > 1e-30)
+    scale *= needed_features(replay, len(scale))
     n_candidates = CANDIDATES_PER_CELL * settings.n_clusters
     candidates = features[replay.sample_rows(n_candidates, settings.recency, rng)]
     if isinstance(old.partition, NearestFew) and settings.relevance:

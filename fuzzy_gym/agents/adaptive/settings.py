@@ -5,6 +5,7 @@ from typing import Any
 
 from fuzzy_gym.agents.settings import Schedule, Settings
 from fuzzy_gym.distributional.choice import LONGEST_HOLD
+from fuzzy_gym.distributional.residual import Rule
 from fuzzy_gym.runtime.errors import require
 
 MAX_NEIGHBORS = 64
@@ -14,7 +15,10 @@ _LIMITS = {
     "n_atoms": 10_001,
     "longest_hold": LONGEST_HOLD,
 }
-_TABULAR_DEFAULTS = {
+# Long traces, sharing and recent replay steady a coarse approximation at the price of bias. With
+# few features there is less to steady, and with a cell for each state there is nothing.
+_TRACE_PER_FEATURE, _LONGEST_TRACE = 1 / 8, 0.9
+TABULAR_DEFAULTS = {
     "off_policy_trace": 0.0,
     "sharing": 0.0,
     "recency": 1.0,
@@ -22,12 +26,11 @@ _TABULAR_DEFAULTS = {
     "exploration_final_eps": 0.05,
     "exploration_fraction": 0.9,
 }
-FOLLOW_OBSERVATIONS = tuple(_TABULAR_DEFAULTS)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class AdaptiveSettings(Settings):
-    """`defaults_for` has the defaults that follow the observations."""
+    """`TABULAR_DEFAULTS` take the place of some where each state has a cell."""
 
     learning_rate: float | str | Schedule = "lin_0.3"
     exploration_initial_eps: float = 0.3
@@ -41,7 +44,7 @@ class AdaptiveSettings(Settings):
     slope_gain: float = 1.0
     sharing: float = 0.8
     trace_decay: float = 0.9
-    off_policy_trace: float = 0.9
+    off_policy_trace: float | None = None
     updates_per_step: float = 24
     recency: float = 3.0
     buffer_size: int = 300_000
@@ -51,8 +54,10 @@ class AdaptiveSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("refit_until", "relevance", "sharing", "trace_decay", "off_policy_trace"):
+        for name in ("refit_until", "relevance", "sharing", "trace_decay"):
             self._check_number(name, 0, 1)
+        if self.off_policy_trace is not None:
+            self._check_number("off_policy_trace", 0, 1)
         self._check_number("slope_gain", 0, 100)
         self._check_number("updates_per_step", 0, 1000)
         self._check_number("recency", 1, 100)
@@ -66,6 +71,13 @@ class AdaptiveSettings(Settings):
         for name, most in _LIMITS.items():
             value = getattr(self, name) or 0
             require(value <= most, f"{name}={value:,} is past the limit of {most:,}")
+
+    def rule(self, n_features: int) -> Rule:
+        """The update's constants, for a model that uses so many features."""
+        trace = self.off_policy_trace
+        if trace is None:
+            trace = min(_TRACE_PER_FEATURE * n_features, _LONGEST_TRACE)
+        return Rule(self.gamma, self.trace_decay, trace, self.sharing, self.recency)
 
     @staticmethod
     def suggest(trial: Any) -> dict[str, Any]:
@@ -81,14 +93,3 @@ class AdaptiveSettings(Settings):
             "trace_decay": trial.suggest_float("trace_decay", 0.5, 0.98),
             "off_policy_trace": trial.suggest_float("off_policy_trace", 0.0, 1.0),
         }
-
-
-def defaults_for(n_features: int, tabular: bool) -> dict[str, Any]:
-    """Defaults that take the place of those in `AdaptiveSettings`.
-
-    Long traces, sharing and recent replay steady a coarse approximation at the price of bias. With
-    few features there is less to steady, and with a cell for each state there is nothing.
-    """
-    if not tabular:
-        return {"off_policy_trace": min(n_features / 8, AdaptiveSettings.off_policy_trace)}
-    return _TABULAR_DEFAULTS
