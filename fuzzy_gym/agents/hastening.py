@@ -25,7 +25,7 @@ def hasty_steps(env: VecEnv) -> Iterator[None]:
 
 
 def _step_wait(env: DummyVecEnv) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-    observations, infos = env.buf_obs[None], []
+    (observations,), infos = env.buf_obs.values(), []
     for index, member in enumerate(env.envs):
         observation, reward, terminated, truncated, info = member.step(env.actions[index])
         own = {

@@ -72,7 +72,7 @@ def verdicts(task, loss, tolerances, runs):
 
 
 @pytest.mark.parametrize(
-    ("task", "loss"), zip([*TASKS, *TASKS], [*LOSSES, *[*LOSSES][::-1]], strict=True)
+    ("task", "loss"), [*zip([*TASKS, *TASKS], [*LOSSES, *[*LOSSES][::-1]], strict=True)]
 )
 def test_a_student_just_outside_the_tolerance_seldom_passes_and_a_good_one_does(task, loss):
     passes = [one for one in verdicts(task, loss, JUST_OUTSIDE, RUNS) if one.verdict == "pass"]

@@ -78,9 +78,8 @@ class Model:
         if isinstance(partition, Lattice):
             return Policy(space, partition, Dense(values), head)
         columns = partition.centers.values, partition.scale.values, *feature_range.T
-        partition = NearestFew(
-            *(Numbers.of(own.take(used, -1)) for own in columns), partition.n_neighbors
-        )
+        centers, scale, low, high = (Numbers.of(own.take(used, -1)) for own in columns)
+        partition = NearestFew(centers, scale, low, high, partition.n_neighbors)
         table = Sloped(values, Numbers.of(self.means.table.take(1 + used, -1)))
         picks = Layers(space.size, (), (), True, Numbers.indices(used))
         return Policy(space, partition, table, head, picks if len(used) < space.size else None)

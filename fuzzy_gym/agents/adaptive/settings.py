@@ -18,7 +18,7 @@ _LIMITS = {
 # Long traces, sharing and recent replay steady a coarse approximation at the price of bias. With
 # few features there is less to steady, and with a cell for each state there is nothing.
 _TRACE_PER_FEATURE, _LONGEST_TRACE = 1 / 8, 0.9
-TABULAR_DEFAULTS = {
+TABULAR_DEFAULTS: dict[str, Any] = {
     "off_policy_trace": 0.0,
     "sharing": 0.0,
     "recency": 1.0,
