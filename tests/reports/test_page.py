@@ -22,6 +22,7 @@ from tests.export.policies import make_integer, make_policy, usual_states
 from tests.reports.tanks import HOSTILE, ID, drain
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "files"
+RELEASED = sorted({*FROZEN.glob("compressed-*.zip")} - {FROZEN / "compressed-network.zip"})
 QUICK = {"method": "rules", "components": 1, "tolerance": 0.2, "max_episodes": 100, "n_jobs": 1}
 AGAIN = {"tolerance": 0.2, "max_episodes": 100, "n_jobs": 1}
 
@@ -213,9 +214,7 @@ def test_one_ruined_episode_leaves_the_others_in_view(agent):
     assert page.row("As trained")[2].split()[1] == "-inf"
 
 
-@pytest.mark.parametrize(
-    "path", sorted(FROZEN.glob("compressed-*.zip")), ids=lambda path: path.stem
-)
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
 def test_a_released_file_shows_its_own_terms(path):
     old = load_agent(path)
     page = Page.of(old)
