@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from pprint import pprint
 from typing import Any
+from unittest.mock import patch
 
 import gymnasium as gym
 import optuna
@@ -93,6 +94,11 @@ class Manager(ExperimentManager):
         env = super().create_envs(n_envs, eval_env, no_log)
         self.env_wrapper, self._is_making_envs = own, False
         return env
+
+    def learn(self, model: BaseAlgorithm) -> None:
+        # Within `torch.save` an interrupt becomes another error, after which the zoo saves nothing.
+        with patch.object(type(model), "save", deferred_interrupt()(type(model).save)):
+            super().learn(model)
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
         with deferred_interrupt():  # the zoo's own algorithms write their files in place
