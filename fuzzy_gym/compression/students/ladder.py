@@ -13,7 +13,7 @@ from fuzzy_gym.runtime.memory import Memory
 # In tolerances. Past the first a size is skipped, and past the second none is tried again.
 _FAR, _HOPELESS = 1.2, 8.0
 # A student is unlucky if its median episode loses at most the first, and its mean the second. It
-# gets another try at its size if that is within the third.
+# gets another try at its size if it is small, or if its mean is within the third.
 _USUAL_LOSS, _UNLUCKY_LOSS, _NEAR = 0.5, 4.0, 1.5
 _LEAST_SKIPPED_BYTES = 64
 # The climb ends once this many sizes have not brought loss or error down to this share.
