@@ -30,6 +30,9 @@ EXPERIMENTS = {
         "hard and fuzzy agents on the surface",
         10,
     ),
+    "variations": Experiment(
+        "malle.variations:reproduce", "Malle, 4.4", "where fuzzy agents beat hard ones", 10
+    ),
     "mnist": Experiment(
         "malle.mnist:reproduce", "Malle, Figs. 5.2-5.5", "learned representatives", 5, "data"
     ),

@@ -62,11 +62,11 @@ def reproduce(run: Run) -> Results:
         ]
         tables[f"Learning rate {rate}: mean returns against {BASELINE}, seed by seed"] = [
             {"agent": name, "published": published, "median": np.median(means[name])}
-            | _comparison(means[name] - means[BASELINE])
+            | comparison(means[name] - means[BASELINE])
             for name, published in itertools.zip_longest(AGENTS, PUBLISHED_MEANS[rate])
         ]
     settings = {
-        "episodes": _episodes(run),
+        "episodes": n_episodes(run),
         "environments at once": LANES,
         "epsilon": EPSILON,
         "fuzzifier": FUZZIFIER,
@@ -79,7 +79,7 @@ def reproduce(run: Run) -> Results:
     return {"settings": settings, "tables": tables, "mean return of each seed": by_seed}
 
 
-def _episodes(run: Run) -> int:
+def n_episodes(run: Run) -> int:
     return 150 if run.quick else 15_000
 
 
@@ -92,7 +92,7 @@ def _scored(trials: list[Results], name: str, rate: float) -> np.ndarray:
     return returns[:, returns.shape[1] // 3 :]
 
 
-def _comparison(differences: np.ndarray) -> Results:
+def comparison(differences: np.ndarray) -> Results:
     count, margin = len(differences), None
     if count > 1:
         margin = stats.t.ppf(0.975, count - 1) * stats.sem(differences)
@@ -104,7 +104,7 @@ def _trial(run: Run, seed: int) -> Results:
     results: Results = {}
     for rate, name in itertools.product(RATES, AGENTS):
         centers = results.get(_key("Bins PC", rate), {}).get("centers")
-        arguments = name, rate, seed, _episodes(run), centers
+        arguments = name, rate, seed, n_episodes(run), centers
         results[_key(name, rate)] = run.kept(f"{seed} {_key(name, rate)}", _train, *arguments)
     return results
 
@@ -168,7 +168,7 @@ def _draw_terrain(run: Run) -> None:
 
 
 def _draw_learning(run: Run, trials: list[Results]) -> None:
-    windows = np.arange(_episodes(run)).reshape(50, -1)
+    windows = np.arange(n_episodes(run)).reshape(50, -1)
     with run.figure("learning", 2, len(RATES), size=(5.2, 3), sharey="row") as panels:
         for (curves, seeds), rate in zip(panels.T, RATES, strict=True):
             for place, name in enumerate(AGENTS):

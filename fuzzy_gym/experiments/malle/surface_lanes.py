@@ -9,23 +9,23 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from fuzzy_gym.distributional.compiling import kernel
-from fuzzy_gym.envs import surface
-from fuzzy_gym.envs.terrain import Slopes, advance
+from fuzzy_gym.envs import surface, terrain
+from fuzzy_gym.envs.terrain import Slopes
 
 ENV_ID = "FuzzySurface-v0"
 TIME_LIMIT = gym.spec(ENV_ID).max_episode_steps or 0
 LOST = TIME_LIMIT * surface.STEP_REWARD
 
-_advance, _at_goal = kernel(advance), kernel(surface.at_goal)
+advance, at_goal = kernel(terrain.advance), kernel(surface.at_goal)
 
 
 @kernel
 def _step(states: np.ndarray, actions: np.ndarray, slopes: Slopes) -> np.ndarray:
     arrived = np.empty(len(states), np.bool_)
     for lane, row in enumerate(states):
-        state = _advance((row[0], row[1], row[2], row[3]), actions[lane], slopes)
+        state = advance((row[0], row[1], row[2], row[3]), actions[lane], slopes)
         row[:] = state
-        arrived[lane] = _at_goal(state)
+        arrived[lane] = at_goal(state)
     return arrived
 
 
