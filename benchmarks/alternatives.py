@@ -1,4 +1,4 @@
-"""What a user would do without fuzzy-gym, for `compression.py --alternatives`.
+"""What a user would do without fuzzy-gym.
 
 Either round the teacher's weights to int8, or clone its behaviour into a small network with
 scikit-learn and round that. Both get a scale for each unit, and keep their activations in floats.

@@ -1,100 +1,131 @@
-"""Size, verdict, time and memory of `fuzzy-gym compress`, run as a user runs it.
+"""Size, verdict, time and memory of `fuzzy-gym compress`, run as a user runs it."""
 
-    python benchmarks/compression.py --out results TEACHER... [--env ID] [--seeds 10 11]
-        [--alternatives] [-- FLAG...]
-
-A teacher is a zoo run folder, or an ONNX file with `--env`. Flags after `--` go to the command.
-Results that are already in the output folder are kept, so a run can be resumed.
-"""
-
-import argparse
-import hashlib
 import json
+import os
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import psutil
-from alternatives import compare
 
-COLUMNS = "Teacher|Seed|Student|Bytes|Score|Verdict|Wall s|CPU s|MB"
-ALTERNATIVES = "|Return: teacher|Student|Teacher in int8 (bytes)|Cloned (bytes)"
+from benchmarks import Benchmark, Places, Result
+
+PENDULUM_RIG = """
+light: {env_kwargs: {g: 8.0}}
+short: {set: {l: 0.8}}
+noisy: {noise: 0.1}
+late: {delay: 1}
+"""
 
 
-def measure(command: list[str], log: Path) -> dict[str, float]:
-    """Wall time, and the CPU time and peak summed memory of the command and its workers."""
+class Case(NamedTuple):
+    run: str | None  # in rl-trained-agents; None for Upkie
+    flags: tuple[str, ...] = ()
+    conditions: str = ""
+
+    @property
+    def env(self) -> str | None:
+        return None if self.run else "upkie_env:Upkie-v0"
+
+    def teacher(self, places: Places) -> Path:
+        return places.agents / self.run if self.run else places.upkie / "policy.onnx"
+
+
+CLASSIC = {
+    "SAC MountainCarContinuous": Case("sac/MountainCarContinuous-v0_1"),
+    "PPO CartPole": Case("ppo/CartPole-v1_1"),
+    "PPO LunarLanderContinuous": Case("ppo/LunarLanderContinuous-v2_1"),
+    "DQN MountainCar": Case("dqn/MountainCar-v0_1"),
+    "PPO LunarLander": Case("ppo/LunarLander-v2_1"),
+    "PPO Acrobot": Case("ppo/Acrobot-v1_1"),
+    "SAC Pendulum": Case("sac/Pendulum-v1_1"),
+}
+ROBOTS = {
+    "Upkie": Case(None),
+    "TQC Hopper": Case("tqc/Hopper-v3_1", ("--tolerance", "0.05")),
+    "SAC Walker2d": Case("sac/Walker2d-v3_1", ("--tolerance", "0.05")),
+    "SAC HalfCheetah": Case("sac/HalfCheetah-v3_1", ("--tolerance", "0.05")),
+}
+INTEGER = {
+    f"{name}, in integers": case._replace(flags=("--integer",))
+    for name, case in (CLASSIC | {"Upkie": ROBOTS["Upkie"]}).items()
+}
+BASIS = {
+    f"{name}, dct": CLASSIC[name]._replace(flags=("--method", "dct", "--components", "450"))
+    for name in ("PPO CartPole", "DQN MountainCar", "SAC MountainCarContinuous", "SAC Pendulum")
+}
+CONDITIONS = {
+    "SAC Pendulum, four conditions": Case("sac/Pendulum-v1_1", (), PENDULUM_RIG),
+    "Upkie, pushed": Case(None, ("--limit", "fell<=0.01"), "pushed: {env_kwargs: {push: 0.8}}"),
+}
+CASES = CLASSIC | ROBOTS | INTEGER | BASIS | CONDITIONS
+
+
+def student(name: str, seed: int, places: Places) -> Path:
+    """The folder that `compress` wrote. The first benchmark that needs it runs the command."""
+    case, folder = CASES[name], places.out / "students" / f"{name} {seed}"
+    if not (folder / "cost.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, "-m", "fuzzy_gym", "compress", case.teacher(places), *case.flags]
+        command += ["--out", folder, "--overwrite", "--seed", str(seed)]
+        command += ["--env", case.env] * bool(case.env)
+        if case.conditions:
+            (folder / "rig.yml").write_text(case.conditions)
+            command += ["--conditions", folder / "rig.yml"]
+        cost = cost_of(command, folder / "log.txt", places)
+        (folder / "cost.json").write_text(json.dumps(cost))
+    return folder
+
+
+def cost_of(command: list, log: Path, places: Places) -> Result:
+    """Wall time, and the peak summed memory of the command and its workers."""
     started, peak = time.perf_counter(), 0
-    cpu: dict[int, float] = {}
-    with log.open("w") as output, psutil.Popen(command, stdout=output) as process:
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(places.upkie), *sys.path])}
+    with log.open("w") as output, psutil.Popen(command, stdout=output, env=env) as process:
         while process.poll() is None:
             with suppress(psutil.Error):  # a process may end while it is being read
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(member.memory_info().rss for member in family))
-                cpu |= {member.pid: sum(member.cpu_times()[:2]) for member in family}
             time.sleep(0.25)
     if process.returncode not in (0, 1) or not log.with_name("report.json").exists():
-        sys.exit(f"the command failed: see {log}")
-    return {"wall": time.perf_counter() - started, "cpu": sum(cpu.values()), "memory": peak / 1e6}
+        raise RuntimeError(f"the command failed: see {log}")
+    return {"Seconds": round(time.perf_counter() - started), "MB": round(peak / 1e6)}
 
 
-def cached(path: Path, compute: Callable[[], Any]) -> Any:
-    if not path.exists():
-        path.write_text(json.dumps(compute()))
-    return json.loads(path.read_text())
-
-
-def row(teacher: Path, seed: int, options: argparse.Namespace, flags: list[str]) -> list[str]:
-    flags = [*flags, *(["--env", options.env] if options.env else [])]
-    variant = hashlib.sha256(json.dumps(flags).encode()).hexdigest()[:6]
-    folder = options.out / f"{teacher.parent.name}-{teacher.stem}-{variant}-seed{seed}"
-    folder.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-m", "fuzzy_gym", "compress", str(teacher), "--overwrite"]
-    command += ["--out", str(folder), "--seed", str(seed), *flags]
-    cost = cached(folder / "cost.json", partial(measure, command, folder / "log.txt"))
+def row(name: str, seed: int, places: Places) -> Result:
+    folder = student(name, seed, places)
     report = json.loads((folder / "report.json").read_text())
-    if report["interrupted"]:
-        (folder / "cost.json").unlink()
-        sys.exit("the command was interrupted")
-    cells = [
-        f"{teacher.parent.name} {report['environment']['name']}",
-        str(seed),
-        f"{report['method']} {report['components'] or ''}, {report['format']}",
-        f"{report['bytes']:,}",
-        f"{report['score'] or float('nan'):.3f}",
-        str(report["verdict"]),
-        f"{cost['wall']:.0f}",
-        f"{cost['cpu']:.0f}",
-        f"{cost['memory']:.0f}",
-    ]
-    if options.alternatives:
-        work = partial(compare, teacher, options.env, folder / "policy.zip", seed)
-        others = cached(folder / "alternatives.json", work)
-        cells += [f"{others[name]['return']:,.0f}" for name in ("teacher", "student")]
-        cells += ["{return:,.0f} ({bytes:,})".format(**others[name]) for name in ("int8", "cloned")]
-    return cells
+    return {
+        "Student": f"{report['method']} {report['components'] or ''}, {report['format']}",
+        "Bytes": report["bytes"],
+        "Score": f"{report['score'] or float('nan'):.3f}",
+        "Verdict": report["verdict"],
+    } | json.loads((folder / "cost.json").read_text())
 
 
-def main() -> None:
-    arguments = sys.argv[1:]
-    split = arguments.index("--") if "--" in arguments else len(arguments)
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("teachers", nargs="+", type=Path)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--env")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[10, 11])
-    parser.add_argument("--alternatives", action="store_true", help="what a user would do instead")
-    options = parser.parse_args(arguments[:split])
-    columns = (COLUMNS + ALTERNATIVES * options.alternatives).split("|")
-    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
-    for teacher in options.teachers:
-        for seed in options.seeds:
-            cells = row(teacher, seed, options, arguments[split + 1 :])
-            print("|", " | ".join(cells), "|", flush=True)
+def beside_alternatives(name: str, seed: int, places: Places) -> Result:
+    from benchmarks.alternatives import compare
+
+    sys.path.append(str(places.upkie))
+    case, folder = CASES[name], student(name, seed, places)
+    found = compare(case.teacher(places), case.env, folder / "policy.zip", seed)
+    return {
+        f"{who} (bytes)": "{return:,.0f} ({bytes:,})".format(**own) for who, own in found.items()
+    }
 
 
-if __name__ == "__main__":
-    main()
+def benchmark(measure, names, seeds=(21,)) -> Benchmark:
+    return Benchmark({name: partial(measure, name) for name in names}, seeds, timed=True)
+
+
+BENCHMARKS = {
+    "classic": benchmark(row, CLASSIC),
+    "robots": benchmark(row, ROBOTS, (21, 22)),
+    "integer": benchmark(row, INTEGER),
+    "basis": benchmark(row, BASIS),
+    "conditions": benchmark(row, CONDITIONS),
+    "alternatives": benchmark(beside_alternatives, ROBOTS, (22,)),
+}

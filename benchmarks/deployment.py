@@ -1,21 +1,12 @@
-"""Compressed policies against other ways to deploy their teachers.
+"""Compressed policies on emulated chips, and against other ways to deploy their teachers."""
 
-    python benchmarks/deployment.py chips FOLDER [FOLDER ...]
-    python benchmarks/deployment.py speed TEACHER FOLDER [TEACHER FOLDER ...]
-    python benchmarks/deployment.py flash TEACHER FOLDER [TEACHER FOLDER ...]
-
-FOLDER is what `fuzzy-gym compress TEACHER --out FOLDER` wrote, and TEACHER is Stable-Baselines3's.
-They need the `benchmarks` extra and the tools in .ci/run. Each prints a Markdown table.
-"""
-
-import argparse
 import logging
 import re
 import subprocess
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -27,12 +18,13 @@ from onnxruntime.quantization import quantize_dynamic
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from stable_baselines3.common.policies import BasePolicy
 
+from benchmarks import Benchmark, Places, Result
+from benchmarks.compression import CASES, benchmark, student
 from fuzzy_gym import load_policy
 from fuzzy_gym.compression.readable import description
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.compression.teachers.sb3_zip import read_sb3_zip
 from fuzzy_gym.export import header_of_file, render_header
-from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.tasks.actors import Act, Reflex, at_random
 from fuzzy_gym.tasks.seeds import Seeds
@@ -80,7 +72,6 @@ class Case:
         self.teacher, self.policy = load_teacher(source), load_policy(folder)
         self.network = read_sb3_zip(find_model(source).file).policy
         self.task, self.scratch = Task(self.teacher.env), scratch
-        self.name = f"{self.teacher.family} {self.teacher.env.name}"
         self.header = header_of_file(folder)
         (scratch / "policy.h").write_text(self.header)
         torch.onnx.export(
@@ -244,11 +235,12 @@ def flash(case: Case) -> dict[str, str]:
     }
 
 
-def chips(folder: Path, scratch: Path) -> dict[str, str]:
-    policy, report = load_policy(folder), read_archive(folder)["agent"]["report"]
+def chips(name: str, seed: int, places: Places) -> Result:
+    folder = student(name, seed, places)
+    policy, scratch = load_policy(folder), folder / "firmware"
+    scratch.mkdir(exist_ok=True)
     m0, m4, uno = (on_board(header_of_file(folder), own, scratch) for own in ("m0", "m4", "avr"))
     return {
-        "Task": report["environment"]["name"],
         "Student": description(policy),
         "Constants": f"{policy.nbytes:,}",
         "M0 flash": f"{m0['flash bytes']:,}",
@@ -261,32 +253,19 @@ def chips(folder: Path, scratch: Path) -> dict[str, str]:
     }
 
 
-def rows(measure: str, paths: list[Path], scratch: Path) -> Iterator[dict[str, str]]:
-    if measure == "chips":
-        yield from (chips(folder, scratch) for folder in paths)
-        return
-    for source, folder in zip(paths[::2], paths[1::2], strict=True):
-        case = Case(source, folder, scratch)
+def of_case(measure: Callable[[Case], Result], name: str, seed: int, places: Places) -> Result:
+    folder = student(name, seed, places)
+    logging.disable(logging.WARNING)  # the ONNX tools give advice on every call
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+        case = Case(CASES[name].teacher(places), folder, Path(scratch))
         with case.task:
-            yield {"Teacher": case.name, **(speed if measure == "speed" else flash)(case)}
+            return measure(case)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("measure", choices=["chips", "speed", "flash"])
-    parser.add_argument("paths", nargs="+", type=Path, metavar="[TEACHER] FOLDER")
-    args = parser.parse_args()
-    if args.measure != "chips" and len(args.paths) % 2:
-        parser.error("give a folder for each teacher")
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    with tempfile.TemporaryDirectory() as scratch:
-        for row, cells in enumerate(rows(args.measure, args.paths, Path(scratch))):
-            if row == 0:
-                print("|", " | ".join(cells), "|\n" + "|---" * len(cells) + "|")
-            print("|", " | ".join(cells.values()), "|", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+SMALL = "PPO CartPole", "DQN MountainCar", "SAC Pendulum"
+ON_CHIPS = "PPO CartPole", "SAC Pendulum", "Upkie"
+BENCHMARKS: dict[str, Benchmark] = {
+    "chips": benchmark(chips, [name + form for name in ON_CHIPS for form in ("", ", in integers")]),
+    "inference": benchmark(partial(of_case, speed), [*SMALL, "SAC Walker2d"]),
+    "flash": benchmark(partial(of_case, flash), [f"{name}, in integers" for name in SMALL]),
+}

@@ -1,21 +1,11 @@
-"""Students with memory: size, verdict and time, and their return when the compiled C plays.
+"""Students with memory: size, verdict and time, and their return when the compiled C plays."""
 
-    python benchmarks/memory.py --out results --agents FOLDER [--seeds 10 11 12] [--cases pi ...]
-        [--integer] [--n-jobs N]
-
-FOLDER is a copy of RL Zoo's rl-trained-agents. Results that are already in the output folder are
-kept, and so is the RecurrentPPO, which is trained there the first time that it is needed.
-"""
-
-import argparse
 import ctypes
-import json
 import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -27,6 +17,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 import fuzzy_gym
+from benchmarks import Benchmark, Places, Result
 from fuzzy_gym.agents import CompressedAgent
 from fuzzy_gym.compression.teachers import Teacher, load_teacher
 from fuzzy_gym.export.host import find_compiler
@@ -121,7 +112,6 @@ def recurrent_ppo(folder: Path) -> Teacher:
         folder / "vecnormalize.pkl",
     )
     if not model_file.exists():
-        torch.set_num_threads(1)
         env = VecNormalize(make_vec_env(task, 16, seed=0), gamma=0.98)
         model = RecurrentPPO(
             "MlpLstmPolicy",
@@ -187,10 +177,10 @@ def play_in_c(folder: Path, env: gym.Env) -> float:
     return total / len(LOOP_SEEDS)
 
 
-def compressed(case: str, seed: int, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
-    teacher = teacher_of(case, options.agents, options.out)
+def compressed(case: str, seed: int, places: Places) -> Result:
+    teacher, folder = teacher_of(case, places.agents, places.out), places.out / f"{case} {seed}"
     started = time.perf_counter()
-    small = fuzzy_gym.compress(teacher, seed=seed, integer=options.integer, n_jobs=options.n_jobs)
+    small = fuzzy_gym.compress(teacher, seed=seed)
     seconds = time.perf_counter() - started
     small.save_folder(folder, overwrite=True)
     with Task(teacher.env) as task, teacher.env.make() as env:
@@ -246,7 +236,7 @@ def servo_pd(remembered: int) -> Policy:
     return Policy(space, Whole(2 + remembered), table, head, memory=memory)
 
 
-def under_delay(seed: int, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
+def under_delay(seed: int, _: Places) -> Result:
     """Two copies of a PD controller are refined for as many steps. One may use memory."""
     policies = {"Teacher": servo_pd(0)}
     for name, remembered in (("Refined", 0), ("Refined with memory", DELAY)):
@@ -258,29 +248,8 @@ def under_delay(seed: int, folder: Path, options: argparse.Namespace) -> dict[st
     return {name: f"{own.returns.mean():.3f}" for name, own in played.items()}
 
 
-def main() -> None:
-    cases = {name: partial(compressed, name) for name in ("pi", "pendulum", "cartpole", "lstm")}
-    cases["delay"] = under_delay
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--agents", type=Path, default=Path("rl-trained-agents"))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[10, 11, 12])
-    parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
-    parser.add_argument("--integer", action="store_true")
-    parser.add_argument("--n-jobs", type=int)
-    options, columns = parser.parse_args(), []
-    for case in options.cases:
-        for seed in options.seeds:
-            folder = options.out / f"{case}{'-integer' * options.integer}-seed{seed}"
-            result = folder.with_suffix(".json")
-            if not result.exists():
-                options.out.mkdir(parents=True, exist_ok=True)
-                result.write_text(json.dumps(cases[case](seed, folder, options)))
-            row = {"Case": case, "Seed": seed} | json.loads(result.read_text())
-            if columns != (columns := list(row)):
-                print("", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", sep="\n")
-            print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+CASES = {name: partial(compressed, name) for name in ("pi", "cartpole", "lstm", "pendulum")}
+BENCHMARKS = {
+    "memory": Benchmark(CASES, [21], timed=True),
+    "delay": Benchmark({"servo": under_delay}, [21]),
+}

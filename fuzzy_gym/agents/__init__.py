@@ -5,6 +5,7 @@ from typing import Any
 from fuzzy_gym.agents.adaptive import AdaptiveFCDRL
 from fuzzy_gym.agents.base import PolicyAgent, saved_class
 from fuzzy_gym.agents.compressed import CompressedAgent
+from fuzzy_gym.agents.natural import NaturalActorCritic
 from fuzzy_gym.agents.thesis import CDRL, FCDRL, GFCDRL, FastFCDRL
 from fuzzy_gym.runtime.archive import File, read_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError
@@ -17,6 +18,7 @@ __all__ = [
     "AdaptiveFCDRL",
     "CompressedAgent",
     "FastFCDRL",
+    "NaturalActorCritic",
     "load_agent",
 ]
 
@@ -27,6 +29,7 @@ ALGORITHMS: dict[str, type[PolicyAgent]] = {
     "gfcdrl": GFCDRL,
     "fast_fcdrl": FastFCDRL,
     "afcdrl": AdaptiveFCDRL,
+    "nac": NaturalActorCritic,
     "compressed": CompressedAgent,
 }
 

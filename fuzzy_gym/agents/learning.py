@@ -6,24 +6,23 @@ from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
 
 from fuzzy_gym.agents.base import PolicyAgent, Tree, saved_array
 from fuzzy_gym.agents.hastening import hasty_steps
-from fuzzy_gym.agents.masking import flat_masks, mask_evaluations
+from fuzzy_gym.agents.masking import mask_evaluations
 from fuzzy_gym.agents.normalization import mean_and_deviation
 from fuzzy_gym.agents.settings import Settings
 from fuzzy_gym.agents.stepping import Stepper, features_of
 from fuzzy_gym.agents.tidying import tidy_steps
-from fuzzy_gym.distributional.choice import new_random_state
 from fuzzy_gym.runtime.archive import File, read_archive
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.heads import Scores
+from fuzzy_gym.runtime.heads import Head
 from fuzzy_gym.runtime.interrupts import deferred_interrupt
 from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.tasks.spaces import from_gymnasium
 
 _COMMON_KEYWORDS = ("stats_window_size", "tensorboard_log", "verbose", "seed", "device")
@@ -33,14 +32,15 @@ class LearningAgent(PolicyAgent):
     """Steps the environments and keeps the books; a subclass acts and learns.
 
     Args:
-        policy: "TablePolicy".
+        policy: The class's `policy_name`.
         env: An id, an environment or a VecEnv. If it has `action_masks()`, they are obeyed.
         **keywords: The fields of `settings_class`, and Stable-Baselines3's `seed`, `verbose`,
             `tensorboard_log`, `stats_window_size` and `device`.
     """
 
-    settings_class: ClassVar[type[Settings]] = Settings
+    settings_class: ClassVar[type[Settings]]
     settings: Any
+    head: Any
 
     def __init__(
         self,
@@ -53,15 +53,12 @@ class LearningAgent(PolicyAgent):
         common = {name: keywords.pop(name) for name in _COMMON_KEYWORDS if name in keywords}
         self.settings = self.settings_class.from_keywords(keywords)
         super().__init__(policy, env, **common)
-        self.learning_rate = self.settings.learning_rate
-        self.lr_schedule = self.settings.schedule()
-        self._follow_schedules()
+        self._adopt_settings()
         self.uses_masks = False
         self._has_episodes = False
         self._policy: Policy | None = None
         self._saved_statistics: np.ndarray | None = None
-        self.rng = np.random.default_rng()
-        self.random_state = new_random_state(self.rng)
+        self._take_generator(np.random.default_rng())
         self.set_random_seed(self.seed)
         if _init_setup_model:
             require(env is not None, "a new agent needs an environment; `load` works without one")
@@ -69,8 +66,12 @@ class LearningAgent(PolicyAgent):
             self._setup_model()
 
     @abstractmethod
+    def _head_for(self, actions: Space) -> Head:
+        """What turns the policy's outputs into these actions. Refuse those that do not suit."""
+
+    @abstractmethod
     def _act(self, features: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        """The number of an action for each environment, exploration included."""
+        """For each environment an action's number, or a continuous head's outputs. It explores."""
 
     @abstractmethod
     def _observe(
@@ -84,10 +85,6 @@ class LearningAgent(PolicyAgent):
         next_masks: np.ndarray,
     ) -> None:
         """Learn from one step of each environment. `stepping.Transitions` has the details."""
-
-    @abstractmethod
-    def _distributions(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The atoms and the probabilities (n, actions, atoms) for features (n, d)."""
 
     @abstractmethod
     def _state(self) -> Tree:
@@ -106,10 +103,6 @@ class LearningAgent(PolicyAgent):
     def _diagnostics(self) -> dict[str, float]:
         """Figures to log under train/."""
         return {}
-
-    @property
-    def gamma(self) -> float:
-        return self.settings.gamma
 
     @property
     def policy(self) -> Policy:  # type: ignore[override]
@@ -170,9 +163,9 @@ class LearningAgent(PolicyAgent):
             deferred_interrupt() as interrupted,
         ):
             while self.num_timesteps < total_timesteps and not interrupted:
-                numbers = self._act(stepper.features, stepper.masks)
+                chosen = self._act(stepper.features, stepper.masks)
                 self._last_obs = None
-                transitions, (new_obs, rewards, dones, infos) = stepper.step(numbers)
+                transitions, (new_obs, rewards, dones, infos) = stepper.step(chosen)
                 self._policy = None
                 self._observe(*transitions)
                 self._last_obs = new_obs
@@ -210,7 +203,6 @@ class LearningAgent(PolicyAgent):
             record("rollout/ep_len_mean", safe_mean([one["l"] for one in self.ep_info_buffer]))
         if self.ep_success_buffer:
             record("rollout/success_rate", safe_mean(self.ep_success_buffer))
-        record("rollout/exploration_rate", self.exploration_rate)
         record("time/episodes", self._episode_num, exclude="tensorboard")
         record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
         record("time/time_elapsed", int(seconds), exclude="tensorboard")
@@ -220,54 +212,29 @@ class LearningAgent(PolicyAgent):
             record(f"train/{name}", value)
         self.logger.dump(step=self.num_timesteps)
 
-    def predict(
-        self,
-        observation: Any,
-        state: Any = None,
-        episode_start: Any = None,
-        deterministic: bool = False,
-        action_masks: ArrayLike | None = None,
-    ) -> tuple[np.ndarray, None]:
-        """The greedy action, or unless `deterministic` a random one at `exploration_rate`."""
-        scores = self.q_values(observation)
-        if not deterministic:
-            explores = self._sampling_rng.random((*scores.shape[:-1], 1)) < self.exploration_rate
-            scores = np.where(explores, self._sampling_rng.random(scores.shape), scores)
-        if action_masks is not None:
-            action_masks = flat_masks(action_masks, scores.shape[:-1], self.head.space)
-        return self.head.act(scores, action_masks), None
-
-    def q_values(self, observation: Any) -> np.ndarray:
-        """Expected returns (..., actions), in the order of `self.head.actions`."""
-        return self.policy.outputs(self._raw_features(observation))
-
-    def return_distribution(self, observation: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Atoms, and probabilities (..., actions, atoms) whose means are `q_values`."""
-        return self._shaped_distributions(self._raw_features(observation))
-
-    def raw_return_distribution(self, observation: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The same, from raw observations even if the agent trained under `VecNormalize`."""
-        return self._shaped_distributions(self.space.flatten(observation))
-
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
         if seed is not None:
             # A stream of its own: the environment's generator gets the bare seed.
-            self.rng = np.random.default_rng(seed).spawn(1)[0]
-            self.random_state = new_random_state(self.rng)
+            self._take_generator(np.random.default_rng(seed).spawn(1)[0])
+
+    def _take_generator(self, rng: np.random.Generator) -> None:
+        self.rng = rng
 
     def _describe_spaces(self) -> None:
         self.space = from_gymnasium(self.observation_space)
-        actions = from_gymnasium(self.action_space)
-        self.head = Scores(actions, self.settings.n_action_levels if actions.kind == "box" else 0)
-        self.n_features, self.n_actions = self.space.size, self.head.n_actions
+        self.head = self._head_for(from_gymnasium(self.action_space))
+        self.n_features = self.space.size
+
+    def _adopt_settings(self) -> None:
+        self.learning_rate, self.lr_schedule = self.settings.learning_rate, self.settings.schedule()
+        self._follow_schedules()
 
     def _follow_schedules(self) -> None:
         total = self._total_timesteps
         remaining = max(1.0 - self.num_timesteps / total, 0.0) if total else 1.0
         self._current_progress_remaining = remaining
         self.step_size = float(self.lr_schedule(remaining))
-        self.exploration_rate = self.settings.exploration_rate(remaining)
 
     def _statistics(self) -> np.ndarray | None:
         """How the observations given to `predict` were normalised, if they were."""
@@ -282,11 +249,6 @@ class LearningAgent(PolicyAgent):
             return features
         return (statistics[0] + statistics[1] * features).astype(np.float32)
 
-    def _shaped_distributions(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        flat = features.reshape(-1, self.n_features).astype(np.float64, order="C")
-        atoms, probabilities = self._distributions(flat)
-        return atoms, probabilities.reshape(*features.shape[:-1], self.n_actions, len(atoms))
-
     def _contents(self) -> Tree:
         return {
             "settings": self.settings.to_tree(),
@@ -296,7 +258,6 @@ class LearningAgent(PolicyAgent):
             "uses_masks": self.uses_masks,
             "seed": self.seed,
             "rng": self.rng.bit_generator.state,
-            "random_state": self.random_state,
             "last_observations": self._last_features,
         }
 
@@ -356,6 +317,8 @@ class LearningAgent(PolicyAgent):
             last = saved_array(last, np.float32, len(last), agent.n_features)
             agent._last_obs = agent.space.unflatten(last)
         if common.get("seed") is None:
-            agent.rng.bit_generator.state = contents["rng"]
-            agent.random_state = saved_array(contents["random_state"], np.uint64, 1)
+            agent._restore_generator(contents)
         return agent
+
+    def _restore_generator(self, contents: Tree) -> None:
+        self.rng.bit_generator.state = contents["rng"]

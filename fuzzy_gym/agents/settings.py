@@ -1,6 +1,7 @@
 """The hyperparameters that every learning agent has: checked once, and saved without pickle."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Real
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fuzzy_gym.agents.keywords import require_known
-from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.runtime.errors import FuzzyGymError, require
 
 Schedule = Callable[[float], float]
 # A file cannot hold a function, so it holds a schedule's values at these shares of a run.
@@ -17,24 +18,15 @@ SCHEDULE_POINTS = np.linspace(0.0, 1.0, 201)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Settings:
+class Settings(ABC):
     """Each field is a key of the YAML and a keyword of the constructor, which documents it."""
 
-    gamma: float = 0.99
-    learning_rate: float | str | Schedule = "lin_0.3"
-    exploration_initial_eps: float = 0.3
-    exploration_final_eps: float = 0.0
-    exploration_fraction: float = 0.8
-    n_action_levels: int = 3
+    learning_rate: float | str | Schedule
 
-    # The settings that shape a table, which loading it cannot change.
-    structural: ClassVar[tuple[str, ...]] = ("n_action_levels",)
+    # The settings that shape a policy, which loading it cannot change.
+    structural: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
-        for name in ("initial_eps", "final_eps", "fraction"):
-            self._check_number(f"exploration_{name}", 0, 1)
-        self._check_number("gamma", 0, 1)
-        self._check_count("n_action_levels", 2)
         rates = self._sampled_schedule()
         if not np.all((rates >= 0) & (rates <= 1)):
             raise FuzzyGymError(
@@ -59,21 +51,15 @@ class Settings:
             saved, wanted = getattr(self, name), getattr(changed, name)
             if not np.array_equal(saved, wanted):
                 raise FuzzyGymError(
-                    f"the saved table was built with {name}={saved}, so it cannot continue with "
+                    f"the saved policy was built with {name}={saved}, so it cannot continue with "
                     f"{name}={wanted}. Keep the saved value, or train a new agent."
                 )
         return changed
 
     @staticmethod
+    @abstractmethod
     def suggest(trial: Any) -> dict[str, Any]:
         """Settings for one Optuna trial of `--optimize`, each sampled under its own name."""
-        return {
-            "gamma": trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.99, 0.995]),
-            "learning_rate": trial.suggest_float("learning_rate", 0.01, 1.0, log=True),
-            "exploration_initial_eps": trial.suggest_float("exploration_initial_eps", 0.05, 1.0),
-            "exploration_final_eps": trial.suggest_float("exploration_final_eps", 0.0, 0.1),
-            "exploration_fraction": trial.suggest_float("exploration_fraction", 0.05, 0.9),
-        }
 
     def schedule(self) -> Schedule:
         """The step size as a function of the remaining progress."""
@@ -89,13 +75,6 @@ class Settings:
         if isinstance(rate, str) and rate.startswith("lin_"):
             return lambda remaining: value * remaining
         return lambda _: value
-
-    def exploration_rate(self, remaining: float) -> float:
-        done = 1.0 - remaining
-        if done >= self.exploration_fraction:
-            return self.exploration_final_eps
-        fall = self.exploration_initial_eps - self.exploration_final_eps
-        return self.exploration_initial_eps - fall * done / self.exploration_fraction
 
     def to_tree(self) -> dict[str, Any]:
         tree = {name: getattr(self, name) for name in self.names()}
@@ -128,6 +107,49 @@ class Settings:
         if not (_is_finite(value) and value == int(value) >= least):
             raise FuzzyGymError(f"{name} must be a whole number from {least} up, not {value!r}")
         object.__setattr__(self, name, int(value))
+
+    def _check_limits(self, limits: Mapping[str, int]) -> None:
+        for name, most in limits.items():
+            value = getattr(self, name) or 0
+            require(value <= most, f"{name}={value:,} is past the limit of {most:,}")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ValueSettings(Settings):
+    """What the agents that learn action values share."""
+
+    gamma: float = 0.99
+    learning_rate: float | str | Schedule = "lin_0.3"
+    exploration_initial_eps: float = 0.3
+    exploration_final_eps: float = 0.0
+    exploration_fraction: float = 0.8
+    n_action_levels: int = 3
+
+    structural: ClassVar[tuple[str, ...]] = ("n_action_levels",)
+
+    def __post_init__(self) -> None:
+        for name in ("initial_eps", "final_eps", "fraction"):
+            self._check_number(f"exploration_{name}", 0, 1)
+        self._check_number("gamma", 0, 1)
+        self._check_count("n_action_levels", 2)
+        super().__post_init__()
+
+    @staticmethod
+    def suggest(trial: Any) -> dict[str, Any]:
+        return {
+            "gamma": trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.99, 0.995]),
+            "learning_rate": trial.suggest_float("learning_rate", 0.01, 1.0, log=True),
+            "exploration_initial_eps": trial.suggest_float("exploration_initial_eps", 0.05, 1.0),
+            "exploration_final_eps": trial.suggest_float("exploration_final_eps", 0.0, 0.1),
+            "exploration_fraction": trial.suggest_float("exploration_fraction", 0.05, 0.9),
+        }
+
+    def exploration_rate(self, remaining: float) -> float:
+        done = 1.0 - remaining
+        if done >= self.exploration_fraction:
+            return self.exploration_final_eps
+        fall = self.exploration_initial_eps - self.exploration_final_eps
+        return self.exploration_initial_eps - fall * done / self.exploration_fraction
 
 
 def _is_finite(value: Any) -> bool:

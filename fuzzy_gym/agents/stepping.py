@@ -1,4 +1,4 @@
-"""A VecEnv as a learner sees it: raw, finite, flat features in, numbered actions out."""
+"""A VecEnv as a learner sees it: raw, finite, flat features in, the agent's choices out."""
 
 import math
 import warnings
@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from fuzzy_gym.agents.normalization import require_outermost
 from fuzzy_gym.agents.tidying import local_members
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.runtime.heads import Scores
+from fuzzy_gym.runtime.heads import Choice, Head
 from fuzzy_gym.runtime.spaces import FEATURE_LIMIT, Space
 
 # After this many truncations that all end where the next episode starts, it is no coincidence.
@@ -22,7 +22,7 @@ class Transitions(NamedTuple):
     """One step of each environment."""
 
     features: np.ndarray  # (n, d)
-    actions: np.ndarray  # (n,), numbers of joint actions
+    actions: np.ndarray  # (n,) numbers of joint actions, or (n, outputs) for a continuous head
     rewards: np.ndarray  # (n,)
     next_features: np.ndarray  # (n, d); the episode's own last observation where it ended
     terminated: np.ndarray  # (n,)
@@ -39,22 +39,25 @@ class Stepper:
     `actions` are the last ones, as the environments got them.
     """
 
-    def __init__(self, env: VecEnv, space: Space, head: Scores, observations: Any) -> None:
-        self._env, self._space, self._head = env, space, head
+    def __init__(self, env: VecEnv, space: Space, head: Head, observations: Any) -> None:
+        self._env, self._space = env, space
+        choice = head if isinstance(head, Choice) else None
+        self._decode = choice.actions.__getitem__ if choice else head.act
+        self._masking = choice if is_masking_supported(env) else None
         self._normalizer = unwrap_vec_normalize(env)
         if self._normalizer is not None:
             require_outermost(self._normalizer, env)
-        self.masked = is_masking_supported(env)
+        self.masked = self._masking is not None
         self._flat = len(space.shape) == 1 and not space.parts
         self._nowhere = np.zeros(env.num_envs, bool)
-        self.masks = np.ones((env.num_envs, head.n_actions), bool)
+        self.masks = np.ones((env.num_envs, choice.n_actions if choice else 1), bool)
         # None once final observations are known to survive the reset; `tidying` sees to local ones.
         self._n_doubted: int | None = None if local_members(env) else 0
         self._look(observations)
 
     def step(self, actions: np.ndarray) -> tuple[Transitions, tuple[Any, ...]]:
         """The transitions, and what the VecEnv itself returned."""
-        features, self.actions = self.features, self._head.actions[actions]
+        features, self.actions = self.features, self._decode(actions)
         result = observations, rewards, dones, infos = self._env.step(self.actions)
         if self._normalizer is not None:
             rewards = self._normalizer.get_original_reward()
@@ -78,10 +81,10 @@ class Stepper:
             observations = self._normalizer.get_original_obs()
         if not (self._flat and _is_ordinary(observations)):
             observations = features_of(self._space, observations, len(self.masks))
-        self.features = observations.astype(np.float64, order="C")
-        if self.masked:
+        self.features = observations.astype(np.float32, copy=False).astype(np.float64, order="C")
+        if self._masking is not None:
             flags = get_action_masks(self._env).reshape(len(self.masks), -1)
-            self.masks = np.ascontiguousarray(self._head.allowed(flags))
+            self.masks = np.ascontiguousarray(self._masking.allowed(flags))
 
     def _with_endings(
         self, dones: np.ndarray, infos: Any
@@ -130,6 +133,6 @@ def _shaped(space: Space, value: Any, count: int) -> Any:
 
 
 def _is_ordinary(batch: np.ndarray) -> bool:
-    """Whether `Space.flatten`, which costs a tenth of a step, would return it as it is."""
-    is_plain = batch.ndim == 2 and batch.dtype == np.float32
+    """Whether `Space.flatten`, which costs a tenth of a step, would only round it."""
+    is_plain = batch.ndim == 2 and batch.dtype.kind == "f"
     return is_plain and math.hypot(*batch.ravel().tolist()) <= FEATURE_LIMIT

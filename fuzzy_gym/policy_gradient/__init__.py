@@ -2,7 +2,7 @@
 
 from fuzzy_gym.policy_gradient.advantages import Transitions, generalized_advantages
 from fuzzy_gym.policy_gradient.critic import Critic
-from fuzzy_gym.policy_gradient.gaussian import Gaussian, natural_step
+from fuzzy_gym.policy_gradient.gaussian import Gaussian, natural_step, pooled_noise
 from fuzzy_gym.policy_gradient.means import Mean, Network, Rules
 
 __all__ = [
@@ -14,4 +14,5 @@ __all__ = [
     "Transitions",
     "generalized_advantages",
     "natural_step",
+    "pooled_noise",
 ]

@@ -15,13 +15,18 @@ class Transitions(NamedTuple):
     terminated: np.ndarray  # (n,) bool: nothing follows. False where time merely ran out
     last: np.ndarray  # (n,) bool: the next row does not continue this one
 
+    @property
+    def ends(self) -> np.ndarray:
+        """The rows (n,) whose next state is not the next row's state."""
+        return np.append((self.last | self.terminated)[:-1], True)
+
     def discounts(self, discount: float) -> np.ndarray:
         """What each next state's value counts for, (n,)."""
         return np.where(self.terminated, 0.0, discount)
 
     def links(self, decay: float) -> np.ndarray:
         """`decay` between a row and the next one of its stretch, and otherwise 0, (n - 1,)."""
-        return np.where(self.last | self.terminated, 0.0, decay)[:-1]
+        return np.where(self.ends, 0.0, decay)[:-1]
 
 
 def sums_ahead(terms: np.ndarray, links: np.ndarray) -> np.ndarray:

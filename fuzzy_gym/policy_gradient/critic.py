@@ -1,4 +1,8 @@
-"""State values by least squares on fixed random features: one linear solve, and no step size."""
+"""State values by least squares on random features: one linear solve, and no step size."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -6,6 +10,7 @@ from fuzzy_gym.policy_gradient.advantages import Transitions, generalized_advant
 from fuzzy_gym.policy_gradient.fisher import inverse_spread
 
 _RIDGE = 1e-5
+_KEPT_SHARE = 0.6  # of the units, when a critic is renewed
 # Standardised features are clipped here, so that a rare state cannot get a wild value.
 _MOST_DEVIATIONS = 6.0
 
@@ -28,12 +33,14 @@ class Critic:
 
     Args:
         features: States (n, d) that fix the features' units. If the policy moves on to quite
-            different states, make a new critic.
+            different states, use `renewed`.
         rng: Draws the units.
         discount: The discount of the values.
         lambda_: 0 fits one-step targets, and 1 whole returns.
         n_units: The number of random units.
         memory: What the earlier batches still count for at each `update`.
+        ridge: The penalty on the weights' squares, for each transition.
+        fan_in: The most features that one unit reads. By default each reads all.
     """
 
     def __init__(
@@ -45,17 +52,12 @@ class Critic:
         lambda_: float = 0.9,
         n_units: int = 200,
         memory: float = 0.8,
+        ridge: float = _RIDGE,
+        fan_in: int | None = None,
     ) -> None:
         self.discount, self.lambda_, self.memory = discount, lambda_, memory
-        self._center, self._scale = features.mean(axis=0), inverse_spread(features)
-        width = features.shape[1]
-        self._directions = rng.standard_normal((width, n_units)) / np.sqrt(width)
-        # Each unit bends at a state that was seen.
-        bends = self._standardise(rng.choice(features, n_units))
-        self._thresholds = np.vecdot(bends, self._directions.T)
-        size = 1 + 2 * width + n_units
-        self._matrix, self._vector, self._count = np.zeros((size, size)), np.zeros(size), 0.0
-        self._weights = np.zeros(size)
+        self._n_units, self._ridge, self._fan_in = n_units, ridge, fan_in
+        self._draw_units(features, rng)
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
         """The values (n,) of states (n, d)."""
@@ -69,22 +71,68 @@ class Critic:
         """
         if not self._count:
             self._weights[0] = steps.rewards.mean() / (1 - self.discount or np.inf)
-        cut, rewards = steps.last & ~steps.terminated, steps.rewards.astype(np.float64)
-        rewards[cut] += self.discount * self(steps.next_features[cut])
-        steps = steps._replace(rewards=rewards, terminated=steps.terminated | cut)
-        bases = self._basis(steps.features), self._basis(steps.next_features)
-        matrix, vector = lstd_system(steps, *bases, self.discount, self.lambda_)
-        self._matrix = self.memory * self._matrix + matrix
-        self._vector = self.memory * self._vector + vector
-        self._count = self.memory * self._count + len(steps.rewards)
-        ridge = np.full(len(vector), _RIDGE * self._count)
-        ridge[0] *= _RIDGE  # the constant carries the rewards' offset, which may be vast
-        self._weights = np.linalg.solve(self._matrix + np.diag(ridge), self._vector)
+        self._add(steps, self)
+        self._solve()
+
+    def renewed(self, batches: Sequence[Transitions], rng: np.random.Generator) -> Self:
+        """A critic in the units of these batches and fitted to them, the oldest first.
+
+        It keeps the units that the fit could least do without, and draws the others anew.
+        """
+        new = copy.copy(self)
+        new._draw_units(np.vstack([steps.features for steps in batches]), rng)
+        saliency = self._weights**2 / np.abs(np.linalg.inv(self._system()).diagonal())
+        kept = np.argsort(-saliency[-self._n_units :])[: int(_KEPT_SHARE * self._n_units)]
+        ratio = np.divide(self._scale, new._scale, np.zeros_like(new._scale), where=new._scale > 0)
+        directions, shift = self._directions[:, kept], (self._center - new._center) * self._scale
+        new._directions[:, kept] = directions * ratio[:, None]
+        new._thresholds[kept] = self._thresholds[kept] + shift @ directions
+        for steps in batches:
+            new._add(steps, self)
+        new._solve()
+        return new
 
     def advantages(self, steps: Transitions, lambda_: float) -> np.ndarray:
         """Generalised advantages (n,) under these values."""
-        values, next_values = self(steps.features), self(steps.next_features)
+        values = self(steps.features)
+        next_values = np.roll(values, -1)
+        next_values[steps.ends] = self(steps.next_features[steps.ends])
         return generalized_advantages(steps, values, next_values, self.discount, lambda_)
+
+    def _draw_units(self, features: np.ndarray, rng: np.random.Generator) -> None:
+        self._center, self._scale = features.mean(axis=0), inverse_spread(features)
+        shape = width, n_units = features.shape[1], self._n_units
+        self._directions = rng.standard_normal(shape) / np.sqrt(width)
+        if self._fan_in:
+            # A constant feature comes last, so that no unit is spent on it.
+            order = (rng.random(shape) + (self._scale == 0)[:, None]).argsort(0).argsort(0)
+            self._directions *= order <= rng.integers(self._fan_in, size=n_units)
+            self._directions /= np.linalg.norm(self._directions, axis=0)
+        # Each unit bends at a state that was seen.
+        bends = self._standardise(rng.choice(features, n_units))
+        self._thresholds = np.vecdot(bends, self._directions.T)
+        size = 1 + 2 * width + n_units
+        self._matrix, self._vector, self._count = np.zeros((size, size)), np.zeros(size), 0.0
+        self._weights = np.zeros(size)
+
+    def _add(self, steps: Transitions, values: Callable[[np.ndarray], np.ndarray]) -> None:
+        cut, rewards = steps.ends & ~steps.terminated, steps.rewards.astype(np.float64)
+        rewards[cut] += self.discount * values(steps.next_features[cut])
+        steps = steps._replace(rewards=rewards, terminated=steps.ends)
+        basis = self._basis(steps.features)
+        following = np.roll(basis, -1, axis=0)
+        matrix, vector = lstd_system(steps, basis, following, self.discount, self.lambda_)
+        self._matrix = self.memory * self._matrix + matrix
+        self._vector = self.memory * self._vector + vector
+        self._count = self.memory * self._count + len(steps.rewards)
+
+    def _system(self) -> np.ndarray:
+        ridge = np.full(len(self._vector), self._ridge * self._count)
+        ridge[0] *= _RIDGE  # the constant carries the rewards' offset, which may be vast
+        return self._matrix + np.diag(ridge)
+
+    def _solve(self) -> None:
+        self._weights = np.linalg.solve(self._system(), self._vector)
 
     def _standardise(self, features: np.ndarray) -> np.ndarray:
         return ((features - self._center) * self._scale).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)

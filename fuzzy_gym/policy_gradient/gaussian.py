@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import erfcx
 
 from fuzzy_gym.policy_gradient.fisher import natural_gradient
 from fuzzy_gym.policy_gradient.means import Mean
@@ -27,6 +28,21 @@ def gaussian_kl(
     return float(np.sum(np.log(new_deviation / deviation) + squares / (2 * new_deviation**2) - 0.5))
 
 
+def pooled_noise(noise: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Standard normal draws, with those beyond a limit replaced by the mean of all such draws.
+
+    They are clipped to one action, so this leaves the gradient as it is and lowers its variance.
+    Fujita and Maeda 2018, "Clipped Action Policy Gradient". All shapes are (n, outputs).
+    """
+    pooled, below, above = noise.copy(), noise < low, noise > high
+    pooled[below], pooled[above] = -_mean_above(-low[below]), _mean_above(high[above])
+    return pooled
+
+
+def _mean_above(bound: np.ndarray) -> np.ndarray:
+    return np.sqrt(2 / np.pi) / erfcx(bound / np.sqrt(2))
+
+
 def natural_step(
     policy: Gaussian,
     features: np.ndarray,
@@ -36,6 +52,8 @@ def natural_step(
     kl: float,
     damping: float = 0.01,
     learn_deviation: bool = True,
+    limits: np.ndarray | None = None,
+    hidden_gain: float = 1.0,
 ) -> Gaussian:
     """The policy a step along F^-1 E[advantage grad log pi], at a given KL from this one.
 
@@ -51,17 +69,22 @@ def natural_step(
         kl: The mean KL divergence to move by.
         damping: See `fisher.natural_gradient`. Positive.
         learn_deviation: False moves the mean alone.
+        limits: The outputs (2, outputs) past which actions are clipped.
+        hidden_gain: A factor on the change in every matrix but the last.
     """
-    if np.ptp(advantages) == 0:
+    if kl == 0 or np.ptp(advantages) == 0:
         return policy
     advantages = (advantages - advantages.mean()) / advantages.std()
     mean, deviation = policy.mean, policy.deviation
-    blocks = mean.blocks(features, noise / deviation, deviation)
-    changes = [natural_gradient(block, advantages, damping) for block in blocks]
+    means = mean(features)
+    felt = noise if limits is None else pooled_noise(noise, *(limits[:, None] - means) / deviation)
+    blocks = mean.blocks(features, felt / deviation, deviation)
+    *hidden, last = (natural_gradient(block, advantages, damping) for block in blocks)
+    changes = [*(hidden_gain * change for change in hidden), last]
     # A log-deviation's score is noise^2 - 1, and its Fisher information 2.
     widening = learn_deviation * advantages @ (noise**2 - 1) / (2 * len(noise))
 
-    means, size = mean(features), np.sqrt(kl)
+    size = np.sqrt(kl)
     for _ in range(_MOST_RESCALINGS):
         moved = Gaussian(mean.moved(changes, size), deviation * np.exp(size * widening))
         reached = gaussian_kl(means, deviation, moved.mean(features), moved.deviation)

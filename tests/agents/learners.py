@@ -2,15 +2,23 @@
 
 import pytest
 
-from fuzzy_gym.agents import ALGORITHMS
+from fuzzy_gym.agents import ALGORITHMS, NaturalActorCritic
 from fuzzy_gym.agents.learning import LearningAgent
 from fuzzy_gym.agents.thesis import ThesisAgent
+from fuzzy_gym.agents.valuing import ValueAgent
 
-LEARNERS = [agent for agent in ALGORITHMS.values() if issubclass(agent, LearningAgent)]
-every_learner = pytest.mark.parametrize("agent", LEARNERS, ids=lambda agent: agent.__name__)
+
+def every(kind):
+    agents = [agent for agent in ALGORITHMS.values() if issubclass(agent, kind)]
+    return pytest.mark.parametrize("agent", agents, ids=lambda agent: agent.__name__)
+
+
+every_learner, every_value_agent = every(LearningAgent), every(ValueAgent)
 
 
 def small(agent, env, **settings):
     """An agent that is learning in earnest within a few hundred steps."""
     quick = {"learning_starts": 200} if issubclass(agent, ThesisAgent) else {}
-    return agent("TablePolicy", env, **{"seed": 0, **quick, **settings})
+    if agent is NaturalActorCritic:
+        quick = {"batch_size": 200, "learning_rate": "lin_0.2"}
+    return agent(agent.policy_name, env, **{"seed": 0, **quick, **settings})

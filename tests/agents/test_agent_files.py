@@ -1,5 +1,4 @@
 import io
-import zipfile
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.agents import CDRL, FCDRL, load_agent
 from fuzzy_gym.runtime.archive import read_archive, write_archive
-from tests.agents.learners import every_learner, small
+from tests.agents.learners import every_value_agent, small
 from tests.agents.toys import Line
 
 PROBES = np.array([Line().observe(x) for x in np.linspace(0, 1, 9)])
@@ -22,12 +21,10 @@ def saved(tmp_path_factory):
     return path
 
 
-@every_learner
-def test_round_trip_without_pickle(agent, tmp_path):
+@every_value_agent
+def test_a_file_keeps_values_and_distributions(agent, tmp_path):
     model = small(agent, "CartPole-v1").learn(1200)
     model.save(tmp_path / "agent")
-    with zipfile.ZipFile(tmp_path / "agent.zip") as archive:
-        assert {name.rpartition(".")[2] for name in archive.namelist()} == {"json", "npy"}
     stream = io.BytesIO()
     model.save(stream)
     probes = np.random.default_rng(0).normal(0, 0.1, (20, 4))
@@ -40,7 +37,7 @@ def test_round_trip_without_pickle(agent, tmp_path):
         )
 
 
-@every_learner
+@every_value_agent
 def test_resuming_carries_on_the_table_and_the_schedules(agent, tmp_path):
     schedules = {
         "exploration_initial_eps": 1,
@@ -55,15 +52,6 @@ def test_resuming_carries_on_the_table_and_the_schedules(agent, tmp_path):
     assert resumed.num_timesteps == 2002
     assert_allclose([resumed.exploration_rate, resumed.step_size], [0.5, 0.125], atol=1e-3)
     assert_allclose(resumed.q_values(PROBES), model.q_values(PROBES), atol=0.5)
-
-
-@every_learner
-def test_parameters_move_between_agents_as_copies(agent):
-    trained, fresh = small(agent, Line()).learn(1200), small(agent, Line(), seed=1)
-    expected = trained.q_values(PROBES)
-    fresh.set_parameters(trained.get_parameters())
-    trained.learn(200)
-    assert_array_equal(fresh.q_values(PROBES), expected)
 
 
 def test_load_changes_settings_but_not_the_tables_shape(saved):

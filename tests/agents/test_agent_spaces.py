@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from fuzzy_gym import FuzzyGymError, load_policy
 from fuzzy_gym.agents import FCDRL, load_agent
-from tests.agents.learners import every_learner, small
+from tests.agents.learners import every_value_agent, small
 from tests.agents.toys import Gate, Line, Quiz
 
 UNIT = spaces.Box(0, 1, (1,))
@@ -30,7 +30,7 @@ CASES = {
 }
 
 
-@every_learner
+@every_value_agent
 @pytest.mark.parametrize("case", CASES)
 def test_spaces_are_right_in_learning_prediction_and_files(agent, case, tmp_path):
     env = Quiz(*CASES[case])
@@ -52,7 +52,7 @@ def test_an_action_grid_includes_the_extremes():
     assert FCDRL("TablePolicy", "Pendulum-v1").head.actions.ravel().tolist() == [-2, 0, 2]
 
 
-@every_learner
+@every_value_agent
 @pytest.mark.parametrize("limit", [3, 10_000])
 def test_masks_apply_to_acting_and_to_the_target(agent, limit):
     env = gym.wrappers.TimeLimit(Gate(), limit)
@@ -63,7 +63,7 @@ def test_masks_apply_to_acting_and_to_the_target(agent, limit):
     assert not model.predict(np.zeros((50, 1)), action_masks=[True, False])[0].any()
 
 
-@every_learner
+@every_value_agent
 def test_multi_discrete_masks_follow_sb3_contrib(agent):
     class Guarded(Quiz):
         def step(self, action):
@@ -89,7 +89,7 @@ def test_a_mask_that_allows_nothing_is_an_error():
         small(FCDRL, ActionMasker(Line(), lambda _: [False, False])).learn(5)
 
 
-@every_learner
+@every_value_agent
 @pytest.mark.parametrize(
     ("observations", "actions", "advice"),
     [

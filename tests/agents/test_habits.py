@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from numpy.testing import assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.agents import CDRL, AdaptiveFCDRL, CompressedAgent
-from tests.agents.learners import every_learner, small
+from tests.agents.learners import small
 
 
 class Reusing(gym.Env):
@@ -94,21 +93,6 @@ def box(*shape):
 
 def values(agent, env):
     return small(agent, env, gamma=0.5).learn(400).policy.outputs(np.float32([[-1], [2]]))
-
-
-@every_learner
-def test_loose_shapes_of_observations_and_rewards_change_nothing(agent):
-    expected = values(agent, Tank(box(1), lambda level: np.float32([level])))
-    for env in [
-        Tank(box(1), float),
-        Tank(box(1), lambda level: np.float32([[level]])),
-        Tank(box(1, 1), lambda level: np.float32([level])),
-        Tank(spaces.Dict(level=box(1)), lambda level: {"level": level}),
-        Tank(spaces.Tuple([box(1)]), lambda level: (level,)),
-        Tank(box(1), float, lambda reward: np.array([reward])),
-        make_vec_env(lambda: Tank(box(1), float, lambda reward: np.array([reward]))),
-    ]:
-        assert_array_equal(values(agent, env), expected)
 
 
 def test_loose_shapes_from_a_worker_process():

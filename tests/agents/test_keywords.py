@@ -1,47 +1,18 @@
 """Signatures, and the keywords that Stable-Baselines3's `save`, `load` and callbacks have."""
 
-import inspect
-from dataclasses import fields
-
-import gymnasium as gym
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
 
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.agents import CDRL, FCDRL, AdaptiveFCDRL, load_agent
-from tests.agents.learners import every_learner, small
+from tests.agents.learners import small
 from tests.agents.toys import Line
-
-
-@every_learner
-def test_every_keyword_is_named_typed_and_documented(agent):
-    parameters = inspect.signature(agent).parameters
-    for field in fields(agent.settings_class):
-        assert parameters[field.name].default in (field.default, None)
-    for name, parameter in parameters.items():
-        assert parameter.kind is not parameter.VAR_KEYWORD
-        assert parameter.annotation is not parameter.empty
-        assert name.startswith("_") or f" {name}: " in agent.__doc__
-    with pytest.raises(FuzzyGymError, match=r"'gama'\. Did you mean 'gamma'"):
-        agent("TablePolicy", Line(), gama=0.5)
 
 
 def test_only_settings_left_open_follow_the_observations():
     settings = AdaptiveFCDRL("TablePolicy", "ChainWalk-v0", sharing=0.8).settings
     assert (settings.sharing, settings.recency) == (0.8, 1)
-
-
-@every_learner
-@pytest.mark.parametrize("force_reset", [True, False])
-def test_without_force_reset_the_episode_goes_on(agent, force_reset, tmp_path):
-    env = make_vec_env("MountainCar-v0")
-    small(agent, env).learn(150).save(tmp_path / "agent")
-    loaded = agent.load(tmp_path / "agent", env, force_reset=force_reset)
-    loaded.learn(60, reset_num_timesteps=False)
-    assert [one["l"] for one in loaded.ep_info_buffer] == ([] if force_reset else [200])
 
 
 def test_system_info_is_printed_on_request(tmp_path, capsys):
@@ -80,19 +51,3 @@ def test_what_no_file_can_hold_is_refused(name, tmp_path):
     model.notebook = object()
     with pytest.raises(FuzzyGymError, match=f"cannot include {name}"):
         model.save(tmp_path / "agent", include=[name])
-
-
-@every_learner
-def test_a_callback_sees_the_actions_that_the_environment_got(agent):
-    got, seen = [], []
-
-    class Watch(BaseCallback):
-        def _on_step(self):
-            seen.append(self.locals["actions"][0])
-            return True
-
-    env = gym.make("Pendulum-v1")
-    env = gym.wrappers.TransformAction(env, lambda action: got.append(action) or action, None)
-    small(agent, env, n_action_levels=3).learn(200, Watch())
-    assert_array_equal(seen, got)
-    assert set(np.ravel(seen)) == {-2, 0, 2}

@@ -13,6 +13,7 @@ import pytest
 
 from fuzzy_gym import load_policy
 from fuzzy_gym.agents import FCDRL, load_agent
+from fuzzy_gym.agents.valuing import ValueAgent
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.tasks.task import Task
@@ -23,6 +24,9 @@ SOLVED = {
     "Acrobot-v1": -110,
     "CartPole-v1": 475,
     "FuzzySurface-v0": 60,
+    "Hopper-v5": 2000,
+    "InvertedDoublePendulum-v5": 9100,
+    "Reacher-v5": -6,
     "MountainCar-v0": -120,
     "MountainCarContinuous-v0": 90,
     "Pendulum-v1": -300,
@@ -34,17 +38,29 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_they_cover_the_tasks_in_under_five_megabytes():
-    assert {f"afcdrl/{env}" for env in SOLVED} <= set(shipped())
-    assert sum(path.stat().st_size for path in shipped().values()) < 5_000_000
+def test_they_cover_the_tasks_in_under_six_megabytes():
+    assert {name.split("/")[1] for name in shipped()} == set(SOLVED)
+    assert sum(path.stat().st_size for path in shipped().values()) < 6_000_000
+
+
+@pytest.mark.parametrize("env", SOLVED)
+def test_each_task_has_a_certified_student_of_a_shipped_agent(env):
+    name = f"compressed/{env}"
+    report = load_agent(name).report
+    assert (report["verdict"], report["integer"]) == ("pass", True)
+    hashes = {sha256(path.read_bytes()).hexdigest() for path in shipped().values()}
+    assert report["teacher"]["sha256"] in hashes
+    assert main(["export", name, "--out", "policy.h"]) == 0
+    assert "policy_act_fixed" in Path("policy.h").read_text()
 
 
 @pytest.mark.parametrize("name", shipped())
 def test_each_solves_its_task(name):
     agent = load_agent(locate(name))
     start, _ = agent.recipe.make().reset(seed=0)
-    atoms, probabilities = agent.return_distribution(start)
-    assert probabilities @ atoms == pytest.approx(agent.q_values(start), abs=1e-3)
+    if isinstance(agent, ValueAgent):
+        atoms, probabilities = agent.return_distribution(start)
+        assert probabilities @ atoms == pytest.approx(agent.q_values(start), abs=1e-3)
     with Task(agent.recipe) as task:
         assert task.play(agent.policy, range(10)).returns.mean() >= SOLVED[agent.recipe.id]
 
@@ -53,7 +69,7 @@ def test_enjoy_needs_no_training(capsys):
     assert main(["enjoy", "-n", "3"]) == 0
     assert "shipped agent afcdrl/CartPole-v1" in capsys.readouterr().out
     assert main(["enjoy", "fcdrl/FuzzySurface-v0", "--no-render", "-n", "50"]) == 0
-    # The task is deterministic, and docs/zoo.md gives this agent's return.
+    # The task is deterministic, and docs/measurements.md gives this agent's return.
     assert set(re.findall(r"Episode Reward: (\S+)", capsys.readouterr().out)) == {"83.00"}
 
 

@@ -100,3 +100,11 @@ def test_control(quick, name, good):
     early_actor, converged_actor = tables[0], tables[2]
     assert early_actor["original"]["return"] < good < converged_actor["original"]["return"]
     assert converged_actor["DB4 2048"]["visited W1"] < converged_actor["DB4 64"]["visited W1"]
+
+
+def test_variations(quick):
+    for table in quick("variations"):
+        assert len(table) == 9
+        for row in map(means, table):
+            assert -200 <= min(row["hard"], row["fuzzy"]) <= max(row["hard"], row["fuzzy"]) < 90
+            assert row["difference"] == pytest.approx(row["fuzzy"] - row["hard"])

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from fuzzy_gym import compress, load_policy
-from fuzzy_gym.agents import CDRL, FCDRL, GFCDRL, AdaptiveFCDRL, FastFCDRL
+from fuzzy_gym.agents import CDRL, FCDRL, GFCDRL, AdaptiveFCDRL, FastFCDRL, NaturalActorCritic
 from fuzzy_gym.tasks.actors import Uniform
 from fuzzy_gym.tasks.task import Task
 from fuzzy_gym.wrappers import FuzzyMembershipEncoder, KMeansDiscretizer, QuantileBinner
@@ -58,6 +58,7 @@ POLICIES = {
     "gfcdrl": partial(learned, GFCDRL, "FuzzySurface-v0", n_clusters=12),
     "fast_fcdrl": partial(learned, FastFCDRL, "CartPole-v1", n_clusters=12),
     "afcdrl": partial(learned, AdaptiveFCDRL, "CartPole-v1", n_clusters=24),
+    "nac": lambda: NaturalActorCritic("MlpPolicy", "Pendulum-v1", seed=0, n_units=4).learn(2500),
     "compressed-linear": partial(compressed, balance, "CartPole-v1", method="rules", components=1),
     "compressed-rules": partial(compressed, swing, "Pendulum-v1", method="rules", components=3),
     "compressed-network": partial(

@@ -4,7 +4,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3 import PPO
 
-from benchmarks.membership_ppo import MEMBERSHIPS, trained_return
+from benchmarks.library import MEMBERSHIPS, trained_return
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.fuzzy.extractor import MembershipExtractor
 

@@ -11,8 +11,8 @@ from fuzzy_gym.agents.adaptive.model import Model, refit
 from fuzzy_gym.agents.adaptive.settings import TABULAR_DEFAULTS, AdaptiveSettings
 from fuzzy_gym.agents.base import Tree, malformed_as_error, saved_array
 from fuzzy_gym.agents.keywords import arguments, checked
-from fuzzy_gym.agents.learning import LearningAgent
 from fuzzy_gym.agents.settings import Schedule
+from fuzzy_gym.agents.valuing import ValueAgent
 from fuzzy_gym.distributional import acting, deviations, residual
 from fuzzy_gym.distributional.replay import NOTHING, Replay
 from fuzzy_gym.distributional.residual import STRETCH
@@ -33,7 +33,7 @@ REFIT_GROWTH = 1.6
 UPDATES_PER_SHAPE = {"fuzzy": 16, "tabular": 4}
 
 
-class AdaptiveFCDRL(LearningAgent):
+class AdaptiveFCDRL(ValueAgent):
     """Fuzzy distributional Q-learning from replay, on representatives that follow the policy.
 
     The defaults are meant for any task where up to about eight features matter, in any units.
@@ -44,8 +44,8 @@ class AdaptiveFCDRL(LearningAgent):
         env: An id, an environment or a VecEnv. If it has `action_masks()`, they are obeyed.
         gamma: The discount, from 0 to 1.
         learning_rate: The step size, from 0 to 1: a number, "lin_0.1" for one that falls to 0, or
-            a function of the remaining progress, which goes from 1 to 0.
-        exploration_initial_eps: The chance of a random action at the start: 0.3 (0.4).
+            a function of the remaining progress, which goes from 1 to 0. "lin_0.2" ("lin_0.3").
+        exploration_initial_eps: The chance of a random action at the start: 0.1 (0.4).
         exploration_final_eps: The same chance after `exploration_fraction`: 0.01 (0.05).
         exploration_fraction: The share of the run over which the chance falls: 0.33 (0.9).
         n_action_levels: Levels for each dimension of a Box action, the extremes included.
@@ -54,7 +54,7 @@ class AdaptiveFCDRL(LearningAgent):
         refit_until: The share of the run after which the representatives stay where they are.
         relevance: Distances weigh each feature by its effect on Q, to this power.
         slope_gain: How fast slopes learn beside values. 0 keeps every cell flat.
-        sharing: The share of each update that the other actions receive: 0.8 (0).
+        sharing: The share of each update that the other actions receive: 0.5 (0).
         trace_decay: Lambda. 0 gives one-step targets.
         off_policy_trace: A further factor on the trace at an action that is not greedy: 0 is
             Watkins's Q(lambda) and 1 is Peng's. By default used features / 8, at most 0.9 (0).
@@ -96,7 +96,7 @@ class AdaptiveFCDRL(LearningAgent):
         env: GymEnv | str | None,
         *,
         gamma: float = AdaptiveSettings.gamma,
-        learning_rate: float | str | Schedule = AdaptiveSettings.learning_rate,
+        learning_rate: float | str | Schedule | None = None,
         exploration_initial_eps: float | None = None,
         exploration_final_eps: float | None = None,
         exploration_fraction: float | None = None,
@@ -161,7 +161,7 @@ class AdaptiveFCDRL(LearningAgent):
         self.settings = replace(
             settings, **{name: suited[name] for name in suited.keys() & self._left_open}
         )
-        self._follow_schedules()
+        self._adopt_settings()
         if self._tabular:
             partition = Lattice(counts, tuple(map(int, space.low)))
         else:  # one cell, until there are states to choose representatives from

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fuzzy_gym.agents.settings import Schedule, Settings
+from fuzzy_gym.agents.settings import Schedule, ValueSettings
 from fuzzy_gym.distributional.choice import LONGEST_HOLD
 from fuzzy_gym.distributional.residual import Rule
-from fuzzy_gym.runtime.errors import require
 
 MAX_NEIGHBORS = 64
 _LIMITS = {
@@ -19,6 +18,7 @@ _LIMITS = {
 # few features there is less to steady, and with a cell for each state there is nothing.
 _TRACE_PER_FEATURE, _LONGEST_TRACE = 1 / 8, 0.9
 TABULAR_DEFAULTS: dict[str, Any] = {
+    "learning_rate": "lin_0.3",
     "off_policy_trace": 0.0,
     "sharing": 0.0,
     "recency": 1.0,
@@ -29,11 +29,11 @@ TABULAR_DEFAULTS: dict[str, Any] = {
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class AdaptiveSettings(Settings):
+class AdaptiveSettings(ValueSettings):
     """`TABULAR_DEFAULTS` take the place of some where each state has a cell."""
 
-    learning_rate: float | str | Schedule = "lin_0.3"
-    exploration_initial_eps: float = 0.3
+    learning_rate: float | str | Schedule = "lin_0.2"
+    exploration_initial_eps: float = 0.1
     exploration_final_eps: float = 0.01
     exploration_fraction: float = 0.33
     n_action_levels: int = 5
@@ -42,7 +42,7 @@ class AdaptiveSettings(Settings):
     refit_until: float = 0.7
     relevance: float = 0.0
     slope_gain: float = 1.0
-    sharing: float = 0.8
+    sharing: float = 0.5
     trace_decay: float = 0.9
     off_policy_trace: float | None = None
     updates_per_step: float = 24
@@ -68,9 +68,7 @@ class AdaptiveSettings(Settings):
         self._check_count("learning_starts", 0)
         self._check_count("longest_hold", 1)
         self._check_count("n_atoms", 2)
-        for name, most in _LIMITS.items():
-            value = getattr(self, name) or 0
-            require(value <= most, f"{name}={value:,} is past the limit of {most:,}")
+        self._check_limits(_LIMITS)
 
     def rule(self, n_features: int) -> Rule:
         """The update's constants, for a model that uses so many features."""

@@ -137,7 +137,7 @@ def _build(policy: Policy, gamma: float | None, setting: Setting) -> PolicyTeach
     setting.require_spaces(policy.observation_space, policy.action_space)
     return PolicyTeacher(
         policy=policy,
-        has_values=setting.found.family not in _WITHOUT_VALUES,
+        has_values=policy.head.chooses and setting.found.family not in _WITHOUT_VALUES,
         gamma=gamma,
         uses_masks=True,
         feature_names=policy.observation_space.labels or None,

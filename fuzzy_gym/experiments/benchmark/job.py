@@ -1,24 +1,20 @@
 """One training run and its measurements. A worker needs the job and no shared folder."""
 
 import argparse
-import io
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from sb3_contrib.common.maskable import evaluation as masked_evaluation
 from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common import evaluation
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import sync_envs_normalization
-from threadpoolctl import threadpool_limits
 
 from fuzzy_gym.agents.base import PolicyAgent
 from fuzzy_gym.compression.teachers import load_teacher
@@ -31,8 +27,6 @@ CURVE_POINTS = 40
 EVALUATION_WIDTH = 20
 REHEARSAL_STEPS = 2000
 
-# Seeds, the CPU clock and standard output belong to a process, so its threads take turns.
-_ONE_JOB_AT_A_TIME = threading.Lock()
 _rehearsed: set[str] = set()
 
 
@@ -46,18 +40,13 @@ class Job:
     gym_packages: tuple[str, ...]
 
 
-def run_job(job: Job) -> tuple[Job, dict[str, Any] | str]:
-    """The job, with its measurements or with why it failed, which must not stop the others."""
-    with _ONE_JOB_AT_A_TIME, threadpool_limits(1), redirect_stdout(io.StringIO()):
-        try:
-            registry.register()
-            scripts.import_packages(job.gym_packages)
-            scripts.registered_id(job.env)
-            torch.set_num_threads(1)
-            _rehearse(job)
-            return job, _measure(job)
-        except Exception as error:
-            return job, f"{type(error).__name__}: {' '.join(str(error).split())}"
+def run_job(job: Job) -> dict[str, Any]:
+    """The job's own fields, and its measurements."""
+    registry.register()
+    scripts.import_packages(job.gym_packages)
+    scripts.registered_id(job.env)
+    _rehearse(job)
+    return asdict(job) | _measure(job)
 
 
 def _rehearse(job: Job) -> None:

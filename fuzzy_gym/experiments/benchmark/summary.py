@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,12 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, NullFormatter
 from scipy import stats
 
+from fuzzy_gym.experiments.benchmark.harness import Result, markdown
 from fuzzy_gym.reports import style
 from fuzzy_gym.reports.drawing import draw_band
 from fuzzy_gym.runtime.files import write_text
 
 FILES = ("results.csv", "results.md", "results.png")
-Result = dict[str, Any]
 
 
 def write_summary(results: list[Result], folder: Path) -> list[dict[str, str]]:
@@ -26,8 +25,7 @@ def write_summary(results: list[Result], folder: Path) -> list[dict[str, str]]:
     table = pd.DataFrame([_row(runs) for runs in groups.values()])
     write_text(folder / "results.csv", table.to_csv(index=False))
     rows = [_readable(row) for row in table.to_dict("records")]
-    lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    write_text(folder / "results.md", "".join(f"| {' | '.join(line)} |\n" for line in lines))
+    write_text(folder / "results.md", markdown(rows))
     _draw(table, groups, folder / "results.png")
     return rows
 
@@ -55,6 +53,7 @@ def _row(runs: list[Result]) -> Result:
         "worst_seed": means.min(),
         "cpu_seconds": np.mean([run["cpu_seconds"] for run in runs]),
         "bytes": round(np.mean([run["bytes"] for run in runs])),
+        "most_cpu_seconds": max(run["cpu_seconds"] for run in runs),
     }
 
 
@@ -69,6 +68,7 @@ def _readable(row: Result) -> dict[str, str]:
         "95% interval": "" if np.isnan(low) else f"{low:.4g} to {high:.4g}",
         "Worst": f"{row['worst_seed']:.4g}",
         "CPU s": f"{row['cpu_seconds']:.1f}",
+        "Slowest": f"{row['most_cpu_seconds']:.1f}",
         "Bytes": f"{row['bytes']:,}",
     }
 

@@ -1,24 +1,19 @@
-"""Planning a benchmark's jobs, sharing them out, and keeping each result as it arrives."""
+"""Planning the jobs of `fuzzy-gym benchmark`, and keeping unlike runs out of one folder."""
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import joblib
 from huggingface_sb3 import EnvironmentName
-from tqdm import tqdm
 
+from fuzzy_gym.experiments.benchmark.harness import measure_missing, read_result
 from fuzzy_gym.experiments.benchmark.job import Job, run_job
 from fuzzy_gym.experiments.benchmark.summary import FILES, write_summary
 from fuzzy_gym.folders import claim_folder
-from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.runtime.files import write_text
-from fuzzy_gym.tasks.workers import connect
+from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.zoo import config, registry, scripts
 
 
@@ -61,7 +56,6 @@ def run_benchmark(
 
     Returns the table's rows, and why each pair of algorithm and environment that failed did.
     """
-    require(n_jobs != 0, "--jobs cannot be 0")
     # A summary beside runs is rebuilt from them, so nothing is lost. Any other is not ours.
     with claim_folder(out) as folder:
         require(
@@ -69,31 +63,18 @@ def run_benchmark(
             f"{folder} holds results that are not a benchmark's; choose another folder",
         )
         _require_same_settings(jobs, folder)
-        waiting = [job for job in jobs if not _result_path(folder, job).exists()]
-        failures = {}
-        if waiting:
-            with _workers(n_jobs, scheduler) as parallel:
-                finished = parallel(joblib.delayed(run_job)(job) for job in waiting)
-                done = len(jobs) - len(waiting)
-                for job, outcome in tqdm(finished, total=len(jobs), initial=done, disable=None):
-                    if isinstance(outcome, str):
-                        failures[f"{job.algo} on {job.env}"] = outcome
-                    else:
-                        text = json.dumps(asdict(job) | outcome, default=str)
-                        write_text(_result_path(folder, job), text + "\n")
-        results = [_read(path) for path in folder.glob("runs/*/*/*.json")]
+        by_path = {_result_path(folder, job): job for job in jobs}
+        trials = {path: partial(run_job, job) for path, job in by_path.items()}
+        failures = {
+            f"{by_path[path].algo} on {by_path[path].env}": why
+            for path, why in measure_missing(trials, n_jobs, scheduler).items()
+        }
+        results = [read_result(path) for path in folder.glob("runs/*/*/*.json")]
         return write_summary(results, folder) if results else [], failures
 
 
 def _result_path(folder: Path, job: Job) -> Path:
     return folder / "runs" / job.algo / EnvironmentName(job.env) / f"{job.seed}.json"
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise FuzzyGymError(f"{path} is damaged ({error}); delete it to run it again") from error
 
 
 def _require_same_settings(jobs: Sequence[Job], folder: Path) -> None:
@@ -102,7 +83,7 @@ def _require_same_settings(jobs: Sequence[Job], folder: Path) -> None:
         wanted = json.loads(json.dumps(job.hyperparameters, default=str))
         wanted["episodes"] = job.episodes
         for path in _result_path(folder, job).parent.glob("*.json"):
-            result = _read(path)
+            result = read_result(path)
             found = result["hyperparameters"] | {"episodes": result["episodes"]}
             for key in sorted(wanted | found):
                 require(
@@ -110,22 +91,3 @@ def _require_same_settings(jobs: Sequence[Job], folder: Path) -> None:
                     f"{path} was run with {key}={found.get(key)}, not {wanted.get(key)}. "
                     "Choose another folder",
                 )
-
-
-@contextmanager
-def _workers(n_jobs: int, scheduler: str | None) -> Iterator[joblib.Parallel]:
-    options: dict[str, Any] = {"return_as": "generator_unordered", "batch_size": 1}
-    lost = "a worker died. Finished runs are kept: repeat the command to go on"
-    if scheduler is None:
-        try:
-            yield joblib.Parallel(n_jobs, **options)
-        except BrokenProcessPool as error:
-            raise FuzzyGymError(lost) from error
-        return
-    with connect(scheduler) as client, joblib.parallel_config("dask", client=client):
-        from distributed import KilledWorker
-
-        try:
-            yield joblib.Parallel(-1, pre_dispatch="all", **options)
-        except KilledWorker as error:
-            raise FuzzyGymError(lost) from error

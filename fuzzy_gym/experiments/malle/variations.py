@@ -20,8 +20,8 @@ from fuzzy_gym.experiments.run import Results, Run, gather, spread
 from fuzzy_gym.fuzzy.fitting import fit_centers
 
 # The slope of each first beats the agent's push at about 0.256 from the centre, as HOLE's does.
-SHARP_RIM = (Bump(0, 0, 0.265, -0.35),)
-GENTLE_RIM = (Bump(0, 0, 0.263, -0.124), Bump(0, 0, 0.5, -0.083))
+SHARP_RIM = (Bump(0.0, 0.0, 0.265, -0.35),)
+GENTLE_RIM = (Bump(0.0, 0.0, 0.263, -0.124), Bump(0.0, 0.0, 0.5, -0.083))
 _N_ACTIONS = len(PUSHES)
 
 

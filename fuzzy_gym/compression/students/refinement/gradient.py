@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import erfcx
 
 from fuzzy_gym.compression.students.refinement.ground import (
     Ground,
@@ -13,7 +12,14 @@ from fuzzy_gym.compression.students.refinement.ground import (
 )
 from fuzzy_gym.compression.students.refinement.search import Outcome, Search, output_spread
 from fuzzy_gym.compression.students.refinement.shadow import shadow_of, stored
-from fuzzy_gym.policy_gradient import Critic, Gaussian, Mean, Transitions, natural_step
+from fuzzy_gym.policy_gradient import (
+    Critic,
+    Gaussian,
+    Mean,
+    Transitions,
+    natural_step,
+    pooled_noise,
+)
 from fuzzy_gym.runtime.heads import Continuous
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import FEATURE_LIMIT
@@ -56,20 +62,14 @@ class Explorer(Actor):
         return actions
 
     def noise(self, played: Episodes, inputs: np.ndarray, signs: np.ndarray) -> np.ndarray:
-        """The draws (steps, outputs) behind episodes of its own (sign 1) and its mirror (-1).
-
-        Draws that were clipped to one action are replaced by their mean, which leaves the gradient
-        as it is and lowers its variance.
-        """
+        """The draws (steps, outputs) behind episodes of its own (sign 1) and its mirror (-1)."""
         head, width = self.policy.head, len(self.deviation)
         assert isinstance(head, Continuous)
         episodes = zip(played.seeds, played.lengths, strict=True)
         draws = np.vstack([self.begin(seed)[0].standard_normal((n, width)) for seed, n in episodes])
         draws *= signs[played.owners, None]
         low, high = (head.limits[:, None] - self.policy.core.outputs(inputs)) / self.deviation
-        below, above = draws < low, draws > high
-        draws[below], draws[above] = -_mean_above(-low[below]), _mean_above(high[above])
-        return draws
+        return pooled_noise(draws, low, high)
 
 
 class Ascent(Search):
@@ -165,8 +165,3 @@ def _falls(played: Episodes, merits: np.ndarray) -> bool:
     """Whether some episodes end early, and are the worse for it."""
     early = played.terminated & (played.lengths < played.lengths.max())
     return bool(early.any() and merits[early].mean() < merits[~early].mean())
-
-
-def _mean_above(bound: np.ndarray) -> np.ndarray:
-    """The mean of a standard normal draw, given that it exceeds `bound`."""
-    return np.sqrt(2 / np.pi) / erfcx(bound / np.sqrt(2))

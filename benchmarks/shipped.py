@@ -1,15 +1,18 @@
-"""The returns and sizes of the agents that ship with the package, and how they are made.
+"""The policies that ship with the package: how they are made, and their returns and sizes.
 
-python benchmarks/shipped_agents.py [--retrain ALGO ...]
+`python -m benchmarks.shipped NAME...` makes those files again. Train an agent before its student.
 """
 
-import argparse
 import io
+import sys
 import tempfile
 from contextlib import redirect_stdout
+from functools import partial
 
 import numpy as np
 
+from benchmarks import Benchmark, Result
+from fuzzy_gym import compress
 from fuzzy_gym.agents import load_agent
 from fuzzy_gym.cli.main import main as fuzzy_gym
 from fuzzy_gym.runtime.archive import read_archive, write_archive
@@ -17,15 +20,6 @@ from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.task import Task
 from fuzzy_gym.trained import FOLDER, shipped
 
-SURFACE = "FuzzySurface-v0"
-CLASSIC = ("Acrobot-v1", "CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1")
-TASKS = {
-    "afcdrl": (*CLASSIC, SURFACE),
-    "cdrl": (SURFACE,),
-    "fast_fcdrl": (SURFACE,),
-    "fcdrl": (SURFACE,),
-    "gfcdrl": (SURFACE,),
-}
 EPISODES = 100
 
 
@@ -47,21 +41,28 @@ def rounded(probabilities: np.ndarray) -> np.ndarray:
     return np.diff(np.rint(cumulative / cumulative[..., -1:] * 2**16), prepend=0) / 2**16
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--retrain", nargs="+", default=[], choices=TASKS, metavar="ALGO")
-    for algo in parser.parse_args().retrain:
-        for env_id in TASKS[algo]:
-            retrain(algo, env_id)
-    print("| Name | Return | Policy, bytes | File, kB |\n|---|---|---|---|")
-    for name, path in shipped().items():
-        agent = load_agent(path)
-        policy, recipe = agent.policy, agent.recipe
-        with Task(recipe) as task:
-            returns = task.play(policy, Seeds("evaluation", 0).take(EPISODES)).returns
-        sizes = f"{policy.nbytes:,} | {path.stat().st_size / 1000:,.0f}"
-        print(f"| `{name}` | {returns.mean():.1f} ± {returns.std():.1f} | {sizes} |")
+def make(name: str) -> None:
+    """A student is the integer form of its task's agent."""
+    algo, env_id = name.split("/")
+    if algo != "compressed":
+        retrain(algo, env_id)
+        return
+    teacher = next(own for own in (f"nac/{env_id}", f"afcdrl/{env_id}") if own in shipped())
+    student = compress(teacher, integer=True)
+    if student.report["verdict"] != "pass":
+        raise SystemExit("\n".join(student.report["summary"]))
+    student.save(FOLDER / f"{name}.zip")
 
+
+def row(name: str, seed: int, *_: object) -> Result:
+    agent = load_agent(shipped()[name])
+    with Task(agent.recipe) as task:
+        returns = task.play(agent.policy, Seeds("evaluation", seed).take(EPISODES)).returns
+    return {"Return": f"{returns.mean():.1f} ± {returns.std():.1f}", "Bytes": agent.policy.nbytes}
+
+
+BENCHMARKS = {"shipped": Benchmark({name: partial(row, name) for name in shipped()}, [0])}
 
 if __name__ == "__main__":
-    main()
+    for name in sys.argv[1:]:
+        make(name)

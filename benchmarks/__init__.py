@@ -1,0 +1,21 @@
+"""The definitions behind docs/measurements.md. `python -m benchmarks --help` lists them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Result = dict[str, Any]
+
+
+class Places(NamedTuple):
+    out: Path
+    agents: Path  # a clone of DLR-RM/rl-trained-agents
+    upkie: Path  # a folder with Upkie's policy.onnx and upkie_env.py
+
+
+class Benchmark(NamedTuple):
+    """Each case gives a row of the table, from one result for each seed."""
+
+    cases: Mapping[str, Callable[[int, Places], Result]]
+    seeds: Sequence[int]
+    timed: bool = False  # its cases then run one at a time

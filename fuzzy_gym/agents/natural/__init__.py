@@ -1,0 +1,5 @@
+"""A small continuous policy, learned directly by natural gradient."""
+
+from fuzzy_gym.agents.natural.agent import NaturalActorCritic
+
+__all__ = ["NaturalActorCritic"]

@@ -1,0 +1,36 @@
+import math
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from fuzzy_gym.agents import CDRL, FCDRL
+from fuzzy_gym.envs.surface import HOLE, SurfaceEnv
+from fuzzy_gym.envs.surface_search import reachable
+from fuzzy_gym.envs.terrain import GRAVITY, THRUST, Terrain
+from fuzzy_gym.experiments.malle import variations
+from fuzzy_gym.experiments.malle.surface_lanes import SurfaceLanes
+
+
+@pytest.mark.parametrize(
+    ("hole", "width"),
+    [(variations.SHARP_RIM, 0.009), ((HOLE,), 0.024), (variations.GENTLE_RIM, 0.244)],
+)
+def test_the_rims_differ_in_width_and_trap_from_the_same_distance(hole, width):
+    terrain, distances = Terrain(hole), np.linspace(0, 0.6, 6001)
+    slopes = np.gradient(terrain.height(distances, 0), distances)
+    no_return = distances[GRAVITY * slopes / (1 + slopes**2) > THRUST].max()
+    assert_allclose([no_return, distances[slopes > 0].max() - no_return], [0.256, width], atol=1e-3)
+    assert max(math.hypot(*route.end[:2]) for route in reachable(terrain, [(0.19, 0, 0, 0)])) < 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("agent", "extra"), [(CDRL, {}), (FCDRL, {"fuzzifier": 1.5})])
+def test_the_compiled_loop_first_takes_the_steps_of_the_agent_itself(agent, extra):
+    centers, env = np.random.default_rng(0).uniform(-1, 1, (30, 2)), SurfaceLanes(1, 3, record=True)
+    settings = {"exploration_initial_eps": 0.05, "exploration_final_eps": 0.05, "n_atoms": 2}
+    settings |= {"centers": centers, "feature_scale": (1, 1), "v_min": -100, "v_max": 100}
+    agent("TablePolicy", env, learning_rate=0.1, seed=0, **settings, **extra).learn(199)
+    rng, slopes = np.random.default_rng(0).spawn(1)[0], SurfaceEnv().terrain.slopes
+    _, visits = variations.train(centers, extra.get("fuzzifier"), slopes, 0.1, 1, rng)
+    assert_allclose(visits[1:200], np.concatenate(env.positions), atol=1e-6)
