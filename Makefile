@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-slow lint
+.PHONY: demo docs test test-slow lint
 
 demo: $(INSTALLED)
-	PATH="$(BIN):$$PATH" sh examples/demo.sh "demo/$$(date +%Y%m%d-%H%M%S)"
+	PATH="$(BIN):$$PATH" python examples/tutorial.py "demo/$$(date +%Y%m%d-%H%M%S)"
+
+docs: $(INSTALLED)
+	PATH="$(BIN):$$PATH" mkdocs build --strict
 
 test: $(INSTALLED)
 	"$(BIN)/pytest" -q -n auto --maxprocesses 4 --dist loadfile -m "not slow"

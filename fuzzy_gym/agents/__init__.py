@@ -35,7 +35,19 @@ ALGORITHMS: dict[str, type[PolicyAgent]] = {
 
 
 def load_agent(path: File, **kwargs: Any) -> Any:
-    """Load any saved agent as the class that saved it. Keywords are those of its `load`."""
+    """Load any saved agent as the class that saved it. Nothing in the file is executed.
+
+    Args:
+        path: A stream, a zip, a run's or `compress`'s folder, or a shipped agent's name.
+        **kwargs: Those of that class's `load`, such as `env`.
+
+    Raises:
+        FuzzyGymError: The file is missing or damaged, holds no agent, or does not fit `env`.
+
+    Example:
+        >>> type(load_agent("afcdrl/CartPole-v1")).__name__
+        'AdaptiveFCDRL'
+    """
     tree = read_archive(path)
     name = saved_class(tree, str(path))
     for agent in ALGORITHMS.values():

@@ -34,6 +34,11 @@ class CompressedAgent(PolicyAgent):
         report: What `report.json` holds.
         states: A sample of the states that teacher and student visited, and of their actions.
         traces: Both sides over time, in a typical episode and in the worst.
+
+    Example:
+        >>> small = CompressedAgent.load("compressed/CartPole-v1")  # or from `compress`
+        >>> small.report["verdict"]
+        'pass'
     """
 
     @checked
@@ -219,6 +224,17 @@ class CompressedAgent(PolicyAgent):
         It runs whole batches of episodes on copies of the environment, by CMA-ES or natural
         gradient. The size stays the same, and the policy is replaced only by one that has done
         better on the same new episodes. A last such comparison follows `total_timesteps`.
+
+        Args:
+            total_timesteps: Steps to play, at least.
+            callback: Told of every step, after each batch.
+            log_interval: Batches between logs; None for no logs.
+            tb_log_name: The run's name in TensorBoard.
+            reset_num_timesteps: If false, carry on the count.
+            progress_bar: Show one.
+
+        Raises:
+            FuzzyGymError: It has no environment.
         """
         from fuzzy_gym.compression.reporting import student_states
         from fuzzy_gym.compression.students.refinement import Refinement
@@ -273,7 +289,15 @@ class CompressedAgent(PolicyAgent):
         self.logger.dump(self.num_timesteps)
 
     def save_folder(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write what `fuzzy-gym compress` writes: the policy, both reports and the C header."""
+        """Write what `fuzzy-gym compress` writes: the policy, both reports and the C header.
+
+        Args:
+            folder: Created if it is missing.
+            overwrite: Replace an earlier result there.
+
+        Raises:
+            FuzzyGymError: The folder holds a result or is in use, or the agent has no report.
+        """
         from fuzzy_gym.agents.bundle import FILES, write_bundle
         from fuzzy_gym.folders import claim_folder
 

@@ -18,7 +18,7 @@ SCHEDULE_POINTS = np.linspace(0.0, 1.0, 201)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Settings(ABC):
+class BaseSettings(ABC):
     """Each field is a key of the YAML and a keyword of the constructor, which documents it."""
 
     learning_rate: float | str | Schedule
@@ -115,7 +115,7 @@ class Settings(ABC):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ValueSettings(Settings):
+class Settings(BaseSettings):
     """What the agents that learn action values share."""
 
     gamma: float = 0.99

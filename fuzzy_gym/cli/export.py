@@ -10,7 +10,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "file",
         metavar="FILE",
-        help="any file that fuzzy-gym saved, or a shipped agent such as afcdrl/CartPole-v1",
+        help="any file that fuzzy-gym saved, or a shipped agent such as compressed/CartPole-v1",
     )
     parser.add_argument(
         "--out", default="policy.h", help="the header, or a .onnx model (default: %(default)s)"
@@ -22,11 +22,14 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--force", action="store_true", help="export a compressed policy whose verdict is not PASS"
     )
+    parser.add_argument(
+        "--firmware", action="store_true", help="also write the example firmware beside the header"
+    )
     args = parser.parse_args(argv)
 
     from fuzzy_gym.export import export_file
 
-    policy = export_file(args.file, args.out, args.name, args.overwrite, args.force)
+    policy = export_file(args.file, args.out, args.name, args.overwrite, args.force, args.firmware)
     if args.out.lower().endswith(".onnx"):
         print(f"Wrote {args.out}, which agrees with Python in onnxruntime.")
         return 0

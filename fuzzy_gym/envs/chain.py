@@ -35,6 +35,10 @@ class ChainEnv(drawing.DrawnEnv[Any, SupportsIndex]):
         transitions: P(next state | state, action), of shape (states, 2, states).
         rewards: The reward for each state and action, of shape (states, 2).
         initial_distribution: P(first state), of shape (states,).
+
+    Example:
+        >>> ChainEnv(n_states=3, slip=0.25).transitions[1, 1].tolist()
+        [0.25, 0.0, 0.75]
     """
 
     def __init__(

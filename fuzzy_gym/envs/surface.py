@@ -53,6 +53,10 @@ class SurfaceEnv(drawing.DrawnEnv[NDArray[np.float32], SupportsIndex]):
         obstacles: Rows of (x, y, radius, height) to replace the three hills. A negative height
             digs a pit. The central hole stays.
         render_mode: "human", "rgb_array" or None.
+
+    Example:
+        >>> SurfaceEnv(observe_velocity=True).reset()[0].shape
+        (4,)
     """
 
     def __init__(

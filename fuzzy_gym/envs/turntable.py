@@ -44,6 +44,10 @@ class TurntableEnv(drawing.DrawnEnv[Any, NDArray[np.float32]]):
         peaks: Rows of (angle, height, width) to replace the four peaks.
         reward_noise: The standard deviation of the noise.
         render_mode: "human", "rgb_array" or None.
+
+    Example:
+        >>> float(TurntableEnv(peaks=[(1.0, 2.0, 0.5)]).mean_reward(1.0))
+        2.0
     """
 
     def __init__(

@@ -17,6 +17,8 @@ from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy, policy_in
 from fuzzy_gym.tasks.recipe import recipe_in
 
+FIRMWARE = Path(__file__).with_name("firmware")
+
 
 @dataclass(frozen=True)
 class _Saved:
@@ -55,6 +57,7 @@ def export_file(
     name: str = "policy",
     overwrite: bool = False,
     force: bool = False,
+    firmware: bool = False,
 ) -> Policy:
     """Write the policy in any saved file as a C header or, to a `.onnx` path, as an ONNX model.
 
@@ -65,12 +68,18 @@ def export_file(
         overwrite: Replace a file at `out` that has other contents.
         force: Export a compressed policy whose verdict is not a pass. A learner's file was never
             judged, so it needs none; its header says so.
+        firmware: Also write the example firmware beside `out`, which must be a policy.h. There
+            `make` runs it on emulated boards.
 
     Returns:
         The policy.
 
     Raises:
         FuzzyGymError: The verdict is not a pass, or a file cannot be read or written.
+
+    Example:
+        >>> export_file("compressed/CartPole-v1", "balance.h", name="balance").is_integer
+        True
     """
     source, target = find_model(file).file, Path(out)
     require(not target.is_dir(), f"{out} is a folder; name a file, such as {target / 'policy.h'}")
@@ -79,6 +88,10 @@ def export_file(
         f"{out} is the saved policy itself; name another file, such as policy.h",
     )
     require(target.is_file() or not target.exists(), f"{out} is not a regular file")
+    require(
+        not firmware or (target.name, name) == ("policy.h", "policy"),
+        "the example firmware needs a header called policy.h, with the default --name",
+    )
     saved = _Saved.read(source)
     verdict = verdict_of(saved.report)
     require(
@@ -93,10 +106,16 @@ def export_file(
         contents = render_onnx(saved.policy, saved.visited, [*saved.evidence, *saved.notes])
     else:
         contents = saved.header(name).encode()
-    require(
-        overwrite or not target.exists() or target.read_bytes() == contents,
-        f"{out} already exists; choose another --out, or replace it with --overwrite",
-    )
-    with atomic_write(target) as output:
-        output.write(contents)
+    files = {target: contents}
+    if firmware:
+        sources = (path for path in FIRMWARE.rglob("*") if path.is_file())
+        files |= {target.parent / own.relative_to(FIRMWARE): own.read_bytes() for own in sources}
+    for path, data in files.items():
+        require(
+            overwrite or not path.exists() or path.read_bytes() == data,
+            f"{path} already exists; choose another --out, or replace it with --overwrite",
+        )
+    for path, data in files.items():
+        with atomic_write(path) as output:
+            output.write(data)
     return saved.policy

@@ -44,6 +44,11 @@ def render_header(
 
     Raises:
         FuzzyGymError: The name is no C identifier, or the policy is past 16 MiB.
+
+    Example:
+        >>> from fuzzy_gym import load_policy
+        >>> "int balance_act(" in render_header(load_policy("compressed/CartPole-v1"), "balance")
+        True
     """
     require(
         policy.nbytes <= MAX_BYTES,

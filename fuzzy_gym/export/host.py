@@ -114,6 +114,13 @@ def check_header(
     Returns:
         JSON values. `status` is "match", "mismatch" (which includes a header that does not
         compile, or crashes) or, without a compiler, "not checked". `summary` says why.
+
+    Example:
+        >>> from fuzzy_gym import load_policy
+        >>> from fuzzy_gym.export import render_header
+        >>> policy = load_policy("compressed/CartPole-v1")
+        >>> check_header(render_header(policy), policy, np.eye(4))["status"]
+        'match'
     """
     features = as_features(policy, observations)
     if policy.memory is not None:

@@ -49,6 +49,10 @@ class FuzzyCMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         objective_: Eq. 2.3 at the final centres.
         fuzzifier_: The fuzzifier used.
         n_iter_: The number of updates made.
+
+    Example:
+        >>> FuzzyCMeans(2, random_state=0).fit_transform([[0], [1], [8], [9]]).shape
+        (4, 2)
     """
 
     def __init__(
@@ -69,6 +73,7 @@ class FuzzyCMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         self.random_state = random_state
 
     def fit(self, X: ArrayLike, y: None = None) -> Self:
+        """Find the centres of X (n, d). `y` is ignored."""
         samples = validate_data(self, X, dtype=np.float64)
         require(
             1 <= self.n_clusters <= len(samples),
@@ -98,6 +103,7 @@ class FuzzyCMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         return memberships(cdist(*self._points_and_centers(X), "sqeuclidean"), self.fuzzifier_)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
+        """The nearest centre (n,) of each row of X (n, d)."""
         return _nearest(*self._points_and_centers(X))
 
     def score(self, X: ArrayLike, y: None = None) -> float:

@@ -29,6 +29,11 @@ class MembershipExtractor(BaseFeaturesExtractor):
         fuzzifier: m > 1. Memberships harden as it nears 1.
         learn_metric: Also learn a weight for each feature in the distance.
         seed: Seeds the start.
+
+    Example:
+        >>> from gymnasium.spaces import Box
+        >>> MembershipExtractor(Box(-1, 1, (3,)), 8)(torch.zeros(5, 3)).shape
+        torch.Size([5, 8])
     """
 
     offset: torch.Tensor

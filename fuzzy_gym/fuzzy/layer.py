@@ -40,6 +40,10 @@ class MembershipLayer(nn.Module):
         centers: The initial representatives, (C, d). They are copied.
         fuzzifier: m > 1. Memberships harden as it nears 1.
         learn_metric: Also learn a positive weight for each feature in the distance, from 1.
+
+    Example:
+        >>> MembershipLayer(torch.eye(2))(torch.zeros(2)).tolist()
+        [0.5, 0.5]
     """
 
     def __init__(

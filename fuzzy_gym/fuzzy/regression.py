@@ -32,6 +32,10 @@ class ConstantRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     Attributes:
         centers_: (C, d), in the features' own units.
         values_: (C,) or (C, targets), the prediction at each centre.
+
+    Example:
+        >>> ConstantRegressor(2).fit([[0], [1], [8], [9]], [1, 3, 5, 5]).predict([[2]])
+        array([2.])
     """
 
     def __init__(
@@ -41,6 +45,7 @@ class ConstantRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Fit to X (n, d) and y, (n,) or (n, targets)."""
         samples, targets = validate_data(
             self, X, y, dtype=np.float64, multi_output=True, y_numeric=True
         )
@@ -59,6 +64,7 @@ class ConstantRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: ArrayLike) -> np.ndarray:
+        """The targets of X (n, d), shaped as in `fit`."""
         check_is_fitted(self, "values_")
         samples = validate_data(self, X, dtype=np.float64, reset=False)
         return self._design(self._scaled(samples)) @ self.values_
@@ -91,6 +97,11 @@ class FuzzyRegressor(ConstantRegressor):
         form: "least-squares" fits the values to the targets. "thesis" takes membership-weighted
             means (Eq. 3.8), which flatten peaks but never leave the targets' range.
         random_state: Seeds k-means.
+
+    Example:
+        >>> X = np.linspace(0, 1, 200)[:, None]
+        >>> FuzzyRegressor(10).fit(X, X[:, 0] ** 2).score(X, X[:, 0] ** 2) > 0.99
+        True
     """
 
     def __init__(
@@ -127,6 +138,13 @@ class GradientFuzzyRegressor(FuzzyRegressor):
 
     The slopes add no parameters. With `form="thesis"` they follow Eq. 3.6, which finds about 1/d
     of the true slope; by default they are corrected to find all of it.
+
+    Its arguments are those of `FuzzyRegressor`.
+
+    Example:
+        >>> X = np.linspace(0, 1, 200)[:, None]
+        >>> GradientFuzzyRegressor(5).fit(X, X[:, 0]).score(X, X[:, 0]) > 0.99
+        True
     """
 
     def _prepare(self) -> None:

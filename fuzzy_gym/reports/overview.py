@@ -51,10 +51,27 @@ def plot(
     episodes: int = 20,
     seed: int = 0,
 ) -> list[str]:
-    """Draw one of our agents, or a runtime policy, into a .png, .svg or .pdf file.
+    """Draw a policy's partition, values, actions and returns.
 
-    `features` are the one or two to show. `at` is a flat observation: the other features are held
-    there, and the distributions are shown there. Returns the notes under the picture's title.
+    Args:
+        agent: One of our agents, or a runtime policy.
+        path: A .png, .svg or .pdf file.
+        env: Where to play it. By default, in its own environment.
+        features: The positions of the one or two to show. By default, those that sway the action.
+        at: A flat observation (d,). The other features are held there, and the distributions are
+            shown there.
+        episodes: How many to play; 0 for none.
+        seed: That of the first episode.
+
+    Returns:
+        The notes under the picture's title.
+
+    Raises:
+        FuzzyGymError: The format is unknown, or `features`, `at` or `env` does not fit.
+
+    Example:
+        >>> from fuzzy_gym import load_policy
+        >>> notes = plot(load_policy("afcdrl/MountainCar-v0"), "car.png", episodes=0)
     """
     style.picture_format(path)
     require(episodes >= 0 and seed >= 0, "episodes and seed cannot be negative")

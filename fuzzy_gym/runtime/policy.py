@@ -37,6 +37,9 @@ class Policy(Part):
 
     Every stage holds numbers in the task's own units. With `scales` they are computed in
     integers, bit for bit as the exported C computes them.
+
+    Get one from `load_policy`, or from an agent's `to_policy`. `predict` takes observations as the
+    environment gives them. The other methods take *features*: the same, flat and in float32.
     """
 
     observation_space: Space
@@ -145,6 +148,7 @@ class Policy(Part):
 
     @property
     def nbytes(self) -> int:
+        """The size of every constant that the exported C needs."""
         return sum(numbers.nbytes for numbers in self.constants().values())
 
     @property
@@ -237,7 +241,17 @@ class Policy(Part):
         noise: bool = False,
         action_masks: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Draw from a table of probabilities. Other policies have one action to give."""
+        """Draw from a table of probabilities. Other policies have one action to give.
+
+        Args:
+            observation: One raw observation or a batch.
+            rng: Makes the draws.
+            noise: Spread a Box action uniformly over its bin.
+            action_masks: As for `predict`.
+
+        Returns:
+            Actions (..., *action shape).
+        """
         outputs = self.outputs(self.observation_space.flatten(observation))
         return self._head.sample(outputs, rng, action_masks, noise)
 
@@ -310,5 +324,20 @@ def policy_in(tree: dict[str, Any], path: str | PathLike[str]) -> Policy:
 
 
 def load_policy(path: str | PathLike[str]) -> Policy:
-    """Load the policy in any file that fuzzy-gym saved. Nothing in the file is executed."""
+    """Load the policy in any file that fuzzy-gym saved. Nothing in the file is executed.
+
+    Args:
+        path: A zip, a run's or `compress`'s folder, or a shipped policy's name.
+
+    Returns:
+        A policy that takes raw observations, and needs NumPy alone.
+
+    Raises:
+        FuzzyGymError: The file is missing, damaged, not ours, or from a later release.
+
+    Example:
+        >>> policy = load_policy("compressed/CartPole-v1")
+        >>> int(policy.predict([0.0, 0.0, 0.1, 0.5])[0])
+        1
+    """
     return policy_in(read_archive(path), path)

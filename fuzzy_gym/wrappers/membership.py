@@ -29,6 +29,15 @@ class FuzzyMembershipEncoder(ClusterWrapper):
         scale: A multiplier for each feature in distances. A fit chooses one that takes out
             the units; with `centers` it defaults to 1.
         fit: A file written by `save`, in place of a fit.
+
+    Raises:
+        FuzzyGymError: The fit is given in two ways or does not suit the space, or the
+            environment cannot be copied for one.
+
+    Example:
+        >>> import gymnasium as gym
+        >>> FuzzyMembershipEncoder(gym.make("CartPole-v1"), 8).reset()[0].shape
+        (8,)
     """
 
     partition: Memberships

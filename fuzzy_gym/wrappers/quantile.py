@@ -31,6 +31,15 @@ class QuantileBinner(FittedWrapper):
         observations: Samples to fit on, in place of random rollouts.
         edges: Each feature's inner edges, in place of a fit. A value on an edge goes above it.
         fit: A file written by `save`, in place of a fit.
+
+    Raises:
+        FuzzyGymError: The fit is given in two ways or does not suit the space, or the
+            environment cannot be copied for one.
+
+    Example:
+        >>> import gymnasium as gym
+        >>> QuantileBinner(gym.make("CartPole-v1"), 3).observation_space
+        MultiDiscrete([3 3 3 3])
     """
 
     def __init__(

@@ -8,11 +8,11 @@ import rl_zoo3.import_envs
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
 from fuzzy_gym.agents import ALGORITHMS
-from fuzzy_gym.agents.learning import LearningAgent
+from fuzzy_gym.agents.online import OnlineAgent
 from fuzzy_gym.runtime.errors import require
 
-LEARNERS: dict[str, type[LearningAgent]] = {
-    name: agent for name, agent in ALGORITHMS.items() if issubclass(agent, LearningAgent)
+LEARNERS: dict[str, type[OnlineAgent]] = {
+    name: agent for name, agent in ALGORITHMS.items() if issubclass(agent, OnlineAgent)
 }
 
 
@@ -39,5 +39,5 @@ def require_trainable(algo: str) -> None:
     )
 
 
-def _sampler(agent: type[LearningAgent]) -> Callable[..., dict[str, Any]]:
+def _sampler(agent: type[OnlineAgent]) -> Callable[..., dict[str, Any]]:
     return lambda trial, *_: agent.settings_class.suggest(trial)

@@ -4,8 +4,8 @@ import pytest
 
 from fuzzy_gym.agents import ALGORITHMS, NaturalActorCritic
 from fuzzy_gym.agents.learning import LearningAgent
+from fuzzy_gym.agents.online import OnlineAgent
 from fuzzy_gym.agents.thesis import ThesisAgent
-from fuzzy_gym.agents.valuing import ValueAgent
 
 
 def every(kind):
@@ -13,7 +13,7 @@ def every(kind):
     return pytest.mark.parametrize("agent", agents, ids=lambda agent: agent.__name__)
 
 
-every_learner, every_value_agent = every(LearningAgent), every(ValueAgent)
+every_learner, every_value_agent = every(OnlineAgent), every(LearningAgent)
 
 
 def small(agent, env, **settings):

@@ -178,3 +178,22 @@ def test_a_dask_cluster_with_no_shared_folder_survives_a_killed_worker(fragile, 
         assert {worker.poll() for worker in workers} == {None, -signal.SIGKILL}
     assert measured("out") == measured("serial")
     assert not [*Path("one").rglob("*.json"), *Path("two").rglob("*.json")]
+
+
+def test_a_definition_gets_its_table_and_only_what_is_missing_is_measured(monkeypatch, capsys):
+    from benchmarks import Benchmark
+    from benchmarks import __main__ as command
+
+    asked = []
+
+    def measure(seed, places):
+        asked.append(seed)
+        return {"Return": 100.0 + 10 * seed, "Bytes": 1000 * seed, "Verdict": "pass"}
+
+    toy = Benchmark({"a/b": measure, "broken": lambda *_: 1 / 0}, [1, 2], timed=True)
+    monkeypatch.setitem(command.BENCHMARKS, "toy", toy)
+    assert command.main(["toy"]) == 1
+    assert "broken 1 failed with ZeroDivisionError" in capsys.readouterr().err
+    assert command.main(["toy", "--only", "a/", "--seeds", "1", "2", "3"]) == 0
+    assert "| a/b | 120 ± 10 | 110 | 1,000; 2,000; 3,000 | pass |" in capsys.readouterr().out
+    assert asked == [1, 2, 3]

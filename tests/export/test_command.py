@@ -101,3 +101,16 @@ def test_bad_input_gets_one_line_and_changes_nothing(arguments, cause, tmp_path,
     (message,) = capsys.readouterr().err.splitlines()
     assert cause in message
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_the_firmware_is_written_whole_or_not_at_all(tmp_path, capsys):
+    command = ["export", "afcdrl/CartPole-v1", "--out", str(tmp_path / "policy.h"), "--firmware"]
+    (tmp_path / "main.c").write_text("mine")
+    assert main(command) == 2
+    assert "main.c already exists" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["main.c"]
+    assert main([*command, "--overwrite", "--name", "other"]) == 2
+    assert main([*command, "--overwrite"]) == main(command) == 0
+    assert all(
+        (tmp_path / name).exists() for name in ("policy.h", "Makefile", "arduino/arduino.ino")
+    )

@@ -11,8 +11,8 @@ from fuzzy_gym.agents.adaptive.model import Model, refit
 from fuzzy_gym.agents.adaptive.settings import TABULAR_DEFAULTS, AdaptiveSettings
 from fuzzy_gym.agents.base import Tree, malformed_as_error, saved_array
 from fuzzy_gym.agents.keywords import arguments, checked
+from fuzzy_gym.agents.learning import LearningAgent
 from fuzzy_gym.agents.settings import Schedule
-from fuzzy_gym.agents.valuing import ValueAgent
 from fuzzy_gym.distributional import acting, deviations, residual
 from fuzzy_gym.distributional.replay import NOTHING, Replay
 from fuzzy_gym.distributional.residual import STRETCH
@@ -33,7 +33,7 @@ REFIT_GROWTH = 1.6
 UPDATES_PER_SHAPE = {"fuzzy": 16, "tabular": 4}
 
 
-class AdaptiveFCDRL(ValueAgent):
+class AdaptiveFCDRL(LearningAgent):
     """Fuzzy distributional Q-learning from replay, on representatives that follow the policy.
 
     The defaults are meant for any task where up to about eight features matter, in any units.

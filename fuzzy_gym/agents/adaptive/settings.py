@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fuzzy_gym.agents.settings import Schedule, ValueSettings
+from fuzzy_gym.agents.settings import Schedule, Settings
 from fuzzy_gym.distributional.choice import LONGEST_HOLD
 from fuzzy_gym.distributional.residual import Rule
 
@@ -29,7 +29,7 @@ TABULAR_DEFAULTS: dict[str, Any] = {
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class AdaptiveSettings(ValueSettings):
+class AdaptiveSettings(Settings):
     """`TABULAR_DEFAULTS` take the place of some where each state has a cell."""
 
     learning_rate: float | str | Schedule = "lin_0.2"

@@ -10,9 +10,9 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from fuzzy_gym.agents.base import Tree, saved_array
 from fuzzy_gym.agents.keywords import arguments, checked
-from fuzzy_gym.agents.learning import LearningAgent
 from fuzzy_gym.agents.natural.experience import Experience, Longest, stretches
 from fuzzy_gym.agents.natural.settings import NaturalSettings
+from fuzzy_gym.agents.online import OnlineAgent
 from fuzzy_gym.agents.settings import Schedule
 from fuzzy_gym.distributional.compiling import REORDER, kernel
 from fuzzy_gym.policy_gradient import Gaussian, Network, natural_step
@@ -56,7 +56,7 @@ def _explore(
     return outputs
 
 
-class NaturalActorCritic(LearningAgent):
+class NaturalActorCritic(OnlineAgent):
     """Learns a policy of tens to hundreds of numbers for Box actions, by natural gradient.
 
     The policy is one ReLU layer beside a linear bypass, and takes features in any units.
@@ -130,7 +130,21 @@ class NaturalActorCritic(LearningAgent):
         deterministic: bool = False,
         action_masks: ArrayLike | None = None,
     ) -> tuple[np.ndarray, None]:
-        """The mean action for one observation or a batch; unless `deterministic`, with noise."""
+        """The mean action for one observation or a batch; unless `deterministic`, with noise.
+
+        Args:
+            observation: One observation as the agent's environment gives it, or a batch.
+            state: Ignored: it has no memory.
+            episode_start: Ignored.
+            deterministic: Leave out the exploration.
+            action_masks: Must be None.
+
+        Returns:
+            Actions (..., *action shape), and None.
+
+        Raises:
+            FuzzyGymError: The observation is not finite, or does not fit.
+        """
         outputs = self.policy.outputs(self._raw_features(observation))
         if not deterministic:
             outputs = self._sampling_rng.normal(outputs, self._gaussian.deviation)

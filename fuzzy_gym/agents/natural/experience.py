@@ -12,8 +12,8 @@ from fuzzy_gym.policy_gradient import Critic, Transitions
 KEPT_BATCHES, RENEWAL_INTERVAL = 8, 20
 _EARLY_RENEWALS = (3, 8)
 _CRITIC: dict[str, Any] = {"n_units": 300, "memory": 0.9, "ridge": 1e-4, "fan_in": 4}
-# Least squares heeds the largest errors, so a batch whose rewards spread this many times wider would
-# drown the newest. Under a quadratic cost, those of a worse policy soon do.
+# Least squares heeds the largest errors, so a batch whose rewards spread this many times wider
+# would drown the newest. Under a quadratic cost, those of a worse policy soon do.
 _DROWNING = 2.0
 _TIES_THAT_SHOW_A_LIMIT = 3
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from fuzzy_gym.agents.settings import Schedule, Settings
+from fuzzy_gym.agents.settings import BaseSettings, Schedule
 
 _LIMITS = {"n_units": 512, "batch_size": 100_000}
 _FARTHEST_DISCOUNT = 0.99
@@ -13,7 +13,7 @@ _LEAST_SHARE_OF_DEVIATION = 0.1  # with less noise, the critic's errors drown wh
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class NaturalSettings(Settings):
+class NaturalSettings(BaseSettings):
     gamma: float | None = None
     learning_rate: float | str | Schedule = "lin_0.02"
     gae_lambda: float | None = None

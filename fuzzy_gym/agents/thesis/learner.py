@@ -7,10 +7,10 @@ from typing import ClassVar
 import numpy as np
 
 from fuzzy_gym.agents.base import Tree, saved_array
+from fuzzy_gym.agents.learning import LearningAgent
 from fuzzy_gym.agents.thesis.evaluated import chooser_for
 from fuzzy_gym.agents.thesis.partitioning import Partitioner, reader_for
 from fuzzy_gym.agents.thesis.settings import ThesisSettings
-from fuzzy_gym.agents.valuing import ValueAgent
 from fuzzy_gym.distributional import mixture
 from fuzzy_gym.distributional.choice import held_random_actions
 from fuzzy_gym.runtime.errors import require
@@ -23,7 +23,7 @@ from fuzzy_gym.runtime.tables import Dense, Sloped
 Steps = tuple[np.ndarray, ...]
 
 
-class ThesisAgent(ValueAgent):
+class ThesisAgent(LearningAgent):
     """Categorical distributional RL by the mixture update, one transition at a time."""
 
     settings: ThesisSettings

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fuzzy_gym.agents.settings import ValueSettings
+from fuzzy_gym.agents.settings import Settings
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 
 PARTITIONS = ("auto", "uniform", "quantile", "kmeans", "discrete")
@@ -15,7 +15,7 @@ UNSAVED = "not saved"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ThesisSettings(ValueSettings):
+class ThesisSettings(Settings):
     """What the four agents share."""
 
     n_clusters: int | None = None
@@ -28,7 +28,7 @@ class ThesisSettings(ValueSettings):
     evaluated_policy: Any = None
 
     structural: ClassVar[tuple[str, ...]] = (
-        *ValueSettings.structural,
+        *Settings.structural,
         *("n_clusters", "centers", "feature_scale", "n_atoms", "v_min", "v_max"),
     )
 
@@ -127,7 +127,7 @@ class FuzzySettings(ThesisSettings):
     @staticmethod
     def suggest(trial: Any) -> dict[str, Any]:
         fuzzifier = trial.suggest_float("fuzzifier", 1.05, 1.75)
-        return ValueSettings.suggest(trial) | {"fuzzifier": fuzzifier}
+        return Settings.suggest(trial) | {"fuzzifier": fuzzifier}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

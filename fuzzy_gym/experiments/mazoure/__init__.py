@@ -1,1 +1,1 @@
-"""The experiments of Mazoure et al. (2020), Provably Efficient Reconstruction of Policies."""
+"""Mazoure et al. (2020), Provably Efficient Reconstruction of Policy Networks."""

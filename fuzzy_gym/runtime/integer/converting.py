@@ -43,8 +43,11 @@ def to_integer(policy: Policy, states: np.ndarray, bits: int = 8) -> Policy:
         FuzzyGymError: The policy is of another kind, or the states do not fit it.
 
     Example:
-        >>> fixed = to_integer(policy, states)  # doctest: +SKIP
-        >>> fixed.saturated(new_states).any(axis=1).mean()  # doctest: +SKIP
+        >>> from fuzzy_gym import load_policy
+        >>> states = np.random.default_rng(0).uniform(-1, 1, (500, 3))
+        >>> fixed = to_integer(load_policy("nac/Pendulum-v1"), states)
+        >>> fixed.saturated(np.array([0.0, 1.0, 50.0])).tolist()
+        [False, False, True]
     """
     require(2 <= bits <= 8 or bits == 12, f"weights can have 2 to 8 bits, or 12, not {bits}")
     width, states = policy.core.observation_space.size, np.asarray(states, dtype=np.float64)

@@ -1,6 +1,6 @@
 # Builds an exported policy for two Cortex-M boards and runs its self-test under QEMU:
 #
-#     make -f examples/firmware/Makefile POLICY=policy.h        (or add the goal m0 or m4)
+#     make POLICY=policy.h        (or add the goal m0 or m4; from elsewhere, name this file with -f)
 #
 # On Debian it needs gcc-arm-none-eabi, libnewlib-arm-none-eabi and qemu-system-arm. The goal avr
 # builds the Arduino sketch for an Uno instead, with gcc-avr, avr-libc, arduino-core-avr and simavr.

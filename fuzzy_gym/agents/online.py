@@ -1,0 +1,324 @@
+"""The training loop that every learning agent shares."""
+
+import os
+import time
+from abc import abstractmethod
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.utils import safe_mean
+
+from fuzzy_gym.agents.base import PolicyAgent, Tree, saved_array
+from fuzzy_gym.agents.hastening import hasty_steps
+from fuzzy_gym.agents.masking import mask_evaluations
+from fuzzy_gym.agents.normalization import mean_and_deviation
+from fuzzy_gym.agents.settings import BaseSettings
+from fuzzy_gym.agents.stepping import Stepper, features_of
+from fuzzy_gym.agents.tidying import tidy_steps
+from fuzzy_gym.runtime.archive import File, read_archive
+from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.heads import Head
+from fuzzy_gym.runtime.interrupts import deferred_interrupt
+from fuzzy_gym.runtime.locating import find_model
+from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.tasks.spaces import from_gymnasium
+
+_COMMON_KEYWORDS = ("stats_window_size", "tensorboard_log", "verbose", "seed", "device")
+
+
+class OnlineAgent(PolicyAgent):
+    """Steps the environments and keeps the books; a subclass acts and learns.
+
+    Args:
+        policy: The class's `policy_name`.
+        env: An id, an environment or a VecEnv. If it has `action_masks()`, they are obeyed.
+        **keywords: The fields of `settings_class`, and Stable-Baselines3's `seed`, `verbose`,
+            `tensorboard_log`, `stats_window_size` and `device`.
+    """
+
+    settings_class: ClassVar[type[BaseSettings]]
+    settings: Any
+    head: Any
+
+    def __init__(
+        self,
+        policy: str,
+        env: GymEnv | str | None,
+        *,
+        _init_setup_model: bool = True,
+        **keywords: Any,
+    ) -> None:
+        common = {name: keywords.pop(name) for name in _COMMON_KEYWORDS if name in keywords}
+        self.settings = self.settings_class.from_keywords(keywords)
+        super().__init__(policy, env, **common)
+        self._adopt_settings()
+        self.uses_masks = False
+        self._has_episodes = False
+        self._policy: Policy | None = None
+        self._saved_statistics: np.ndarray | None = None
+        self._take_generator(np.random.default_rng())
+        self.set_random_seed(self.seed)
+        if _init_setup_model:
+            require(env is not None, "a new agent needs an environment; `load` works without one")
+            self._describe_spaces()
+            self._setup_model()
+
+    @abstractmethod
+    def _head_for(self, actions: Space) -> Head:
+        """What turns the policy's outputs into these actions. Refuse those that do not suit."""
+
+    @abstractmethod
+    def _act(self, features: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """For each environment an action's number, or a continuous head's outputs. It explores."""
+
+    @abstractmethod
+    def _observe(
+        self,
+        features: np.ndarray,
+        actions: np.ndarray,
+        rewards: np.ndarray,
+        next_features: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        next_masks: np.ndarray,
+    ) -> None:
+        """Learn from one step of each environment. `stepping.Transitions` has the details."""
+
+    @abstractmethod
+    def _state(self) -> Tree:
+        """What has been learned, as JSON values and numeric arrays."""
+
+    @abstractmethod
+    def _restore(self, state: Tree) -> None:
+        """The inverse of `_state`, on a model that has been set up."""
+
+    def _start_episodes(self) -> None:
+        """Called when the environments have been reset from outside an episode's end."""
+
+    def _finish_learning(self) -> None:
+        """Called when `learn` has taken its last step."""
+
+    def _diagnostics(self) -> dict[str, float]:
+        """Figures to log under train/."""
+        return {}
+
+    @property
+    def policy(self) -> Policy:  # type: ignore[override]
+        """`to_policy()`, kept until the next training step."""
+        if self._policy is None:
+            self._policy = self.to_policy()
+        return self._policy
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 100,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train. Ctrl-C and SIGTERM finish the step, then raise KeyboardInterrupt.
+
+        Args:
+            total_timesteps: Steps to take, over all environments.
+            callback: Called after each step. Its locals hold the `actions` that the environments
+                got, and their `new_obs`, `rewards`, `dones` and `infos`.
+            log_interval: Episodes between logs; None for no logs.
+            tb_log_name: The run's name in TensorBoard; the class's by default.
+            reset_num_timesteps: If false, carry on the count, the schedules and the episodes.
+            progress_bar: Show one.
+
+        Raises:
+            FuzzyGymError: For a NaN or infinite observation or reward, before it is learned.
+        """
+        require(self.env is not None, "learning needs an environment: pass env= to load")
+        assert self.env is not None
+        fresh_episodes = reset_num_timesteps or self._last_obs is None or not self._has_episodes
+        total_timesteps, callback = self._setup_learn(
+            int(total_timesteps),
+            callback,
+            reset_num_timesteps,
+            tb_log_name or type(self).__name__,
+            progress_bar,
+        )
+        # `_last_obs` is None whenever a failure would leave the environments in need of a reset.
+        first, self._last_obs = self._last_obs, None
+        stepper = Stepper(self.env, self.space, self.head, first)
+        self._last_obs = first
+        self.uses_masks = stepper.masked
+        mask_evaluations(callback)
+        if fresh_episodes:
+            self._start_episodes()
+            self._has_episodes = True
+        self._follow_schedules()
+        callback.on_training_start(locals(), globals())
+        callback.on_rollout_start()
+        with (
+            self._without_rendering(),
+            tidy_steps(self.env),
+            hasty_steps(self.env),
+            deferred_interrupt() as interrupted,
+        ):
+            while self.num_timesteps < total_timesteps and not interrupted:
+                chosen = self._act(stepper.features, stepper.masks)
+                self._last_obs = None
+                transitions, (new_obs, rewards, dones, infos) = stepper.step(chosen)
+                self._policy = None
+                self._observe(*transitions)
+                self._last_obs = new_obs
+                self.num_timesteps += self.n_envs
+                self._follow_schedules()
+                if ended := sum(dones.tolist()):
+                    self._update_info_buffer(infos, dones)
+                    self._episode_num += ended
+                    if log_interval and self._episode_num % log_interval < ended:
+                        self.dump_logs()
+                callback.update_locals(
+                    {
+                        "actions": stepper.actions,
+                        "new_obs": new_obs,
+                        "rewards": rewards,
+                        "dones": dones,
+                        "infos": infos,
+                    }
+                )
+                if not callback.on_step():
+                    break
+        self._finish_learning()
+        self._policy = None
+        callback.on_rollout_end()
+        if log_interval:
+            self.dump_logs()
+        callback.on_training_end()
+        return self
+
+    def dump_logs(self) -> None:
+        seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
+        record = self.logger.record
+        if self.ep_info_buffer:
+            record("rollout/ep_rew_mean", safe_mean([one["r"] for one in self.ep_info_buffer]))
+            record("rollout/ep_len_mean", safe_mean([one["l"] for one in self.ep_info_buffer]))
+        if self.ep_success_buffer:
+            record("rollout/success_rate", safe_mean(self.ep_success_buffer))
+        record("time/episodes", self._episode_num, exclude="tensorboard")
+        record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
+        record("time/time_elapsed", int(seconds), exclude="tensorboard")
+        record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        record("train/learning_rate", self.step_size)
+        for name, value in self._diagnostics().items():
+            record(f"train/{name}", value)
+        self.logger.dump(step=self.num_timesteps)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        if seed is not None:
+            # A stream of its own: the environment's generator gets the bare seed.
+            self._take_generator(np.random.default_rng(seed).spawn(1)[0])
+
+    def _take_generator(self, rng: np.random.Generator) -> None:
+        self.rng = rng
+
+    def _describe_spaces(self) -> None:
+        self.space = from_gymnasium(self.observation_space)
+        self.head = self._head_for(from_gymnasium(self.action_space))
+        self.n_features = self.space.size
+
+    def _adopt_settings(self) -> None:
+        self.learning_rate, self.lr_schedule = self.settings.learning_rate, self.settings.schedule()
+        self._follow_schedules()
+
+    def _follow_schedules(self) -> None:
+        total = self._total_timesteps
+        remaining = max(1.0 - self.num_timesteps / total, 0.0) if total else 1.0
+        self._current_progress_remaining = remaining
+        self.step_size = float(self.lr_schedule(remaining))
+
+    def _statistics(self) -> np.ndarray | None:
+        """How the observations given to `predict` were normalised, if they were."""
+        if self.env is None:
+            return self._saved_statistics
+        normalizer = self._vec_normalize_env
+        return None if normalizer is None else mean_and_deviation(normalizer, self.space)
+
+    def _raw_features(self, observation: Any) -> np.ndarray:
+        features, statistics = self.space.flatten(observation), self._statistics()
+        if statistics is None:
+            return features
+        return (statistics[0] + statistics[1] * features).astype(np.float32)
+
+    def _contents(self) -> Tree:
+        return {
+            "settings": self.settings.to_tree(),
+            "state": self._state(),
+            "normalization": self._statistics(),
+            "progress": [self.num_timesteps, self._total_timesteps, self._episode_num],
+            "uses_masks": self.uses_masks,
+            "seed": self.seed,
+            "rng": self.rng.bit_generator.state,
+            "last_observations": self._last_features,
+        }
+
+    def _select(self, contents: Tree, excluded: set[str], included: set[str]) -> None:
+        saved = {*self.settings.names(), "num_timesteps", "_last_obs"}
+        super()._select(contents, excluded, included - saved)
+        for name in excluded.difference(self.settings.structural):
+            contents["settings"].pop(name, None)
+        if "num_timesteps" in excluded:
+            contents["progress"] = [0, 0, 0]
+        if "seed" in excluded:
+            contents["seed"] = None
+        if "_last_obs" in excluded:
+            contents["last_observations"] = None
+
+    @property
+    def _last_features(self) -> np.ndarray | None:
+        if self._last_obs is None:
+            return None
+        return features_of(self.space, self._last_obs, self.n_envs)
+
+    @classmethod
+    def _read(cls, path: File) -> Tree:
+        if isinstance(path, str | os.PathLike):
+            path = find_model(path, prefer_trained=True).file
+        return read_archive(path)
+
+    def _set_contents(self, policy: Policy, contents: Tree) -> None:
+        saved = self.settings_class.from_tree(contents["settings"])
+        saved.changed({name: getattr(self.settings, name) for name in saved.structural})
+        self._restore(contents["state"])
+        self._policy = None
+
+    @classmethod
+    def _from_contents(
+        cls, policy: Policy, contents: Tree, custom_objects: Tree, **kwargs: Any
+    ) -> Self:
+        common = {name: kwargs.pop(name) for name in _COMMON_KEYWORDS if name in kwargs}
+        names = cls.settings_class.names()
+        changes = {name: custom_objects[name] for name in names if name in custom_objects} | kwargs
+        settings = cls.settings_class.from_tree(contents["settings"]).changed(changes)
+        keywords = {name: getattr(settings, name) for name in names} | {"seed": contents["seed"]}
+        agent = cls(cls.policy_name, None, _init_setup_model=False, **(keywords | common))
+        agent._adopt_spaces(policy)
+        agent._describe_spaces()
+        agent._setup_model()
+        agent._restore(contents["state"])
+        progress = map(int, contents["progress"])
+        agent.num_timesteps, agent._total_timesteps, agent._episode_num = progress
+        agent._follow_schedules()
+        agent.uses_masks = bool(contents["uses_masks"])
+        if contents["normalization"] is not None:
+            statistics = contents["normalization"]
+            agent._saved_statistics = saved_array(statistics, np.float64, 2, agent.n_features)
+        if (last := contents.get("last_observations")) is not None:
+            agent.n_envs = len(last)
+            last = saved_array(last, np.float32, len(last), agent.n_features)
+            agent._last_obs = agent.space.unflatten(last)
+        if common.get("seed") is None:
+            agent._restore_generator(contents)
+        return agent
+
+    def _restore_generator(self, contents: Tree) -> None:
+        self.rng.bit_generator.state = contents["rng"]
