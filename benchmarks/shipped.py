@@ -48,7 +48,7 @@ def make(name: str) -> None:
         retrain(algo, env_id)
         return
     teacher = next(own for own in (f"nac/{env_id}", f"afcdrl/{env_id}") if own in shipped())
-    student = compress(teacher, integer=True)
+    student = compress(teacher, integer=True, n_jobs=1)
     if student.report["verdict"] != "pass":
         raise SystemExit("\n".join(student.report["summary"]))
     student.save(FOLDER / f"{name}.zip")

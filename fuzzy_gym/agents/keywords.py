@@ -1,12 +1,11 @@
 """Functions that name every keyword, and still suggest the right one for a misspelt one."""
 
-import difflib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, ParamSpec, TypeVar
 
-from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.runtime.errors import unknown
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -27,12 +26,7 @@ def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
 def require_known(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            public = [one for one in known if not one.startswith("_")]
-            close = difflib.get_close_matches(name, public, n=1)
-            hint = f"Did you mean {close[0]!r}? " if close else ""
-            raise FuzzyGymError(
-                f"unknown setting {name!r}. {hint}The settings are {', '.join(public)}."
-            )
+            raise unknown("setting", name, (one for one in known if not one.startswith("_")))
 
 
 def arguments(local_names: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from fuzzy_gym.agents.hastening import hasty_steps
 from fuzzy_gym.agents.masking import mask_evaluations
 from fuzzy_gym.agents.normalization import mean_and_deviation
 from fuzzy_gym.agents.settings import BaseSettings
-from fuzzy_gym.agents.stepping import Stepper, features_of
+from fuzzy_gym.agents.stepping import Stepper, batch_features
 from fuzzy_gym.agents.tidying import tidy_steps
 from fuzzy_gym.runtime.archive import File, read_archive
 from fuzzy_gym.runtime.errors import require
@@ -277,7 +277,7 @@ class OnlineAgent(PolicyAgent):
     def _last_features(self) -> np.ndarray | None:
         if self._last_obs is None:
             return None
-        return features_of(self.space, self._last_obs, self.n_envs)
+        return batch_features(self.space, self._last_obs, self.n_envs)
 
     @classmethod
     def _read(cls, path: File) -> Tree:

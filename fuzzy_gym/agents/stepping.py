@@ -80,7 +80,7 @@ class Stepper:
         if self._normalizer is not None:
             observations = self._normalizer.get_original_obs()
         if not (self._flat and _is_ordinary(observations)):
-            observations = features_of(self._space, observations, len(self.masks))
+            observations = batch_features(self._space, observations, len(self.masks))
         self.features = observations.astype(np.float32, copy=False).astype(np.float64, order="C")
         if self._masking is not None:
             flags = get_action_masks(self._env).reshape(len(self.masks), -1)
@@ -94,7 +94,7 @@ class Stepper:
             last = infos[index]["terminal_observation"]
             if self._normalizer is not None:
                 last = self._normalizer.unnormalize_obs(last)
-            features[index] = features_of(self._space, last, 1)[0]
+            features[index] = batch_features(self._space, last, 1)[0]
             truncated[index] = infos[index].get("TimeLimit.truncated", False)
             is_lost = truncated[index] and self._may_be_overwritten(features[index], index)
             masks[index] = not (self.masked or is_lost)
@@ -116,7 +116,7 @@ class Stepper:
         return True
 
 
-def features_of(space: Space, observations: Any, count: int) -> np.ndarray:
+def batch_features(space: Space, observations: Any, count: int) -> np.ndarray:
     """Features (count, d). As in a VecEnv, an observation may gain or lack axes of length 1."""
     return space.flatten(_shaped(space, observations, count))
 

@@ -18,7 +18,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
-from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.tasks.spaces import as_reward
 
 Env = gym.Env[Any, Any]
 
@@ -58,10 +58,7 @@ def _read_layers(env: Env) -> Iterator[Env]:
 def _step(step: Callable[[Any], Any], action: Any) -> tuple[Any, ...]:
     observation, reward, terminated, truncated, info = step(action)
     if not isinstance(reward, float | int | np.generic):
-        values = np.ravel(reward)
-        if values.size != 1 or values.dtype.kind not in "biuf":
-            raise FuzzyGymError(f"the reward must be one number, not {reward!r:.80}")
-        reward = values.item()
+        reward = as_reward(reward)
     if terminated or truncated:
         observation = copy.deepcopy(observation)
     return observation, reward, terminated, truncated, info

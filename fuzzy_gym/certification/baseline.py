@@ -27,7 +27,7 @@ _LEAST_STEPS, _MOST_STEPS = 5_000, 50_000
 _MOST_EPISODES = 512
 _EXTREME_SHARE = 0.03
 _NO_COST = 1e-9
-_FLOOR_SHARE = 0.01
+_FLOOR_SHARE = 0.01  # of the lead: the scale of a teacher that has no cost
 
 
 @dataclass(frozen=True)

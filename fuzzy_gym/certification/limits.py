@@ -18,6 +18,8 @@ _FORM = re.compile(
     r"(?P<figure>.+?)\s*(?P<sign><=?|>=?|≤|≥)\s*(?P<value>[^<>=%]+?)\s*(?P<percent>%?)"
 )
 _STATISTIC = re.compile(rf"({'|'.join(STATISTICS)})\s*\(\s*(.+?)\s*\)")
+# A number's first cap is at most so many times the room that the teacher leaves to the limit,
+# and at least so many of its deviations.
 _CAP_IN_SLACKS, _CAP_IN_DEVIATIONS = 50, 4
 
 

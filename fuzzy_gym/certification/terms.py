@@ -18,7 +18,7 @@ _LEAST_ENDING_ALLOWANCE = 0.02
 # The first cap is the scale, within these multiples of the tolerance. A bound needs about five
 # times that many episodes, and below the lower one it would say little.
 _CAP_IN_TOLERANCES = (10, 200)
-_STEERING_MARGIN = 0.05
+_STEERING_MARGIN = 0.05  # a search is penalised from this share short of a limit on
 
 
 @dataclass(frozen=True)

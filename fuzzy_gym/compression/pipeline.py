@@ -101,7 +101,7 @@ def _what_to_try(request: Request, clock: Clock) -> str:
         "more --components, or none so that the size is searched for": request.components,
         "--method auto": request.method != "auto",
         "leaving out --integer, to see if precision is the cause": request.integer,
-        "another --seed, or more --rollouts if the teacher meets rare events": True,
+        "more --rollouts if the teacher meets rare events": True,
         "a looser tolerance": True,
     }
     return f"To get a pass, try {'; '.join(idea for idea, applies in ideas.items() if applies)}."

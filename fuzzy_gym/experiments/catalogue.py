@@ -31,7 +31,7 @@ EXPERIMENTS = {
         10,
     ),
     "variations": Experiment(
-        "malle.variations:reproduce", "Malle, 4.4", "where fuzzy agents beat hard ones", 10
+        "malle.variations:reproduce", "Malle, 4.4", "where fuzzy agents beat hard ones", 6
     ),
     "mnist": Experiment(
         "malle.mnist:reproduce", "Malle, Figs. 5.2-5.5", "learned representatives", 5, "data"

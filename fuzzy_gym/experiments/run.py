@@ -1,6 +1,5 @@
 """Running one of the papers' experiments into a folder: its trials, figures and results."""
 
-import difflib
 import json
 import os
 import pkgutil
@@ -22,7 +21,7 @@ from fuzzy_gym.experiments.catalogue import EXPERIMENTS
 from fuzzy_gym.folders import claim_folder
 from fuzzy_gym.reports import style
 from fuzzy_gym.runtime.archive import read_archive, write_archive
-from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.errors import require, unknown
 from fuzzy_gym.runtime.files import write_text
 
 RESULTS = "results.json"
@@ -111,8 +110,7 @@ def reproduce(
         [0, 1]
     """
     if name not in EXPERIMENTS:
-        choices = difflib.get_close_matches(name, EXPERIMENTS) or EXPERIMENTS
-        raise FuzzyGymError(f"there is no experiment {name!r}; try {', '.join(choices)}")
+        raise unknown("experiment", name, EXPERIMENTS)
     experiment, source = EXPERIMENTS[name], None
     for option, given in {"teacher": teacher, "data": data}.items():
         if given is not None:

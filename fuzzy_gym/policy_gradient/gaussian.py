@@ -51,7 +51,7 @@ def natural_step(
     *,
     kl: float,
     damping: float = 0.01,
-    learn_deviation: bool = True,
+    deviation_gain: float = 1.0,
     limits: np.ndarray | None = None,
     hidden_gain: float = 1.0,
 ) -> Gaussian:
@@ -68,7 +68,7 @@ def natural_step(
         advantages: (n,), in any units.
         kl: The mean KL divergence to move by.
         damping: See `fisher.natural_gradient`. Positive.
-        learn_deviation: False moves the mean alone.
+        deviation_gain: A factor on the change in the deviation; 0 moves the mean alone.
         limits: The outputs (2, outputs) past which actions are clipped.
         hidden_gain: A factor on the change in every matrix but the last.
     """
@@ -82,7 +82,7 @@ def natural_step(
     *hidden, last = (natural_gradient(block, advantages, damping) for block in blocks)
     changes = [*(hidden_gain * change for change in hidden), last]
     # A log-deviation's score is noise^2 - 1, and its Fisher information 2.
-    widening = learn_deviation * advantages @ (noise**2 - 1) / (2 * len(noise))
+    widening = deviation_gain * advantages @ (noise**2 - 1) / (2 * len(noise))
 
     size = np.sqrt(kl)
     for _ in range(_MOST_RESCALINGS):

@@ -1,5 +1,8 @@
 """The one error that the package raises for input it cannot use."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
+
 
 class FuzzyGymError(ValueError):
     """Bad input. The message names the cause and, where there is one, the fix."""
@@ -8,3 +11,11 @@ class FuzzyGymError(ValueError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise FuzzyGymError(message)
+
+
+def unknown(what: str, name: object, known: Iterable[object]) -> FuzzyGymError:
+    """An error for a name that is none of those known, with the nearest or else with all."""
+    names = [str(one) for one in known]
+    close = get_close_matches(str(name), names, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(names)[:600]}."
+    return FuzzyGymError(f"there is no {what} {name!r}. {hint}")

@@ -18,7 +18,7 @@ from fuzzy_gym.tasks.figures import Figures, Tally
 from fuzzy_gym.tasks.insides import Generators, global_generators, kept_as_they_are
 from fuzzy_gym.tasks.recipe import Env
 from fuzzy_gym.tasks.source import EnvSource, quietly
-from fuzzy_gym.tasks.spaces import features_of, from_gymnasium
+from fuzzy_gym.tasks.spaces import as_reward, features_of, from_gymnasium
 
 _LARGEST_FEATURE = float(np.finfo(np.float32).max)
 
@@ -207,7 +207,7 @@ class _Play:
                 if not (isinstance(error, ArithmeticError) or (job.may_crash and episode.rewards)):
                     raise
                 reward, terminated, truncated, info = math.nan, True, False, {}
-            episode.rewards.append(reward := reward if type(reward) is float else _number(reward))
+            episode.rewards.append(reward := reward if type(reward) is float else as_reward(reward))
             if info:
                 episode.tally.add(info)
             if not math.isfinite(reward):
@@ -255,13 +255,6 @@ class _Play:
             figures=Figures.of(figures),
             **(steps if self._job.record else {}),
         )
-
-
-def _number(reward: Any) -> float:
-    try:
-        return float(reward if isinstance(reward, float) else np.asarray(reward).item())
-    except (RuntimeError, TypeError, ValueError):
-        raise FuzzyGymError(f"the reward must be one number, not {reward!r:.80}") from None
 
 
 def _flat(masks: Any) -> np.ndarray | Sequence[bool]:

@@ -84,6 +84,14 @@ def features_of(space: Space, observations: Sequence[Any]) -> np.ndarray:
     return array.reshape(len(array), space.size)
 
 
+def as_reward(reward: Any) -> float:
+    """From a number of any type, or an array that holds one."""
+    try:
+        return float(reward if isinstance(reward, float) else np.asarray(reward).item())
+    except (RuntimeError, TypeError, ValueError):
+        raise FuzzyGymError(f"the reward must be one number, not {reward!r:.80}") from None
+
+
 def require_same_layout(what: str, saved: Space, found: Space) -> None:
     """Box bounds may differ, as they do between versions of an environment."""
     same = saved.kind == found.kind and saved.shape == found.shape and saved.keys == found.keys

@@ -170,14 +170,10 @@ class Task:
         return self.play_all([self.job(player, seeds, record, adviser)])[0]
 
     def play_each(
-        self,
-        players: Sequence[Player],
-        seeds: SeedList,
-        record: bool = False,
-        adviser: Actor | None = None,
+        self, players: Sequence[Player], seeds: SeedList, record: bool = False
     ) -> list[Episodes]:
         """Several players on the same seeds, each in one process."""
-        return self.run([self.job(player, seeds, record, adviser) for player in players])
+        return self.run([self.job(player, seeds, record) for player in players])
 
     def job(
         self, player: Player, seeds: SeedList, record: bool = False, adviser: Actor | None = None

@@ -13,7 +13,7 @@ import rl_zoo3
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.vec_env import VecNormalize
 
-from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.errors import FuzzyGymError, require, unknown
 from fuzzy_gym.yaml_files import YamlFile, as_kind, is_plain, meaning, python_value, read_yaml
 from fuzzy_gym.zoo import scripts
 from fuzzy_gym.zoo.registry import LEARNERS
@@ -62,9 +62,7 @@ def hyperparameters(
     for key, value in {**typed, **changes}.items():
         with about(key):
             if key not in known:
-                close = difflib.get_close_matches(str(key), known, n=1)
-                hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(known)}."
-                raise FuzzyGymError(f"{algo} has no hyperparameter {key!r}. {hint}")
+                raise unknown(f"{algo} hyperparameter", key, known)
             try:
                 entry[key] = _value(algo, env_id, key, value)
             except FuzzyGymError as error:

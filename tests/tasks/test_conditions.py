@@ -111,9 +111,9 @@ def test_copies_that_share_a_setting_do_not_meet_each_others_draws():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"nosie": 0.1}, "no setting 'nosie'; did you mean 'noise'"),
-        ({"bias": {"angel": 0.1}}, "no feature 'angel'; did you mean 'angle'"),
-        ({"set": {"laod": 1}}, "no attribute 'laod'; did you mean 'load'"),
+        ({"nosie": 0.1}, "no setting 'nosie'. Did you mean 'noise'"),
+        ({"bias": {"angel": 0.1}}, "no feature 'angel'. Did you mean 'angle'"),
+        ({"set": {"laod": 1}}, "no attribute 'laod'. Did you mean 'load'"),
         ({"env_kwargs": {"mass": 2}}, "mass"),
         ({"set": {"inertia": 2.0}}, "set inertia: it has no effect"),
         ({"set": {"angle": 0.5}}, "set angle: it has no effect|no attribute"),

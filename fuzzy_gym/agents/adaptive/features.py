@@ -19,6 +19,8 @@ _RIDGE = 1e-4
 # Columns tell something if they explain this share of a target's variance, and this many times what
 # they do when they are moved along the steps by any of several distances.
 _LEAST_SHARE, _ODDS, _SHIFTS = 0.01, 3.0, (0.17, 0.31, 0.46, 0.58, 0.73, 0.86)
+# Shares of variance that are explained: of a change, by a feature that it is tied to; of a switch,
+# by features that the actions move; and of any target, so much that no copy need be beaten.
 _TIED_SHARE, _FOLLOWING_SHARE, _BEYOND_DOUBT = 0.4, 0.05, 0.9
 
 

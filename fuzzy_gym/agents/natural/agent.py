@@ -29,6 +29,8 @@ from fuzzy_gym.runtime.tables import Sloped
 MAX_ACTIONS = 256
 # Units that move faster than the weights that read them find their places sooner.
 HIDDEN_GAIN = 2.5
+# Beside hundreds of noisy weights, the few deviations would get little of each step.
+DEVIATION_GAIN = 3.5
 
 
 @kernel(fastmath=REORDER)
@@ -219,6 +221,7 @@ class NaturalActorCritic(OnlineAgent):
             kl=self._kl * settings.share_of_step(discount, self._longest.length),
             damping=settings.damping,
             limits=self.head.limits,
+            deviation_gain=DEVIATION_GAIN,
             hidden_gain=HIDDEN_GAIN,
         )
         allowed = settings.deviation_range(self._current_progress_remaining)

@@ -32,12 +32,12 @@ _RUNNERS = (4, 3, 2, 2)
 _STEPS_PER_RUNNER, _FINALISTS = 2500, 3
 # A larger one plays about as many steps in each round as it has bytes, times this.
 _ROUNDS, _STEPS_PER_BYTE, _ROUND_STEPS = 3, 10, (4000, 14_000)
-_LATER_BOLDNESS = 0.5
+_LATER_BOLDNESS = 0.5  # of the learning rate, once a model has been fitted
 # While only a few of its episodes fail, the rounds go on until one has no failure. An episode fails
 # if it is so many tolerances below the teacher's poorest tenth.
 _MOST_ROUNDS, _FEW_FAILURES, _FAILURE_TOLERANCES, _POOR_SHARE = 8, 0.34, 5, 0.1
 _MOST_EPISODES = 48
-_DISTURBED_SHARE = 0.15
+_DISTURBED_SHARE = 0.15  # further episodes under noise or delay, in each round
 # A format is good enough if it leaves at most this many times the error, and a little more.
 _ERROR_RATIO, _FIRST_SLACK, _LATER_SLACK = 2.0, 0.05, 0.002
 

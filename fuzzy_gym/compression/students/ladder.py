@@ -18,10 +18,11 @@ _USUAL_LOSS, _UNLUCKY_LOSS, _NEAR = 0.5, 4.0, 1.5
 _LEAST_SKIPPED_BYTES = 64
 # The climb ends once this many sizes have not brought loss or error down to this share.
 _STALLED_SIZES, _PROGRESS = 3, 0.85
-_LEAST_SAVING = 1.08
+_LEAST_SAVING = 1.08  # on the way down, a size must be so many times smaller to be worth a try
 _MOST_VISITS = 3
 # For each size in a row at which another family did better with about as few bytes.
 _HANDICAP, _ABOUT = 2.5, 1.15
+_AS_GOOD = 0.7  # losses are noisy: one of this share of a rival's or more is no clear lead
 
 
 @dataclass
@@ -142,7 +143,7 @@ class Ladder:
             return True  # no size makes up for what it cannot know
         return bool(visit.rung) and any(
             other.candidate.method != trial.candidate.method
-            and 0.7 * other.loss <= trial.loss
+            and _AS_GOOD * other.loss <= trial.loss
             and error(other.candidate.policy) < error(trial.candidate.policy)
             for other in rivals
         )

@@ -14,6 +14,7 @@ from fuzzy_gym.tasks.seeds import Seeds
 # Episodes can move few numbers far, or many a little: at most this many tolerances times bytes.
 # A larger student gains too little for a step, unless it is erratic: more bytes seldom cure that.
 _REACH, _MOST_BYTES, _LEAST_SCORE = 800, 200, 0.6
+# In tolerances: a loss at which a certificate comes easily, and the least gap that is counted.
 _SAFE_LOSS, _LEAST_GAP = 0.5, 0.2
 # Imitation is cheaper, so it first gets to try this many times the size: more for each tolerance
 # that is left to gain, and for each spell so far. Past a usual gap the chance falls ever faster.
@@ -21,6 +22,7 @@ _HANDICAP, _PER_TOLERANCE, _PER_SPELL, _USUAL_GAP = 1.3, 0.125, 0.15, 2.5
 _ERRATIC_HANDICAP, _ERRATIC_PATIENCE = 2.0, 2.5
 # A spell takes the first many steps, or up to the second if it has nothing to show by then.
 _SPELL_STEPS, _LONGEST_SPELL = 60_000, 200_000
+# A student is given up after the first many spells, or the second that leave the third of its gap.
 _MOST_SPELLS, _STALLED_SPELLS, _PROGRESS = 12, 2, 0.85
 
 

@@ -47,7 +47,8 @@ VARIATIONS = {
 
 
 def reproduce(run: Run) -> Results:
-    trials, tables = run.trials(_trial), {}
+    trials = run.trials(_trial)
+    tables: dict[str, list[Results]] = {}
     with run.figure("differences", 1, len(surface.RATES), size=(4.2, 3.6), sharey=True) as panels:
         for axes, rate in zip(panels, surface.RATES, strict=True):
             rows = tables[f"Learning rate {rate}: the last two thirds of the episodes"] = []

@@ -1,13 +1,12 @@
 """Reading and writing an environment's attributes by paths such as `model.body_mass[2]`."""
 
 import re
-from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.errors import FuzzyGymError, require, unknown
 
 Step = str | int | tuple[int | slice, ...]
 
@@ -46,14 +45,6 @@ def write(holder: Any, steps: tuple[Step, ...], value: Any) -> None:
             owner[last] = value
     except (AttributeError, TypeError, ValueError) as error:
         raise FuzzyGymError(f"cannot be set: {error}") from error
-
-
-def unknown(what: str, name: Any, known: Iterable[Any]) -> FuzzyGymError:
-    """An error for a name that is none of those known."""
-    names = [str(one) for one in known]
-    if close := get_close_matches(str(name), names, n=1):
-        return FuzzyGymError(f"there is no {what} {name!r}; did you mean {close[0]!r}?")
-    return FuzzyGymError(f"there is no {what} {name!r}; there are {', '.join(names)[:600]}")
 
 
 def _step(text: str) -> Step:

@@ -4,8 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.tasks.conditions.attributes import unknown
+from fuzzy_gym.runtime.errors import FuzzyGymError, require, unknown
 from fuzzy_gym.tasks.conditions.settings import AS_TRAINED, KINDS, Condition, Setting
 from fuzzy_gym.yaml_files import read_yaml
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from gymnasium import wrappers
 
-from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.errors import FuzzyGymError, require, unknown
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.tasks.conditions import attributes
 from fuzzy_gym.tasks.conditions.values import drawn, like, number, ranges_in, shown, with_ranges
@@ -95,7 +95,7 @@ class _Sensor(Setting):
             ]
         )
         if not chosen.any():
-            raise attributes.unknown("feature", self.target, names)
+            raise unknown("feature", self.target, names)
         require(not space.discrete[chosen].any(), f"the feature {self.target!r} is discrete")
         return replace(self, space=space, units=1.0 * chosen)
 

@@ -16,9 +16,10 @@ _LIMITS = 2.0 ** -np.arange(1, 9)  # as shares of the largest sum
 _MOST_CANDIDATES, _MOST_TERMS = 1500, 32
 _EXPLAINED = 1e-5  # of the variance: what is left is rounding
 # A term must leave this much less than a change over one step would, for the state that it takes.
-_DEARER_LAG, _DEARER_SUM, _DEARER_ACTION = 1.1, 1.1, 1.1
-_CHANGES_TRIED, _WORTH_TUNING = 3, 1.15
-_TUNING_ROUNDS, _ROUNDING_SLACK = 10, 1.03
+_DEARER = 1.1
+_CHANGES_TRIED, _TUNING_ROUNDS = 3, 10
+# As multiples of the least error: a sum that is tuned, and rates that are given fewer digits.
+_WORTH_TUNING, _ROUNDING_SLACK = 1.15, 1.03
 _HEADROOM = 2.0  # of a limit that the teacher has not shown, over the largest sum
 
 
@@ -165,10 +166,8 @@ def _leaders(terms: list[Kept], costs: np.ndarray) -> list[Kept]:
 
 def _price(term: Kept) -> float:
     if isinstance(term, Sum):
-        return _DEARER_SUM
-    return (_DEARER_ACTION if isinstance(term, EarlierAction) else 1) * _DEARER_LAG ** math.log2(
-        term.lag
-    )
+        return _DEARER
+    return (_DEARER if isinstance(term, EarlierAction) else 1) * _DEARER ** math.log2(term.lag)
 
 
 def _rounded(value: float, digits: int) -> float:

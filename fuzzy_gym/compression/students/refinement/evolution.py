@@ -15,6 +15,7 @@ _POPULATION = 16
 _STEPS_PER_GENERATION = 12_000
 _LEAST_EPISODES, _MOST_EPISODES = 2, 6
 _MOST_FULL_COVARIANCE = 100
+# Where this share of a generation ties, its steps grow by the second number.
 _FLAT_SHARE, _WIDENING = 0.75, 1.5
 # It starts afresh once its steps, as multiples of the first, have left this range.
 _LEAST_STEP, _MOST_STEP = 1e-4, 1e3

@@ -113,7 +113,7 @@ class Ascent(Search):
             explorer.noise(played, inputs, np.where(kept < pairs, 1, -1)),
             self._advantages(played, inputs),
             kl=self._kl_share * self._kl,
-            learn_deviation=False,
+            deviation_gain=0,
         ).mean
         if policy := stored(shadow, self._best, features[:: 1 + len(features) // 2000]):
             self._shadow, self._policy = shadow, policy

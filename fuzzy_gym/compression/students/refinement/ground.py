@@ -15,6 +15,7 @@ Merit = Callable[[Episodes], np.ndarray]
 
 # An episode has run away if a feature goes this many times as far as it does in most.
 _WILD_REACH = 1000
+_USUAL_INPUTS = 5000
 
 
 @dataclass
@@ -64,9 +65,9 @@ def core_inputs(policy: Policy, played: Episodes) -> np.ndarray:
     return policy.memory.replay(features, played.actions, played.times, policy.head)
 
 
-def usual_inputs(policy: Policy, played: Episodes, most: int = 5000) -> np.ndarray:
+def usual_inputs(policy: Policy, played: Episodes) -> np.ndarray:
     """A sample of `core_inputs` to take scales from. If all episodes ran away, their beginnings."""
     kept = tame(played)
     early = played.times <= played.lengths[played.owners] // 20
     inputs = core_inputs(policy, played)[np.isin(played.owners, kept) if len(kept) else early]
-    return inputs[:: 1 + len(inputs) // most]
+    return inputs[:: 1 + len(inputs) // _USUAL_INPUTS]
