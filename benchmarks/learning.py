@@ -151,7 +151,7 @@ CALIBRATION = {
 BENCHMARKS = {
     "adaptive": Benchmark(ADAPTIVE, SEEDS[:5]),
     "lander": Benchmark(LANDER, SEEDS),
-    "discrete": Benchmark(DISCRETE, SEEDS[:3]),
+    "discrete": Benchmark(DISCRETE, range(2000, 2003)),
     "ablation": Benchmark(ABLATION, SEEDS[:3]),
     "idle-features": Benchmark(IDLE, SEEDS[:5]),
     "calibration": Benchmark(CALIBRATION, SEEDS[:3]),

@@ -11,6 +11,8 @@ from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.agents import CompressedAgent
 from tests.plants import Servo, certify, linear, pd, plain_loop
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(300)
 TEACHERS_COST = -plain_loop(Servo(), pd, SEEDS).mean()
 

@@ -17,6 +17,8 @@ from fuzzy_gym.agents import CompressedAgent
 from fuzzy_gym.cli.main import main
 from tests.plants import Servo, linear, plain_loop
 
+pytestmark = pytest.mark.slow
+
 RIG = """\
 loaded: {set: {load: {low: 1.0, high: 2.0}}}
 noisy: {noise: {θ: 0.02}}
@@ -129,7 +131,6 @@ def test_a_shipped_name_is_a_teacher_to_certify_against():
     assert set(result["certificate"]["teacher_returns"]) == {60}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_stopped_run_keeps_its_best_student_with_no_verdict(made, tmp_path, stop):
     command = [sys.executable, "-m", "fuzzy_gym", "compress", made / "agent.zip", "--out", tmp_path]

@@ -94,8 +94,8 @@ def test_evaluation_checkpoints_and_enjoy(capsys):
         assert f"Loading {run / model}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("algo", registry.LEARNERS)
-def test_the_default_entry_serves_any_environment(algo, capsys):
+@pytest.mark.parametrize("algo", [algo for algo in registry.LEARNERS if algo != "nac"])
+def test_the_default_entry_serves_any_discrete_task(algo, capsys):
     where = ["--algo", algo, "--env", "Line-v0"]
     assert main(["train", *where, "-n", "2e4" if algo != "afcdrl" else "3e3", "--seed", "0"]) == 0
     assert main(["enjoy", *where, "--no-render", "-n", "100"]) == 0

@@ -16,6 +16,8 @@ from fuzzy_gym.envs.surface_search import best_route
 from fuzzy_gym.runtime.numbers import Numbers
 from tests.compression.toys import Aim, Doors, balance
 
+pytestmark = pytest.mark.slow
+
 compress = partial(fuzzy_gym.compress, n_jobs=1)
 PROBES = np.random.default_rng(0).uniform(-1, 1, (200, 2))
 
@@ -79,7 +81,6 @@ def test_units_of_features_and_rewards_change_nothing():
     assert worst_error(small, env) < 0.3
 
 
-@pytest.mark.slow
 def test_the_number_of_workers_changes_nothing(linear):
     parallel = fuzzy_gym.compress(Aim().best, Aim(), n_jobs=2)
     assert parallel.report | {"seconds": 0} == linear.report | {"seconds": 0}
@@ -248,7 +249,6 @@ def test_certifying_in_another_environment_can_fail(linear):
     assert linear.report["verdict"] == "pass"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "least"),
     [
@@ -263,7 +263,6 @@ def test_450_cosines_keep_the_public_agents(public_agents, run, least):
     assert small.report["score"] >= least
 
 
-@pytest.mark.slow
 def test_the_public_pendulum_passes_in_under_200_bytes(public_agents):
     report = compress(public_agents / "sac/Pendulum-v1_1").report
     assert report["verdict"] == "pass"

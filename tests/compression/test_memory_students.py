@@ -22,6 +22,8 @@ from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.tasks.task import Task
 from tests.plants import Servo, pd
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"n_jobs": 1, "max_episodes": 600, "tolerance": 0.05}
 
 

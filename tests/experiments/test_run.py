@@ -70,7 +70,7 @@ def test_the_list_names_every_experiment(capsys):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("mountain_car", {}, "try mountain-car"),
+        ("mountain_car", {}, "Did you mean 'mountain-car'"),
         ("chain", {"teacher": "agent.zip"}, "takes no teacher"),
         ("pendulum", {"data": "mnist.npz"}, "takes no data"),
         ("chain", {"trials": 0}, "trials"),

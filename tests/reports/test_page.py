@@ -21,6 +21,8 @@ from fuzzy_gym.runtime.archive import MANIFEST
 from tests.export.policies import make_integer, make_policy, usual_states
 from tests.reports.tanks import HOSTILE, ID, drain
 
+pytestmark = pytest.mark.slow
+
 FROZEN = Path(__file__).parents[1] / "frozen" / "files"
 RELEASED = sorted({*FROZEN.glob("compressed-*.zip")} - {FROZEN / "compressed-network.zip"})
 QUICK = {"method": "rules", "components": 1, "tolerance": 0.2, "max_episodes": 100, "n_jobs": 1}

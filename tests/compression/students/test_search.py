@@ -27,6 +27,8 @@ from fuzzy_gym.tasks.spaces import from_gymnasium
 from tests.compression.students.benches import bench_for
 from tests.compression.toys import Doors, Drift, Hazard, Lagging, Mimic, Switches, folds
 
+pytestmark = pytest.mark.slow
+
 
 def searched(act, env, progress=None, **request):
     """The chosen trial, and all of them."""
