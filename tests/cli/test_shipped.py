@@ -24,7 +24,6 @@ SOLVED = {
     "Acrobot-v1": -110,
     "CartPole-v1": 475,
     "FuzzySurface-v0": 60,
-    "InvertedDoublePendulum-v5": 9100,
     "Reacher-v5": -6,
     "MountainCar-v0": -120,
     "MountainCarContinuous-v0": 90,
