@@ -116,7 +116,7 @@ def compress(
         KeyboardInterrupt: On Ctrl-C or SIGTERM. Once there is a student, it is the exception's
             `student`.
 
-    Example:
+    Examples:
         >>> small = compress("afcdrl/CartPole-v1", n_jobs=1)
         >>> small.report["verdict"]
         'pass'

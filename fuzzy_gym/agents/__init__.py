@@ -44,7 +44,7 @@ def load_agent(path: File, **kwargs: Any) -> Any:
     Raises:
         FuzzyGymError: The file is missing or damaged, holds no agent, or does not fit `env`.
 
-    Example:
+    Examples:
         >>> type(load_agent("afcdrl/CartPole-v1")).__name__
         'AdaptiveFCDRL'
     """

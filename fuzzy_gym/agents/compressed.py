@@ -35,7 +35,7 @@ class CompressedAgent(PolicyAgent):
         states: A sample of the states that teacher and student visited, and of their actions.
         traces: Both sides over time, in a typical episode and in the worst.
 
-    Example:
+    Examples:
         >>> small = CompressedAgent.load("compressed/CartPole-v1")  # or from `compress`
         >>> small.report["verdict"]
         'pass'

@@ -36,7 +36,7 @@ class ChainEnv(drawing.DrawnEnv[Any, SupportsIndex]):
         rewards: The reward for each state and action, of shape (states, 2).
         initial_distribution: P(first state), of shape (states,).
 
-    Example:
+    Examples:
         >>> ChainEnv(n_states=3, slip=0.25).transitions[1, 1].tolist()
         [0.25, 0.0, 0.75]
     """

@@ -54,7 +54,7 @@ class SurfaceEnv(drawing.DrawnEnv[NDArray[np.float32], SupportsIndex]):
             digs a pit. The central hole stays.
         render_mode: "human", "rgb_array" or None.
 
-    Example:
+    Examples:
         >>> SurfaceEnv(observe_velocity=True).reset()[0].shape
         (4,)
     """

@@ -45,7 +45,7 @@ class TurntableEnv(drawing.DrawnEnv[Any, NDArray[np.float32]]):
         reward_noise: The standard deviation of the noise.
         render_mode: "human", "rgb_array" or None.
 
-    Example:
+    Examples:
         >>> float(TurntableEnv(peaks=[(1.0, 2.0, 0.5)]).mean_reward(1.0))
         2.0
     """

@@ -105,7 +105,7 @@ def reproduce(
     Raises:
         FuzzyGymError: The name is unknown, or `out` holds results.
 
-    Example:
+    Examples:
         >>> reproduce("approximation", "results", quick=True)["seeds"]
         [0, 1]
     """

@@ -77,7 +77,7 @@ def export_file(
     Raises:
         FuzzyGymError: The verdict is not a pass, or a file cannot be read or written.
 
-    Example:
+    Examples:
         >>> export_file("compressed/CartPole-v1", "balance.h", name="balance").is_integer
         True
     """

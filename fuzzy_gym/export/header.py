@@ -45,7 +45,7 @@ def render_header(
     Raises:
         FuzzyGymError: The name is no C identifier, or the policy is past 16 MiB.
 
-    Example:
+    Examples:
         >>> from fuzzy_gym import load_policy
         >>> "int balance_act(" in render_header(load_policy("compressed/CartPole-v1"), "balance")
         True

@@ -115,7 +115,7 @@ def check_header(
         JSON values. `status` is "match", "mismatch" (which includes a header that does not
         compile, or crashes) or, without a compiler, "not checked". `summary` says why.
 
-    Example:
+    Examples:
         >>> from fuzzy_gym import load_policy
         >>> from fuzzy_gym.export import render_header
         >>> policy = load_policy("compressed/CartPole-v1")

@@ -50,7 +50,7 @@ class FuzzyCMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         fuzzifier_: The fuzzifier used.
         n_iter_: The number of updates made.
 
-    Example:
+    Examples:
         >>> FuzzyCMeans(2, random_state=0).fit_transform([[0], [1], [8], [9]]).shape
         (4, 2)
     """

@@ -30,7 +30,7 @@ class MembershipExtractor(BaseFeaturesExtractor):
         learn_metric: Also learn a weight for each feature in the distance.
         seed: Seeds the start.
 
-    Example:
+    Examples:
         >>> from gymnasium.spaces import Box
         >>> MembershipExtractor(Box(-1, 1, (3,)), 8)(torch.zeros(5, 3)).shape
         torch.Size([5, 8])

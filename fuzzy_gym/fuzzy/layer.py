@@ -41,7 +41,7 @@ class MembershipLayer(nn.Module):
         fuzzifier: m > 1. Memberships harden as it nears 1.
         learn_metric: Also learn a positive weight for each feature in the distance, from 1.
 
-    Example:
+    Examples:
         >>> MembershipLayer(torch.eye(2))(torch.zeros(2)).tolist()
         [0.5, 0.5]
     """

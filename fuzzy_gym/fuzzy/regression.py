@@ -33,7 +33,7 @@ class ConstantRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         centers_: (C, d), in the features' own units.
         values_: (C,) or (C, targets), the prediction at each centre.
 
-    Example:
+    Examples:
         >>> ConstantRegressor(2).fit([[0], [1], [8], [9]], [1, 3, 5, 5]).predict([[2]])
         array([2.])
     """
@@ -98,7 +98,7 @@ class FuzzyRegressor(ConstantRegressor):
             means (Eq. 3.8), which flatten peaks but never leave the targets' range.
         random_state: Seeds k-means.
 
-    Example:
+    Examples:
         >>> X = np.linspace(0, 1, 200)[:, None]
         >>> FuzzyRegressor(10).fit(X, X[:, 0] ** 2).score(X, X[:, 0] ** 2) > 0.99
         True
@@ -141,7 +141,7 @@ class GradientFuzzyRegressor(FuzzyRegressor):
 
     Its arguments are those of `FuzzyRegressor`.
 
-    Example:
+    Examples:
         >>> X = np.linspace(0, 1, 200)[:, None]
         >>> GradientFuzzyRegressor(5).fit(X, X[:, 0]).score(X, X[:, 0]) > 0.99
         True

@@ -69,7 +69,7 @@ def plot(
     Raises:
         FuzzyGymError: The format is unknown, or `features`, `at` or `env` does not fit.
 
-    Example:
+    Examples:
         >>> from fuzzy_gym import load_policy
         >>> notes = plot(load_policy("afcdrl/MountainCar-v0"), "car.png", episodes=0)
     """

@@ -104,7 +104,7 @@ class Memory(Component):
     to 0. A state is a row of numbers in the order of `slots`, and then, if it has earlier
     features, a flag that the episode has started. An episode starts from zeros.
 
-    Example:
+    Examples:
         A PI controller's: `Memory(1, (Integral(0),), limits=Numbers.of([20.0]))`.
     """
 

@@ -335,7 +335,7 @@ def load_policy(path: str | PathLike[str]) -> Policy:
     Raises:
         FuzzyGymError: The file is missing, damaged, not ours, or from a later release.
 
-    Example:
+    Examples:
         >>> policy = load_policy("compressed/CartPole-v1")
         >>> int(policy.predict([0.0, 0.0, 0.1, 0.5])[0])
         1

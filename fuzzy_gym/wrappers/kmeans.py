@@ -29,7 +29,7 @@ class KMeansDiscretizer(ClusterWrapper):
         FuzzyGymError: The fit is given in two ways or does not suit the space, or the
             environment cannot be copied for one.
 
-    Example:
+    Examples:
         >>> import gymnasium as gym
         >>> KMeansDiscretizer(gym.make("CartPole-v1"), 8).observation_space
         Discrete(8)

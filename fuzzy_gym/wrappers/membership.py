@@ -34,7 +34,7 @@ class FuzzyMembershipEncoder(ClusterWrapper):
         FuzzyGymError: The fit is given in two ways or does not suit the space, or the
             environment cannot be copied for one.
 
-    Example:
+    Examples:
         >>> import gymnasium as gym
         >>> FuzzyMembershipEncoder(gym.make("CartPole-v1"), 8).reset()[0].shape
         (8,)

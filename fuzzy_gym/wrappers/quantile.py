@@ -36,7 +36,7 @@ class QuantileBinner(FittedWrapper):
         FuzzyGymError: The fit is given in two ways or does not suit the space, or the
             environment cannot be copied for one.
 
-    Example:
+    Examples:
         >>> import gymnasium as gym
         >>> QuantileBinner(gym.make("CartPole-v1"), 3).observation_space
         MultiDiscrete([3 3 3 3])

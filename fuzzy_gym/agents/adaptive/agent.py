@@ -78,7 +78,7 @@ class AdaptiveFCDRL(LearningAgent):
     Raises:
         FuzzyGymError: For an unknown keyword, a value out of range, or spaces past the limits.
 
-    Example:
+    Examples:
         >>> model = AdaptiveFCDRL("TablePolicy", "Pendulum-v1", seed=0).learn(20_000)
         >>> model.save("agent.zip")
     """

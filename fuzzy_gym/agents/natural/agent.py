@@ -85,7 +85,7 @@ class NaturalActorCritic(OnlineAgent):
     Raises:
         FuzzyGymError: For an unknown keyword, a value out of range, or actions that are no Box.
 
-    Example:
+    Examples:
         >>> model = NaturalActorCritic("MlpPolicy", "Pendulum-v1", seed=0).learn(5_000)
         >>> model.predict([1.0, 0.0, 0.0], deterministic=True)[0].shape
         (1,)

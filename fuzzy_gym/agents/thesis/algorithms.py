@@ -56,7 +56,7 @@ class CDRL(ThesisAgent):
     Raises:
         FuzzyGymError: For an unknown keyword, a value out of range, or spaces past the limits.
 
-    Example:
+    Examples:
         >>> model = CDRL("TablePolicy", "FuzzySurface-v0", seed=0).learn(20_000)
         >>> model.save("agent.zip")
     """
@@ -130,7 +130,7 @@ class FCDRL(ThesisAgent):
     Raises:
         FuzzyGymError: For an unknown keyword, a value out of range, or spaces past the limits.
 
-    Example:
+    Examples:
         >>> model = FCDRL("TablePolicy", "FuzzySurface-v0", seed=0).learn(20_000)
         >>> model.save("agent.zip")
     """
@@ -205,7 +205,7 @@ class GFCDRL(ThesisAgent):
     Raises:
         FuzzyGymError: For an unknown keyword, a value out of range, or spaces past the limits.
 
-    Example:
+    Examples:
         >>> model = GFCDRL("TablePolicy", "FuzzySurface-v0", seed=0).learn(20_000)
         >>> model.save("agent.zip")
     """
@@ -279,7 +279,7 @@ class FastFCDRL(FCDRL):
     Raises:
         FuzzyGymError: For an unknown keyword, a value out of range, or spaces past the limits.
 
-    Example:
+    Examples:
         >>> model = FastFCDRL("TablePolicy", "FuzzySurface-v0", seed=0).learn(20_000)
         >>> model.save("agent.zip")
     """

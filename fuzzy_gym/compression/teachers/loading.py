@@ -61,7 +61,7 @@ def load_teacher(
     Raises:
         FuzzyGymError: If the source is damaged, of no known kind, or does not fit `env`.
 
-    Example:
+    Examples:
         >>> teacher = load_teacher(lambda obs: int(obs[2] + obs[3] > 0), "CartPole-v1")
         >>> teacher.act([[0.0, 0.0, 0.1, 0.0]])
         array([1])

@@ -42,7 +42,7 @@ def to_integer(policy: Policy, states: np.ndarray, bits: int = 8) -> Policy:
     Raises:
         FuzzyGymError: The policy is of another kind, or the states do not fit it.
 
-    Example:
+    Examples:
         >>> from fuzzy_gym import load_policy
         >>> states = np.random.default_rng(0).uniform(-1, 1, (500, 3))
         >>> fixed = to_integer(load_policy("nac/Pendulum-v1"), states)
