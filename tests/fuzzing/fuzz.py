@@ -63,7 +63,8 @@ def use_agent(path):
     agent = load_agent(path)
     check_actions(agent.to_policy())
     if not isinstance(agent, CompressedAgent):
-        agent.raw_return_distribution(np.zeros(agent.observation_space.shape))
+        if hasattr(agent, "raw_return_distribution"):
+            agent.raw_return_distribution(np.zeros(agent.observation_space.shape))
         agent.set_env(gym.make("Pendulum-v1"))
         agent.learn(3, reset_num_timesteps=False)
     use_teacher(path)
@@ -85,7 +86,7 @@ def make_targets(folder):
         if algorithm is CompressedAgent:
             CompressedAgent(linear, "Pendulum-v1").save(path)
         else:
-            algorithm("TablePolicy", "Pendulum-v1", seed=0).learn(2000).save(path)
+            algorithm(algorithm.policy_name, "Pendulum-v1", seed=0).learn(2000).save(path)
 
     wrapped = make_vec_env("Pendulum-v1", seed=0, wrapper_class=TimeFeatureWrapper)
     wrapper = {"sb3_contrib.common.wrappers.TimeFeatureWrapper": {"max_steps": 200}}
