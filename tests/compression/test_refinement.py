@@ -28,6 +28,8 @@ from fuzzy_gym.tasks.spaces import from_gymnasium
 from fuzzy_gym.tasks.task import Task
 from tests.compression.toys import Aim, Doors
 
+pytestmark = pytest.mark.slow
+
 POINTS = np.random.default_rng(0).uniform(-1, 1, (500, 2))
 
 
@@ -284,7 +286,6 @@ def test_the_search_is_chosen_by_the_count_and_format_of_the_numbers(format, uni
     assert type(refinement.search) is kind
 
 
-@pytest.mark.slow
 def test_workers_change_nothing(each_search):
     start = network(Aim(), "int8")
     alone, shared = (refined(start, Aim(), 2200, n_jobs=n_jobs) for n_jobs in (1, 2))

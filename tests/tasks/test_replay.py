@@ -20,6 +20,8 @@ from fuzzy_gym.tasks.replay import ReplayCheck
 from fuzzy_gym.tasks.task import Task
 from tests.plants import Servo, certify, linear, pd, plain_loop
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"max_episodes": 50}
 MODULES_GENERATOR = np.random.default_rng(0)
 
@@ -268,7 +270,6 @@ def test_small_hidden_disturbances_are_not_taken_for_rounding():
     assert not certify(linear(), env=Breezy, **QUICK)["certificate"]["paired"]
 
 
-@pytest.mark.slow
 def test_a_setting_changed_in_a_class_is_not_lost_in_workers(monkeypatch):
     monkeypatch.setattr(Servo, "dt", 0.08)
     result = certify(linear(), n_jobs=2, **QUICK)
@@ -283,7 +284,6 @@ def test_gymnasiums_own_tasks_are_played_side_by_side_in_workers(name):
         assert (task.route.way, task.route.notes) == (Way(), [])
 
 
-@pytest.mark.slow
 def test_a_change_made_inside_a_subprocess_is_played():
     vector = SubprocVecEnv([lambda: gym.make("Pendulum-v1", max_episode_steps=20)], "fork")
     vector.env_method("set_wrapper_attr", "g", 2.0)
