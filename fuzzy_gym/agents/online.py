@@ -10,11 +10,11 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
 
 from fuzzy_gym.agents.base import PolicyAgent, Tree, saved_array
-from fuzzy_gym.agents.hastening import hasty_steps
+from fuzzy_gym.agents.hastening import hasty_steps, stepper_for
 from fuzzy_gym.agents.masking import mask_evaluations
 from fuzzy_gym.agents.normalization import mean_and_deviation
 from fuzzy_gym.agents.settings import BaseSettings
-from fuzzy_gym.agents.stepping import Stepper, batch_features
+from fuzzy_gym.agents.stepping import batch_features
 from fuzzy_gym.agents.tidying import tidy_steps
 from fuzzy_gym.runtime.archive import File, read_archive
 from fuzzy_gym.runtime.errors import require
@@ -84,7 +84,19 @@ class OnlineAgent(PolicyAgent):
         truncated: np.ndarray,
         next_masks: np.ndarray,
     ) -> None:
-        """Learn from one step of each environment. `stepping.Transitions` has the details."""
+        """Learn from one step of each of n environments.
+
+        Args:
+            features: (n, d).
+            actions: What `_act` returned.
+            rewards: (n,).
+            next_features: (n, d); the episode's own last observation where it ended.
+            terminated: (n,).
+            truncated: (n,), false where terminated.
+            next_masks: (n, actions). A row is all false where nothing can be bootstrapped from
+                it: a VecEnv resets before a final mask can be read, and a worker process may
+                have overwritten the last observation.
+        """
 
     @abstractmethod
     def _state(self) -> Tree:
@@ -146,7 +158,7 @@ class OnlineAgent(PolicyAgent):
         )
         # `_last_obs` is None whenever a failure would leave the environments in need of a reset.
         first, self._last_obs = self._last_obs, None
-        stepper = Stepper(self.env, self.space, self.head, first)
+        stepper = stepper_for(self.env, self.space, self.head, first)
         self._last_obs = first
         self.uses_masks = stepper.masked
         mask_evaluations(callback)

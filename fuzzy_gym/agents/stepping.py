@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
@@ -17,20 +17,8 @@ from fuzzy_gym.runtime.spaces import FEATURE_LIMIT, Space
 # After this many truncations that all end where the next episode starts, it is no coincidence.
 _SUSPICIOUS_ENDINGS = 20
 
-
-class Transitions(NamedTuple):
-    """One step of each environment."""
-
-    features: np.ndarray  # (n, d)
-    actions: np.ndarray  # (n,) numbers of joint actions, or (n, outputs) for a continuous head
-    rewards: np.ndarray  # (n,)
-    next_features: np.ndarray  # (n, d); the episode's own last observation where it ended
-    terminated: np.ndarray  # (n,)
-    truncated: np.ndarray  # (n,), false where terminated
-    # (n, actions). A VecEnv resets before a final mask can be read, so where an episode of an
-    # environment with masks ended, the row is all false: nothing can be bootstrapped from it.
-    # So it is where a worker process may have overwritten the last observation.
-    next_masks: np.ndarray
+Result = tuple[Any, np.ndarray, np.ndarray, Any]  # of `VecEnv.step`
+Transitions = tuple[np.ndarray, ...]  # the arguments of `OnlineAgent._observe`
 
 
 class Stepper:
@@ -47,7 +35,6 @@ class Stepper:
         self._normalizer = unwrap_vec_normalize(env)
         if self._normalizer is not None:
             require_outermost(self._normalizer, env)
-        self.masked = self._masking is not None
         self._flat = len(space.shape) == 1 and not space.parts
         self._nowhere = np.zeros(env.num_envs, bool)
         self.masks = np.ones((env.num_envs, choice.n_actions if choice else 1), bool)
@@ -55,10 +42,16 @@ class Stepper:
         self._n_doubted: int | None = None if local_members(env) else 0
         self._look(observations)
 
-    def step(self, actions: np.ndarray) -> tuple[Transitions, tuple[Any, ...]]:
-        """The transitions, and what the VecEnv itself returned."""
-        features, self.actions = self.features, self._decode(actions)
-        result = observations, rewards, dones, infos = self._env.step(self.actions)
+    @property
+    def masked(self) -> bool:
+        return self._masking is not None
+
+    def step(self, actions: np.ndarray) -> tuple[Transitions, Result]:
+        self.actions = self._decode(actions)
+        return self._digest(actions, self._env.step(self.actions))
+
+    def _digest(self, actions: np.ndarray, result: Result) -> tuple[Transitions, Result]:
+        features, (observations, rewards, dones, infos) = self.features, result
         if self._normalizer is not None:
             rewards = self._normalizer.get_original_reward()
         rewards = rewards.astype(np.float64)
@@ -74,7 +67,7 @@ class Stepper:
             outcome = self._with_endings(dones, infos)
         else:
             outcome = self.features, self._nowhere, self._nowhere, self.masks
-        return Transitions(features, actions, rewards, *outcome), result
+        return (features, actions, rewards, *outcome), result
 
     def _look(self, observations: Any) -> None:
         if self._normalizer is not None:

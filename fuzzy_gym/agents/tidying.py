@@ -28,14 +28,14 @@ def tidy_steps(env: VecEnv) -> Iterator[None]:
     """Tidy the environments for a while. Those in other processes are out of reach."""
     with ExitStack() as stack:
         for member in local_members(env):
-            for layer in _read_layers(member):
+            for layer in _untidy_layers(member):
                 stack.enter_context(patch.object(layer, "step", partial(_step, layer.step)))
         yield
 
 
 def tidied(env: Env) -> Env:
     """Tidy an environment of our own making, for good."""
-    for layer in _read_layers(env):
+    for layer in _untidy_layers(env):
         layer.step = partial(_step, layer.step)  # type: ignore[method-assign]
     return env
 
@@ -44,11 +44,11 @@ def local_members(env: VecEnv) -> list[Env]:
     return getattr(env.unwrapped, "envs", [])
 
 
-def _read_layers(env: Env) -> Iterator[Env]:
-    """The layers whose steps a VecEnv or a `Monitor` reads."""
+def _untidy_layers(env: Env) -> Iterator[Env]:
+    """The layers whose steps a VecEnv or a `Monitor` reads, and that are not tidied yet."""
     is_read = True
     while True:
-        if is_read and not isinstance(env, Monitor):
+        if is_read and not isinstance(env, Monitor) and getattr(env.step, "func", 0) is not _step:
             yield env
         if not isinstance(env, gym.Wrapper):
             return

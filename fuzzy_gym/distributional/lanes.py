@@ -1,7 +1,8 @@
-"""Sixteen float32 values that a kernel adds and multiplies as one.
+"""Eight float32 values that a kernel adds and multiplies as one.
 
 A row of the adaptive table is a value and a few slopes. LLVM leaves loops that short scalar, so
-the kernels name their vectors themselves. LLVM splits them to fit a CPU with narrower registers.
+the kernels name their vectors themselves. LLVM splits them to fit a CPU with narrower registers;
+wider ones would have an Intel core slow everything else down, the environment included.
 Each function's body is its meaning, and what runs under NUMBA_DISABLE_JIT.
 """
 
@@ -16,13 +17,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-WIDTH = 16
+WIDTH = 8
 _FLOAT = ir.FloatType()
 _VECTOR = ir.VectorType(_FLOAT, WIDTH)
 
 
 def padded_zeros(*shape: int) -> np.ndarray:
-    """Zeros whose last axis is rounded up to whole vectors, each on a cache line of its own."""
+    """Zeros whose last axis is rounded up to whole vectors, each within one cache line."""
     shape = (*shape[:-1], math.ceil(shape[-1] / WIDTH) * WIDTH)
     memory = np.zeros(math.prod(shape) + WIDTH, np.float32)
     start = -memory.ctypes.data // memory.itemsize % WIDTH

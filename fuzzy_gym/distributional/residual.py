@@ -27,13 +27,16 @@ class Means(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """The constants of the update. `AdaptiveSettings` describes them."""
+    """The constants of the update. `AdaptiveSettings` describes all but the last."""
 
     gamma: float
     trace_decay: float
     off_policy_trace: float
     sharing: float
     recency: float
+    most_blame: (
+        float  # the largest loss that a trace carries back past an action that is not greedy
+    )
 
 
 @kernel(inline="always")
@@ -143,8 +146,10 @@ def lambda_returns(
             target = arrival["reward"] + rule.gamma * ahead
             rows[count], actions[count], targets[count] = row, action, target
             count += 1
-            trace = rule.trace_decay * (1.0 if q[action] >= q[best] else rule.off_policy_trace)
-            ahead = value + trace * (target - value)
+            surprise = target - value
+            if q[action] < q[best]:
+                surprise = rule.off_policy_trace * max(surprise, -rule.most_blame)
+            ahead = value + rule.trace_decay * surprise
     return rows[:count], actions[:count], targets[:count]
 
 

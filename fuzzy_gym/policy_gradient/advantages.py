@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_banded
+from scipy.linalg.lapack import dtbtrs
 
 
 class Transitions(NamedTuple):
@@ -31,13 +31,18 @@ class Transitions(NamedTuple):
 
 def sums_ahead(terms: np.ndarray, links: np.ndarray) -> np.ndarray:
     """y[t] = terms[t] + links[t] y[t + 1], for terms (n,) or (n, k) and links (n - 1,)."""
-    bands = np.stack([np.append(0.0, -links), np.ones(len(terms))])
-    return solve_banded((0, 1), bands, terms, check_finite=False)
+    return _unrolled(terms, links, "N")
 
 
 def sums_behind(terms: np.ndarray, links: np.ndarray) -> np.ndarray:
     """y[t] = terms[t] + links[t - 1] y[t - 1]: eligibility traces."""
-    return sums_ahead(terms[::-1], links[::-1])[::-1]
+    return _unrolled(terms, links, "T")
+
+
+def _unrolled(terms: np.ndarray, links: np.ndarray, transposition: str) -> np.ndarray:
+    """Such a recurrence is a triangular system of two bands."""
+    bands = np.stack([np.append(0.0, -links), np.ones(len(terms))])
+    return dtbtrs(bands, terms, trans=transposition, diag="U")[0]
 
 
 def generalized_advantages(

@@ -16,15 +16,17 @@ _MOST_DEVIATIONS = 6.0
 
 
 def lstd_system(
-    steps: Transitions, basis: np.ndarray, next_basis: np.ndarray, discount: float, lambda_: float
+    steps: Transitions, basis: np.ndarray, discount: float, lambda_: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """A = sum of z (phi - discount phi')^T and b = sum of z r, z being the trace of phi.
 
     The values are phi . w, where A w = b. Boyan 2002, "Technical Update: Least-Squares Temporal
-    Difference Learning". `basis` and `next_basis` are phi and phi', (n, k); A is (k, k), b (k,).
+    Difference Learning". `basis` is phi, (n, k), and phi' is its next row, or 0 where a stretch
+    ends. A is (k, k), b (k,).
     """
-    traces = np.ascontiguousarray(sums_behind(basis, steps.links(discount * lambda_)))
-    differences = basis - steps.discounts(discount)[:, None] * next_basis
+    traces, differences = sums_behind(basis, steps.links(discount * lambda_)), np.zeros_like(basis)
+    np.multiply(basis[1:], -steps.links(discount)[:, None], out=differences[:-1])
+    differences += basis
     return traces.T @ differences, traces.T @ steps.rewards
 
 
@@ -118,10 +120,8 @@ class Critic:
     def _add(self, steps: Transitions, values: Callable[[np.ndarray], np.ndarray]) -> None:
         cut, rewards = steps.ends & ~steps.terminated, steps.rewards.astype(np.float64)
         rewards[cut] += self.discount * values(steps.next_features[cut])
-        steps = steps._replace(rewards=rewards, terminated=steps.ends)
-        basis = self._basis(steps.features)
-        following = np.roll(basis, -1, axis=0)
-        matrix, vector = lstd_system(steps, basis, following, self.discount, self.lambda_)
+        steps, basis = steps._replace(rewards=rewards), self._basis(steps.features)
+        matrix, vector = lstd_system(steps, basis, self.discount, self.lambda_)
         self._matrix = self.memory * self._matrix + matrix
         self._vector = self.memory * self._vector + vector
         self._count = self.memory * self._count + len(steps.rewards)
@@ -138,6 +138,12 @@ class Critic:
         return ((features - self._center) * self._scale).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
     def _basis(self, features: np.ndarray) -> np.ndarray:
-        points = self._standardise(features)
-        units = np.maximum(points @ self._directions - self._thresholds, 0)
-        return np.hstack([np.ones((len(points), 1)), points, points**2 / 2, units])
+        """(n, k), column by column as LAPACK takes it. Fresh memory costs more than the sums."""
+        points = self._standardise(features).T
+        basis = np.empty((len(self._weights), len(features)))
+        plain, units = np.split(basis, [1 + 2 * len(points)])
+        plain[:] = np.vstack([np.ones(len(features)), points, points**2 / 2])
+        np.matmul(self._directions.T, points, out=units)
+        units -= self._thresholds[:, None]
+        np.maximum(units, 0, out=units)
+        return basis.T

@@ -87,7 +87,7 @@ def features_of(space: Space, observations: Sequence[Any]) -> np.ndarray:
 def as_reward(reward: Any) -> float:
     """From a number of any type, or an array that holds one."""
     try:
-        return float(reward if isinstance(reward, float) else np.asarray(reward).item())
+        return float(reward if isinstance(reward, float) else +np.asarray(reward).item())
     except (RuntimeError, TypeError, ValueError):
         raise FuzzyGymError(f"the reward must be one number, not {reward!r:.80}") from None
 

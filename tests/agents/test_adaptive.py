@@ -50,7 +50,7 @@ def trained():
 
 def test_defaults_follow_the_observations_unless_given():
     fuzzy = agent("CartPole-v1").settings
-    assert [fuzzy.rule(used).off_policy_trace for used in (2, 4, 16)] == [0.25, 0.5, 0.9]
+    assert [fuzzy.rule(used, 1.0).off_policy_trace for used in (2, 4, 16)] == [0.25, 0.5, 0.9]
     tabular = agent("FrozenLake-v1", sharing=0.5).settings
     assert (tabular.off_policy_trace, tabular.sharing) == (0, 0.5)
 

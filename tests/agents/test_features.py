@@ -42,8 +42,9 @@ class Rail(gym.Env):
 
 
 def kept(env, steps, seed):
-    exploration = {"exploration_initial_eps": 0.3, "exploration_final_eps": 1}
-    agent = AdaptiveFCDRL("TablePolicy", env, seed=seed, updates_per_step=0, **exploration)
+    agent = AdaptiveFCDRL(
+        "TablePolicy", env, seed=seed, updates_per_step=0, exploration_final_eps=1
+    )
     flags = needed_features(agent.learn(steps).replay_buffer, 8)
     return np.flatnonzero(flags).tolist()
 

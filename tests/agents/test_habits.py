@@ -103,7 +103,7 @@ def test_loose_shapes_from_a_worker_process():
     assert found.argmax(axis=1).tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("pay", [lambda reward: np.array([reward, 0]), lambda _: None])
+@pytest.mark.parametrize("pay", [lambda reward: np.array([reward, 0]), lambda _: None, str])
 def test_a_reward_that_is_not_one_number_is_named(pay):
     with pytest.raises(FuzzyGymError, match="the reward must be one number"):
         values(CDRL, Tank(box(1), float, pay))

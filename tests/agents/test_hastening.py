@@ -2,8 +2,10 @@
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from fuzzy_gym.agents import AdaptiveFCDRL
 from fuzzy_gym.agents.hastening import hasty_steps
 
 
@@ -46,3 +48,34 @@ def test_a_subclass_keeps_its_own_step():
     env = type("Own", (DummyVecEnv,), {})([Telling])
     with hasty_steps(env):
         assert "step_wait" not in vars(env)
+
+
+class Unhastened(DummyVecEnv):
+    """Stable-Baselines3's own step, as `test_a_subclass_keeps_its_own_step` shows."""
+
+
+def doubled():
+    space = gym.spaces.Box(-np.inf, np.inf, (4,), np.float64)
+    return gym.wrappers.TransformObservation(Telling(), lambda x: x.astype(float) / 3, space)
+
+
+@pytest.mark.parametrize("make", [Telling, doubled, lambda: gym.make("Pendulum-v1")])
+def test_one_environment_shows_the_agent_and_its_callback_what_the_original_does(make):
+    def record(env):
+        model, seen = AdaptiveFCDRL("TablePolicy", env, seed=0), []
+        observe = model._observe
+        model._observe = lambda *step: seen.append(step) or observe(*step)
+
+        def note(local, _):
+            if not local["dones"][0]:
+                local["infos"][0].pop("terminal_observation", None)
+            seen.append([local[key] for key in ("actions", "new_obs", "rewards", "dones", "infos")])
+            return True
+
+        model.learn(250, note)
+        return seen
+
+    found, expected = record(DummyVecEnv([make])), record(Unhastened([make]))
+    np.testing.assert_equal(found, expected)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert [one.dtype for one in ours[:4]] == [one.dtype for one in theirs[:4]]

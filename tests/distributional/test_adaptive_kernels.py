@@ -63,14 +63,14 @@ class Tape:
         )
         return self
 
-    def targets(self, trace_decay=0.0, off_policy_trace=1.0, limits=UNLIMITED):
+    def targets(self, trace_decay=0.0, off_policy_trace=1.0, limits=UNLIMITED, most_blame=np.inf):
         """Newest first, under a discount of a half."""
-        rule = residual.Rule(0.5, trace_decay, off_policy_trace, 0.0, 1.0)
+        rule = residual.Rule(0.5, trace_decay, off_policy_trace, 0.0, 1.0, most_blame)
         newest = (self.replay.n_added - 1) % len(self.replay.arrivals)
         return residual.lambda_returns(self.means, self.replay, newest, rule, limits)[2].tolist()
 
 
-@pytest.mark.parametrize("n_features", [1, 8, 15, 16, 40])
+@pytest.mark.parametrize("n_features", [1, 7, 8, 16, 40])
 def test_reading_matches_the_runtime(n_features):
     rng = np.random.default_rng(n_features)
     partition, means = random_model(n_features, rng)
@@ -127,6 +127,16 @@ def test_a_trace_shrinks_only_at_an_action_that_is_not_greedy(action, off_policy
     assert tape.targets(0.5, off_policy_trace) == [8, first]
 
 
+@pytest.mark.parametrize(
+    ("action", "reward", "first"),
+    [(0, -100, 1 + 4 / 2), (1, -100, 1 - 96 / 2), (0, 100, 1 + 104 / 2)],
+)
+def test_only_a_loss_after_an_action_that_is_not_greedy_is_limited(action, reward, first):
+    # The second state is worth 6, and may be blamed for 2.
+    tape = Tape([[0, 0], [2, 6], [8, 1]]).add(0).add(1, 0, 1).add(2, action, reward)
+    assert tape.targets(1.0, most_blame=2.0) == [reward + 4, first]
+
+
 def test_targets_obey_masks_and_limits():
     def tape(**last):
         return Tape([[0, 0], [2, 6]]).add(0).add(1, 0, 1, **last)
@@ -173,7 +183,7 @@ def test_lanes_compile_to_what_their_bodies_say():
 
     plain = np.arange(64, dtype=np.float32).reshape(2, 32)
     compiled = plain.copy()
-    assert numba.njit(combine)(compiled) == combine(plain) == sum(range(32, 48))
+    assert numba.njit(combine)(compiled) == combine(plain) == sum(range(32, 40))
     assert_array_equal(compiled, plain)
 
 

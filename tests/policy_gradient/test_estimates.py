@@ -47,7 +47,7 @@ def test_lstd_of_lambda_one_is_regression_on_whole_returns():
         sum(0.9 ** (u - t) * rewards[u] for u in range(t, t // 8 * 8 + 8)) for t in range(40)
     ]
     steps = Transitions(basis[:-1], rewards, basis[1:], ends, ends)
-    weights = np.linalg.solve(*lstd_system(steps, basis[:-1], basis[1:], 0.9, 1.0))
+    weights = np.linalg.solve(*lstd_system(steps, basis[:-1], 0.9, 1.0))
     np.testing.assert_allclose(weights, np.linalg.lstsq(basis[:-1], returns)[0])
 
 

@@ -44,8 +44,8 @@ class AdaptiveFCDRL(LearningAgent):
         env: An id, an environment or a VecEnv. If it has `action_masks()`, they are obeyed.
         gamma: The discount, from 0 to 1.
         learning_rate: The step size, from 0 to 1: a number, "lin_0.1" for one that falls to 0, or
-            a function of the remaining progress, which goes from 1 to 0. "lin_0.2" ("lin_0.3").
-        exploration_initial_eps: The chance of a random action at the start: 0.1 (0.4).
+            a function of the remaining progress, which goes from 1 to 0.
+        exploration_initial_eps: The chance of a random action at the start: 0.3 (0.4).
         exploration_final_eps: The same chance after `exploration_fraction`: 0.01 (0.05).
         exploration_fraction: The share of the run over which the chance falls: 0.33 (0.9).
         n_action_levels: Levels for each dimension of a Box action, the extremes included.
@@ -54,10 +54,11 @@ class AdaptiveFCDRL(LearningAgent):
         refit_until: The share of the run after which the representatives stay where they are.
         relevance: Distances weigh each feature by its effect on Q, to this power.
         slope_gain: How fast slopes learn beside values. 0 keeps every cell flat.
-        sharing: The share of each update that the other actions receive: 0.5 (0).
+        sharing: The share of each update that the other actions receive: 0.8 (0).
         trace_decay: Lambda. 0 gives one-step targets.
         off_policy_trace: A further factor on the trace at an action that is not greedy: 0 is
-            Watkins's Q(lambda) and 1 is Peng's. By default used features / 8, at most 0.9 (0).
+            Watkins's Q(lambda), and 1 is Peng's with a limit on the loss that passes. By default
+            used features / 8, at most 0.9 (0).
         updates_per_step: Transitions replayed for each step of an environment.
         recency: A replayed state's age is the buffer's length times a uniform number to this
             power. 1 replays all states alike. By default 3 (1).
@@ -96,7 +97,7 @@ class AdaptiveFCDRL(LearningAgent):
         env: GymEnv | str | None,
         *,
         gamma: float = AdaptiveSettings.gamma,
-        learning_rate: float | str | Schedule | None = None,
+        learning_rate: float | str | Schedule = AdaptiveSettings.learning_rate,
         exploration_initial_eps: float | None = None,
         exploration_final_eps: float | None = None,
         exploration_fraction: float | None = None,
@@ -277,7 +278,7 @@ class AdaptiveFCDRL(LearningAgent):
 
     def _replay(self, step: float) -> None:
         model, replay = self._model, self.replay_buffer
-        rule = self.settings.rule(len(model.used))
+        rule = self.settings.rule(len(model.used), self._error)
         # After a resume without the buffer, the few new states get only their share of the
         # updates. Given them all, they would overwrite what the lost ones taught.
         share = replay.size() / min(self._n_states(), self.settings.buffer_size)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fuzzy_gym.agents.settings import Schedule, Settings
+from fuzzy_gym.agents.settings import Settings
 from fuzzy_gym.distributional.choice import LONGEST_HOLD
 from fuzzy_gym.distributional.residual import Rule
 
@@ -17,8 +17,10 @@ _LIMITS = {
 # Long traces, sharing and recent replay steady a coarse approximation at the price of bias. With
 # few features there is less to steady, and with a cell for each state there is nothing.
 _TRACE_PER_FEATURE, _LONGEST_TRACE = 1 / 8, 0.9
+# In usual errors. A crash that a random action caused would otherwise be charged to the states
+# before it, and a lander would learn that the ground is deadly.
+_MOST_BLAME = 3.0
 TABULAR_DEFAULTS: dict[str, Any] = {
-    "learning_rate": "lin_0.3",
     "off_policy_trace": 0.0,
     "sharing": 0.0,
     "recency": 1.0,
@@ -32,8 +34,6 @@ TABULAR_DEFAULTS: dict[str, Any] = {
 class AdaptiveSettings(Settings):
     """`TABULAR_DEFAULTS` take the place of some where each state has a cell."""
 
-    learning_rate: float | str | Schedule = "lin_0.2"
-    exploration_initial_eps: float = 0.1
     exploration_final_eps: float = 0.01
     exploration_fraction: float = 0.33
     n_action_levels: int = 5
@@ -42,7 +42,7 @@ class AdaptiveSettings(Settings):
     refit_until: float = 0.7
     relevance: float = 0.0
     slope_gain: float = 1.0
-    sharing: float = 0.5
+    sharing: float = 0.8
     trace_decay: float = 0.9
     off_policy_trace: float | None = None
     updates_per_step: float = 24
@@ -70,12 +70,13 @@ class AdaptiveSettings(Settings):
         self._check_count("n_atoms", 2)
         self._check_limits(_LIMITS)
 
-    def rule(self, n_features: int) -> Rule:
-        """The update's constants, for a model that uses so many features."""
+    def rule(self, n_features: int, usual_error: float) -> Rule:
+        """The update's constants, for a model that uses so many features and errs by so much."""
         trace = self.off_policy_trace
         if trace is None:
             trace = min(_TRACE_PER_FEATURE * n_features, _LONGEST_TRACE)
-        return Rule(self.gamma, self.trace_decay, trace, self.sharing, self.recency)
+        blame = _MOST_BLAME * usual_error
+        return Rule(self.gamma, self.trace_decay, trace, self.sharing, self.recency, blame)
 
     @staticmethod
     def suggest(trial: Any) -> dict[str, Any]:

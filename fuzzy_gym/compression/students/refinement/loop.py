@@ -38,7 +38,6 @@ class Refinement:
         merit: Gives a number for each episode, whose mean is to rise. None for the return.
         seeds: The source of the episodes' seeds.
         seed: Seeds the search.
-        kind: The search. By default, the one that suits the policy.
 
     Attributes:
         best: The same object until another has done significantly better on the same new seeds.
@@ -46,13 +45,7 @@ class Refinement:
     """
 
     def __init__(
-        self,
-        policy: Policy,
-        task: Task,
-        merit: Merit | None,
-        seeds: Seeds,
-        seed: int,
-        kind: type[Ascent | Evolution] | None = None,
+        self, policy: Policy, task: Task, merit: Merit | None, seeds: Seeds, seed: int
     ) -> None:
         self.best, self.ground = policy, Ground(task, merit or attrgetter("returns"), seeds)
         visited = self.ground.record([policy], max(_FIRST_EPISODES, len(task.conditions)))
@@ -60,8 +53,7 @@ class Refinement:
             count = min(_MOST_FIRST_EPISODES, int(_FIRST_STEPS / visited.lengths.mean()))
             visited = Episodes.join([visited, self.ground.record([policy], count)])
         self.leader = policy
-        if kind is None:
-            kind = Ascent if suits_gradient(policy, visited, self.ground.merit) else Evolution
+        kind = Ascent if suits_gradient(policy, visited, self.ground.merit) else Evolution
         self.search: Search = kind(policy, self.ground, visited, np.random.default_rng(seed))
         self._effort, self._looks = 1.0, 1 if visited.all_alike else _LOOKS
         self._searched = 0  # episodes since the last challenge
