@@ -14,7 +14,7 @@ from benchmarks.exact import exact_returns
 from fuzzy_gym.agents import AdaptiveFCDRL, NaturalActorCritic
 from fuzzy_gym.tasks.task import Task
 
-SEEDS = range(3000, 3010)
+SEEDS = range(4000, 4010)
 Make = Callable[..., gym.Env]
 
 
@@ -115,7 +115,6 @@ DISCRETE = {
 LANDER = {
     "defaults": case("LunarLander-v3", 100_000, 50),
     "sharing=0": case("LunarLander-v3", 100_000, 50, sharing=0),
-    "exploration_initial_eps=0.3": case("LunarLander-v3", 100_000, 50, exploration_initial_eps=0.3),
 }
 ABLATIONS = {
     "n_neighbors": 1,

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,7 +10,9 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.agents import NaturalActorCritic, load_agent
-from fuzzy_gym.agents.natural.experience import Longest, stretches
+from fuzzy_gym.agents.natural.experience import stretches
+from fuzzy_gym.agents.natural.horizon import Longest, share_of_step
+from fuzzy_gym.policy_gradient import Transitions
 from fuzzy_gym.reports.overview import plot
 from fuzzy_gym.runtime.archive import read_archive, write_archive
 from tests.agents.learners import small
@@ -80,6 +84,19 @@ def test_it_explores_about_its_policy_by_its_deviation():
         assert np.sqrt(np.square(noise).mean()) == pytest.approx(spread, rel=0.15)
 
 
+def test_it_comes_back_from_a_policy_that_makes_the_plant_unstable():
+    env = Cart(bound=np.inf)
+    model = NaturalActorCritic("MlpPolicy", env, seed=0, batch_size=300, learning_rate=0.02)
+    model.learn(6000)
+    hidden, last = model._gaussian.mean.matrices
+    push = np.zeros_like(last)
+    push[0, -2] = 3  # along the speed, which then doubles at each step
+    model._gaussian = replace(model._gaussian, mean=model._gaussian.mean.moved([0 * hidden, push]))
+    model._policy = None
+    assert cost_over_the_optimum(model, env) > 1e6
+    assert cost_over_the_optimum(model.learn(3000, reset_num_timesteps=False), env) < 1.3
+
+
 def test_short_calls_add_up_to_one_long_call():
     settings = {"learning_rate": 0.1, "final_deviation": 1.0}
     whole, pieces = (small(NaturalActorCritic, Cart(), **settings) for _ in range(2))
@@ -112,6 +129,43 @@ def test_falls_of_many_lengths_are_no_time_limit():
     for length in (9, 9, 9, 12, 9, 12):
         longest.note(length, terminated=True)
     assert longest.time_limit is None
+
+
+@pytest.mark.parametrize(
+    ("falls", "time_outs", "discount"),
+    [
+        ([20, 190, 260], [], 0.99),
+        ([20, 230, 250], [], 0.995),
+        ([250, 230], [], 0.995),
+        ([400], [1000], 0.995),
+        ([230], [298], 298 / 300),
+        ([20], [1000], 0.99),
+        ([1000, 20, 1000, 1000], [], 0.99),  # a time limit that is reported as a termination
+    ],
+)
+def test_it_looks_further_ahead_only_where_falls_come_late(falls, time_outs, discount):
+    longest = Longest()
+    for length in falls + time_outs:
+        longest.note(length, terminated=length in falls)
+    assert longest.discount == pytest.approx(discount)
+
+
+@pytest.mark.parametrize(
+    ("length", "longest", "discount", "n_actions", "share"),
+    [
+        (2000, 2000, 0.99, 1, 1),
+        (2000, 2000, 0.9975, 1, 0.5),
+        (50, 50, 0.9975, 1, 1),  # a time limit that is reported as a termination
+        (100, 500, 0.9975, 1, 10 / 4),
+        (100, 500, 0.99, 2, 1),
+        (10, 500, 0.99, 1, 4),
+    ],
+)
+def test_a_step_follows_the_outcomes_in_its_batch(length, longest, discount, n_actions, share):
+    clock = np.arange(1000)[:, None] % length
+    ends = clock[:, 0] == length - 1
+    steps = Transitions(clock, np.zeros(1000), clock + 1, ends, ends)
+    assert share_of_step(steps, discount, longest, n_actions) == pytest.approx(share)
 
 
 def test_a_resumed_agent_goes_on_from_its_policy(tmp_path):

@@ -1,5 +1,6 @@
 """`NaturalActorCritic`: when it acts, and how a batch becomes a step."""
 
+from collections import deque
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -10,12 +11,13 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from fuzzy_gym.agents.base import Tree, saved_array
 from fuzzy_gym.agents.keywords import arguments, checked
-from fuzzy_gym.agents.natural.experience import Experience, Longest, stretches
+from fuzzy_gym.agents.natural.experience import KEPT_BATCHES, Experience, stretches
+from fuzzy_gym.agents.natural.horizon import Longest, share_of_step
 from fuzzy_gym.agents.natural.settings import NaturalSettings
 from fuzzy_gym.agents.online import OnlineAgent
 from fuzzy_gym.agents.settings import Schedule
 from fuzzy_gym.distributional.compiling import REORDER, kernel
-from fuzzy_gym.policy_gradient import Gaussian, Network, natural_step
+from fuzzy_gym.policy_gradient import Gaussian, Network, Transitions, natural_step
 from fuzzy_gym.policy_gradient.fisher import inverse_spread
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Continuous
@@ -67,9 +69,11 @@ class NaturalActorCritic(OnlineAgent):
     Args:
         policy: "MlpPolicy".
         env: An id, an environment or a VecEnv.
-        gamma: The discount. By default 0.99, or T / (T + 2) under a shorter time limit T.
-        learning_rate: The KL divergence of one update: a number, "lin_0.02" for one that falls
-            to 0, or a function of the remaining progress, which goes from 1 to 0.
+        gamma: The discount. By default 0.99, or 0.995 once episodes terminate after more than
+            200 steps, and at most T / (T + 2) under a time limit T.
+        learning_rate: The KL divergence of a usual update: a number, "lin_0.02" for one that falls
+            to 0, or a function of the remaining progress, which goes from 1 to 0. Weak evidence
+            takes less, and many falls under a single action up to four times as much.
         gae_lambda: 0 trusts the critic and 1 the measured rewards. By default gamma ** 4.
         n_units: ReLU units. 0 gives a linear policy.
         batch_size: The steps between updates, over all environments.
@@ -122,7 +126,7 @@ class NaturalActorCritic(OnlineAgent):
     @property
     def gamma(self) -> float:
         """The discount in use."""
-        return self.settings.discount(self._longest.time_limit)
+        return self._longest.discount if self.settings.gamma is None else self.settings.gamma
 
     def predict(
         self,
@@ -172,9 +176,13 @@ class NaturalActorCritic(OnlineAgent):
         settings, n_outputs = self.settings, self.head.n_outputs
         hidden = [settings.n_units] if settings.n_units else []
         network = Network.initial(self.n_features, hidden, n_outputs, self.rng)
-        self._gaussian = Gaussian(network, np.full(n_outputs, settings.initial_deviation))
-        self._experience, self._longest, self._n_updates = Experience(), Longest(), 0
+        self._start_from(Gaussian(network, np.full(n_outputs, settings.initial_deviation)))
+        self._longest, self._n_updates = Longest(), 0
         self._start_episodes()
+
+    def _start_from(self, policy: Gaussian) -> None:
+        self._gaussian, self._experience = policy, Experience()
+        self._fallbacks: deque[Gaussian] = deque(maxlen=KEPT_BATCHES)
 
     def _start_episodes(self) -> None:
         self._rows: list[tuple[np.ndarray, ...]] = []
@@ -205,6 +213,14 @@ class NaturalActorCritic(OnlineAgent):
     def _update(self) -> None:
         rows, self._rows = self._rows, []
         steps = stretches(rows, self._times, self._longest)
+        if self._fallbacks and self._experience.is_runaway(steps):
+            # Noise has no visible effect on states so large, so no gradient would lead back.
+            self._gaussian = self._fallbacks[0]
+            self._fallbacks.clear()
+        else:
+            self._step(steps)
+
+    def _step(self, steps: Transitions) -> None:
         settings, discount, timed = self.settings, self.gamma, self._longest.ends_on_time
         trace_decay = settings.trace_decay(discount)
         advantages = self._experience.advantages(steps, discount, trace_decay, timed, self.rng)
@@ -213,19 +229,20 @@ class NaturalActorCritic(OnlineAgent):
         # A batch may be one episode. Earlier states, with no advantage, hold the policy in place
         # where that episode did not go.
         earlier = self._experience.recent_features()
-        policy = natural_step(
+        moved = natural_step(
             policy,
             np.vstack([features, earlier]),
             np.vstack([noise, self.rng.standard_normal((len(earlier), noise.shape[1]))]),
             np.append(advantages - advantages.mean(), np.zeros(len(earlier))),
-            kl=self._kl * settings.share_of_step(discount, self._longest.length),
+            kl=self._kl * share_of_step(steps, discount, self._longest.length, noise.shape[1]),
             damping=settings.damping,
             limits=self.head.limits,
             deviation_gain=DEVIATION_GAIN,
             hidden_gain=HIDDEN_GAIN,
         )
         allowed = settings.deviation_range(self._current_progress_remaining)
-        self._gaussian = replace(policy, deviation=policy.deviation.clip(*allowed))
+        self._gaussian = replace(moved, deviation=moved.deviation.clip(*allowed))
+        self._fallbacks.append(policy)
         self._n_updates += 1
 
     def _placed_among(self, features: np.ndarray) -> Gaussian:
@@ -259,6 +276,5 @@ class NaturalActorCritic(OnlineAgent):
         deviation = saved_array(state["deviation"], np.float64, self.head.n_outputs)
         longest, n_updates = Longest(*map(int, state["longest"])), int(state["n_updates"])
         require(deviation.min() > 0 and longest.length >= 0, "the saved policy is malformed")
-        self._gaussian = Gaussian(replace(mean, matrices=matrices), deviation)
-        self._experience, self._longest, self._n_updates = Experience(), longest, n_updates
-        self._rows = []
+        self._start_from(Gaussian(replace(mean, matrices=matrices), deviation))
+        self._longest, self._n_updates, self._rows = longest, n_updates, []

@@ -1,45 +1,20 @@
 """The steps that `NaturalActorCritic` has taken lately, and the advantages that they show."""
 
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from fuzzy_gym.agents.natural.horizon import Longest
 from fuzzy_gym.policy_gradient import Critic, Transitions
 
-# A critic is renewed on this many batches, after each of the first updates and then at intervals.
-KEPT_BATCHES, RENEWAL_INTERVAL = 8, 20
-_EARLY_RENEWALS = (3, 8)
+KEPT_BATCHES = 8  # that a critic is renewed on
+_EARLY_RENEWALS, _RENEWAL_INTERVAL = (3, 8), 20  # counted in batches
 _CRITIC: dict[str, Any] = {"n_units": 300, "memory": 0.9, "ridge": 1e-4, "fan_in": 4}
 # Least squares heeds the largest errors, so a batch whose rewards spread this many times wider
 # would drown the newest. Under a quadratic cost, those of a worse policy soon do.
 _DROWNING = 2.0
-_TIES_THAT_SHOW_A_LIMIT = 3
-
-
-@dataclass
-class Longest:
-    """The longest episodes so far. Many environments report their time limit as a termination."""
-
-    length: int = 0
-    n_truncated: int = 0
-    n_terminated: int = 0
-
-    def note(self, length: int, terminated: bool) -> None:
-        if length > self.length:
-            self.length, self.n_truncated, self.n_terminated = length, 0, 0
-        if length == self.length:
-            self.n_terminated += terminated
-            self.n_truncated += not terminated
-
-    @property
-    def ends_on_time(self) -> bool:
-        return self.n_terminated >= _TIES_THAT_SHOW_A_LIMIT and not self.n_truncated
-
-    @property
-    def time_limit(self) -> int | None:
-        return self.length if self.n_truncated or self.ends_on_time else None
+_RUNAWAY = 10.0  # times the range of a feature
 
 
 def stretches(
@@ -92,7 +67,7 @@ class Experience:
         self._batches.append(steps)
         self._count += 1
         critic, seen, spread = self._critic, self._as_seen(steps, timed), _spread(steps)
-        is_due = self._count in _EARLY_RENEWALS or self._count % RENEWAL_INTERVAL == 0
+        is_due = self._count in _EARLY_RENEWALS or self._count % _RENEWAL_INTERVAL == 0
         if critic is None or (critic.discount, self._timed) != (discount, timed):
             critic = Critic(seen.features, rng, discount=discount, **_CRITIC)
             critic.update(seen)
@@ -106,6 +81,15 @@ class Experience:
             critic.update(seen)
         self._critic = critic
         return critic.advantages(seen, trace_decay)
+
+    def is_runaway(self, steps: Transitions) -> bool:
+        """Whether a new batch is far outside the latest, and on average below their worst step."""
+        if not self._batches or steps.rewards.mean() >= min(
+            own.rewards.min() for own in self._batches
+        ):
+            return False
+        usual = np.ptp(np.vstack([own.features for own in self._batches]), axis=0)
+        return bool(np.any((np.ptp(steps.features, axis=0) > _RUNAWAY * usual)[usual > 0]))
 
     def recent_features(self) -> np.ndarray:
         """A batch's worth of states, spread over the latest batches and without their times."""

@@ -1,14 +1,11 @@
 """The keywords of `NaturalActorCritic`."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from fuzzy_gym.agents.settings import BaseSettings, Schedule
 
 _LIMITS = {"n_units": 512, "batch_size": 100_000}
-_FARTHEST_DISCOUNT = 0.99
-_ENOUGH_HORIZONS = 10
 _LEAST_SHARE_OF_DEVIATION = 0.1  # with less noise, the critic's errors drown what an action did
 
 
@@ -36,20 +33,9 @@ class NaturalSettings(BaseSettings):
         self._check_count("batch_size", 16)
         self._check_limits(_LIMITS)
 
-    def discount(self, time_limit: int | None) -> float:
-        """Values that reach far past the time limit rest on states that no episode shows."""
-        if self.gamma is not None:
-            return self.gamma
-        return min(_FARTHEST_DISCOUNT, time_limit / (time_limit + 2) if time_limit else 1)
-
     def trace_decay(self, discount: float) -> float:
         """By default, measured rewards fill a fifth of the horizon and the critic the rest."""
         return discount**4 if self.gae_lambda is None else self.gae_lambda
-
-    def share_of_step(self, discount: float, longest_episode: int) -> float:
-        """A batch that spans few horizons holds few independent outcomes, and is trusted less."""
-        per_step = max(1 - discount, 1 / (longest_episode or self.batch_size))
-        return math.sqrt(min(self.batch_size * per_step / _ENOUGH_HORIZONS, 1))
 
     def deviation_range(self, remaining: float) -> tuple[float, float]:
         """The most falls over the second half of a run, so that the mean must do without noise."""
