@@ -68,7 +68,8 @@ def test_it_comes_near_the_linear_quadratic_regulator(habits, n_envs, n_units):
 
 
 def test_it_explores_about_its_policy_by_its_deviation():
-    model = small(NaturalActorCritic, Cart(bound=np.inf), initial_deviation=0.3).learn(1000)
+    settings = {"initial_deviation": 0.3, "learning_rate": 0.03}
+    model = small(NaturalActorCritic, Cart(bound=np.inf), **settings).learn(3000)
     taken, policy, spread = [], model.policy, model._diagnostics()["std"]
 
     def note(local, _):
