@@ -154,5 +154,5 @@ BENCHMARKS = {
     "ablation": Benchmark(ABLATION, SEEDS[:3]),
     "idle-features": Benchmark(IDLE, SEEDS[:5]),
     "calibration": Benchmark(CALIBRATION, SEEDS[:3]),
-    "natural": Benchmark(NATURAL, SEEDS[5:]),
+    "natural": Benchmark(NATURAL, range(5000, 5005)),
 }

@@ -40,18 +40,20 @@ class Frame(NamedTuple):
         return self.units[:, None] * np.c_[slopes, standard[:, -1] - slopes @ self.center]
 
 
-def natural_gradient(block: Block, advantages: np.ndarray, damping: float) -> np.ndarray:
-    """G^-1 E[advantage delta x^T] A^-1, with G = E[delta delta^T] and A = E[x x^T]: (o, i + 1).
+def natural_gradient(block: Block, slopes: np.ndarray, damping: float) -> np.ndarray:
+    """G^-1 E[slope x^T] A^-1, with G = E[delta delta^T] and A = E[x x^T]: (o, i + 1).
+
+    `slopes` (n, o) are the objective's derivatives by y, such as advantage times delta.
 
     Martens and Grosse 2015, "Optimizing Neural Networks with Kronecker-factored Approximate
     Curvature". Here A weights each state by its squared delta, so that a unit or a rule is measured
     where it acts. `damping` is added to both factors in the block's `Frame`, as a share of their
     usual size: it keeps weights small along directions that the states barely show.
     """
-    frame, count = Frame.of(block), len(advantages)
+    frame, count = Frame.of(block), len(slopes)
     inputs = np.c_[(block.inputs - frame.center) * frame.scale, np.ones(count)]
     deltas = block.deltas * block.units
-    gradient = (deltas.T * advantages) @ inputs / count
+    gradient = (slopes * block.units).T @ inputs / count
     of_inputs = (inputs.T * _emphasis(block)) @ inputs
     of_deltas = deltas.T @ deltas / count
     of_inputs += damping * np.eye(len(of_inputs))

@@ -10,6 +10,7 @@ from fuzzy_gym.policy_gradient.means import Mean
 
 _MOST_RESCALINGS = 8
 _KL_PRECISION = 0.05
+_FULL_PULL = 2.0  # deviations past a limit. The pull grows no further, so high gains stay possible
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,7 @@ def natural_step(
     damping: float = 0.01,
     deviation_gain: float = 1.0,
     limits: np.ndarray | None = None,
+    pull: float = 0.0,
     hidden_gain: float = 1.0,
 ) -> Gaussian:
     """The policy a step along F^-1 E[advantage grad log pi], at a given KL from this one.
@@ -70,6 +72,8 @@ def natural_step(
         damping: See `fisher.natural_gradient`. Positive.
         deviation_gain: A factor on the change in the deviation; 0 moves the mean alone.
         limits: The outputs (2, outputs) past which actions are clipped.
+        pull: Draws means back from past the limits, where noise explores nothing: the spreads of
+            the advantages that each deviation further out costs.
         hidden_gain: A factor on the change in every matrix but the last.
     """
     if kl == 0 or np.ptp(advantages) == 0:
@@ -77,9 +81,18 @@ def natural_step(
     advantages = (advantages - advantages.mean()) / advantages.std()
     mean, deviation = policy.mean, policy.deviation
     means = mean(features)
-    felt = noise if limits is None else pooled_noise(noise, *(limits[:, None] - means) / deviation)
-    blocks = mean.blocks(features, felt / deviation, deviation)
-    *hidden, last = (natural_gradient(block, advantages, damping) for block in blocks)
+    felt, excess = noise, 0
+    if limits is not None:
+        felt = pooled_noise(noise, *(limits[:, None] - means) / deviation)
+        excess = ((means - means.clip(*limits)) / deviation).clip(-_FULL_PULL, _FULL_PULL)
+    blocks, slopes = (
+        mean.blocks(features, own / deviation, deviation)
+        for own in (felt, advantages[:, None] * felt - pull * excess)
+    )
+    *hidden, last = (
+        natural_gradient(block, own.deltas, damping)
+        for block, own in zip(blocks, slopes, strict=True)
+    )
     changes = [*(hidden_gain * change for change in hidden), last]
     # A log-deviation's score is noise^2 - 1, and its Fisher information 2.
     widening = deviation_gain * advantages @ (noise**2 - 1) / (2 * len(noise))

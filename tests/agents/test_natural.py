@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.agents import NaturalActorCritic, load_agent
 from fuzzy_gym.agents.natural.experience import stretches
-from fuzzy_gym.agents.natural.horizon import Longest, share_of_step
+from fuzzy_gym.agents.natural.horizon import Longest, SurvivalBonus, share_of_step
 from fuzzy_gym.policy_gradient import Transitions
 from fuzzy_gym.reports.overview import plot
 from fuzzy_gym.runtime.archive import read_archive, write_archive
@@ -167,6 +167,18 @@ def test_a_step_follows_the_outcomes_in_its_batch(length, longest, discount, n_a
     ends = clock[:, 0] == length - 1
     steps = Transitions(clock, np.zeros(1000), clock + 1, ends, ends)
     assert share_of_step(steps, discount, longest, n_actions) == pytest.approx(share)
+
+
+@pytest.mark.parametrize(
+    ("reward", "latest_end", "remaining", "paid"),
+    [(2, 9, 1.0, 5), (2, 9, 0.9, 3.5), (2, 9, 0.7, 2), (-2, 9, 1.0, -2), (2, 0, 1.0, 2)],
+)
+def test_survival_pays_more_early_where_steps_pay_and_episodes_fall(
+    reward, latest_end, remaining, paid
+):
+    steps = Transitions(*[np.full(3, reward)] * 5)
+    found = SurvivalBonus().added(steps, Longest(20, latest_end=latest_end), remaining)
+    assert found.rewards == pytest.approx(paid)
 
 
 def test_a_resumed_agent_goes_on_from_its_policy(tmp_path):

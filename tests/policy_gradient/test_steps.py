@@ -92,6 +92,16 @@ def test_a_step_does_not_depend_on_the_units_of_features_actions_or_rewards():
     np.testing.assert_allclose(found, plain.mean(features), atol=1e-6)
 
 
+def test_the_pull_draws_back_only_means_that_are_past_a_limit():
+    rng = np.random.default_rng(0)
+    features, noise, _ = batch(rng, 20_000)
+    old = Gaussian(Network((np.c_[np.zeros((2, 3)), [9, 0.5]],)), np.ones(2))
+    options = {"kl": 0.02, "limits": np.array([[-1.0, -1], [1, 1]]), "pull": 0.3}
+    new = natural_step(old, features, noise, rng.normal(size=20_000), **options)
+    # The whole KL, which is half of the squared move, goes to the first.
+    assert new.mean.matrices[0][:, -1] == pytest.approx([9 - 0.2, 0.5], abs=0.02)
+
+
 def test_constant_features_dead_units_and_equal_advantages_move_nothing():
     rng = np.random.default_rng(0)
     features, noise, advantages = batch(rng)

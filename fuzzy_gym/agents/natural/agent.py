@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from fuzzy_gym.agents.base import Tree, saved_array
 from fuzzy_gym.agents.keywords import arguments, checked
 from fuzzy_gym.agents.natural.experience import KEPT_BATCHES, Experience, stretches
-from fuzzy_gym.agents.natural.horizon import Longest, share_of_step
+from fuzzy_gym.agents.natural.horizon import Longest, SurvivalBonus, share_of_step
 from fuzzy_gym.agents.natural.settings import NaturalSettings
 from fuzzy_gym.agents.online import OnlineAgent
 from fuzzy_gym.agents.settings import Schedule
@@ -33,6 +33,8 @@ MAX_ACTIONS = 256
 HIDDEN_GAIN = 2.5
 # Beside hundreds of noisy weights, the few deviations would get little of each step.
 DEVIATION_GAIN = 3.5
+# Without it most of a robot's means drift far past their limits, and its gait stops improving.
+PULL = 0.03
 
 
 @kernel(fastmath=REORDER)
@@ -181,7 +183,7 @@ class NaturalActorCritic(OnlineAgent):
         self._start_episodes()
 
     def _start_from(self, policy: Gaussian) -> None:
-        self._gaussian, self._experience = policy, Experience()
+        self._gaussian, self._experience, self._bonus = policy, Experience(), SurvivalBonus()
         self._fallbacks: deque[Gaussian] = deque(maxlen=KEPT_BATCHES)
 
     def _start_episodes(self) -> None:
@@ -213,6 +215,7 @@ class NaturalActorCritic(OnlineAgent):
     def _update(self) -> None:
         rows, self._rows = self._rows, []
         steps = stretches(rows, self._times, self._longest)
+        steps = self._bonus.added(steps, self._longest, self._current_progress_remaining)
         if self._fallbacks and self._experience.is_runaway(steps):
             # Noise has no visible effect on states so large, so no gradient would lead back.
             self._gaussian = self._fallbacks[0]
@@ -237,6 +240,7 @@ class NaturalActorCritic(OnlineAgent):
             kl=self._kl * share_of_step(steps, discount, self._longest.length, noise.shape[1]),
             damping=settings.damping,
             limits=self.head.limits,
+            pull=PULL,
             deviation_gain=DEVIATION_GAIN,
             hidden_gain=HIDDEN_GAIN,
         )
