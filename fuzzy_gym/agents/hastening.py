@@ -44,9 +44,8 @@ class _SoleStepper(Stepper):
 
     def step(self, actions: np.ndarray) -> tuple[Transitions, Result]:
         env, self.actions = self._env, self._decode(actions)
-        outcome = observation, reward, terminated, truncated, info = env.envs[0].step(
-            self.actions[0]
-        )
+        outcome = env.envs[0].step(self.actions[0])
+        observation, reward, terminated, truncated, info = outcome
         observations, rewards = env.buf_obs[None], env.buf_rews  # type: ignore[index]
         observations[0], rewards[0] = observation, reward
         size = math.hypot(rewards.item(), *observations.tolist()[0])

@@ -84,9 +84,7 @@ class Experience:
 
     def is_runaway(self, steps: Transitions) -> bool:
         """Whether a new batch is far outside the latest, and on average below their worst step."""
-        if not self._batches or steps.rewards.mean() >= min(
-            own.rewards.min() for own in self._batches
-        ):
+        if steps.rewards.mean() >= min(own.rewards.min() for own in self._batches):
             return False
         usual = np.ptp(np.vstack([own.features for own in self._batches]), axis=0)
         return bool(np.any((np.ptp(steps.features, axis=0) > _RUNAWAY * usual)[usual > 0]))
