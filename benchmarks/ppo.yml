@@ -1,4 +1,4 @@
-# Stable-Baselines3's own settings. They take less time a step than the zoo's for MuJoCo.
+# Stable-Baselines3's own settings.
 default:
   policy: MlpPolicy
   n_timesteps: 1000000

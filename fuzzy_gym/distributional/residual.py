@@ -34,9 +34,7 @@ class Rule(NamedTuple):
     off_policy_trace: float
     sharing: float
     recency: float
-    most_blame: (
-        float  # the largest loss that a trace carries back past an action that is not greedy
-    )
+    most_blame: float  # the largest loss that is traced back past an action that is not greedy
 
 
 @kernel(inline="always")
