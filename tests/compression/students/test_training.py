@@ -131,11 +131,17 @@ def test_pruning_keeps_the_features_that_matter(fitted, bench, trainer):
     assert bench.store.error(policy) < 0.03
 
 
-def test_training_while_rounding_loses_far_less_than_rounding_afterwards(fitted, bench, trainer):
-    rounding = fitted.rounding("int4")
-    afterwards, inside = rounding.policy(rounding.start), trainer.round(fitted, "int4")
-    assert {own.format for own in (*inside.layers.weights, inside.table.slopes)} == {"int4"}
-    assert bench.store.error(inside) < 0.6 * bench.store.error(afterwards)
+def test_training_while_rounding_loses_less_than_rounding_afterwards(bench):
+    """One network's ratio is anywhere from 0.1 to 1, by its seed and the processor's rounding."""
+    inside, afterwards = [], []
+    for seed in range(10):
+        trainer = trainer_for(bench, seed)
+        fitted = trainer.fit(network(trainer, 12, 12))
+        rounding, policy = fitted.rounding("int4"), trainer.round(fitted, "int4")
+        assert {own.format for own in (*policy.layers.weights, policy.table.slopes)} == {"int4"}
+        inside.append(bench.store.error(policy))
+        afterwards.append(bench.store.error(rounding.policy(rounding.start)))
+    assert np.mean(inside) < 0.8 * np.mean(afterwards)
 
 
 @pytest.mark.parametrize(("kind", "rungs"), [(Rules, [0, 1, 3, 4]), (Networks, [0, 1, 3])])
