@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 from unittest.mock import patch
 
 import numpy as np
+from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from fuzzy_gym.agents.stepping import Result, Stepper, Transitions
@@ -19,11 +20,9 @@ _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.float32,
 
 
 def stepper_for(env: VecEnv, space: Space, head: Head, observations: Any) -> Stepper:
-    stepper = Stepper(env, space, head, observations)
-    is_sole = _is_plain(env) and env.num_envs == 1 and not stepper.masked
-    if is_sole and observations.ndim == 2 and observations.dtype.kind == "f":
-        return _SoleStepper(env, space, head, observations)
-    return stepper
+    is_sole = _is_plain(env) and env.num_envs == 1 and not is_masking_supported(env)
+    is_flat = is_sole and observations.ndim == 2 and observations.dtype.kind == "f"
+    return (_SoleStepper if is_flat else Stepper)(env, space, head, observations)
 
 
 @contextmanager

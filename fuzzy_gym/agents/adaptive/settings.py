@@ -18,8 +18,9 @@ _LIMITS = {
 # few features there is less to steady, and with a cell for each state there is nothing.
 _TRACE_PER_FEATURE, _LONGEST_TRACE = 1 / 8, 0.9
 # In usual errors. A crash that a random action caused would otherwise be charged to the states
-# before it, and a lander would learn that the ground is deadly.
-_MOST_BLAME = 3.0
+# before it, and a lander would learn that the ground is deadly. With much less, a balancer keeps no
+# margin from a fall.
+_MOST_BLAME = 5.0
 TABULAR_DEFAULTS: dict[str, Any] = {
     "off_policy_trace": 0.0,
     "sharing": 0.0,
