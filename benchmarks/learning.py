@@ -14,7 +14,7 @@ from benchmarks.exact import exact_returns
 from fuzzy_gym.agents import AdaptiveFCDRL, NaturalActorCritic
 from fuzzy_gym.tasks.task import Task
 
-SEEDS = range(4000, 4010)
+SEEDS = range(6000, 6010)
 Make = Callable[..., gym.Env]
 
 
@@ -143,6 +143,15 @@ NATURAL = {
         ("Pendulum-v1", 100_000, 100, {}),
     )
 }
+NATURAL_FURTHER = {
+    env: case(env, steps, 20, NaturalActorCritic)
+    for env, steps in (
+        ("LunarLanderContinuous-v3", 300_000),
+        ("BipedalWalker-v3", 500_000),
+        ("HalfCheetah-v5", 500_000),
+        ("Ant-v5", 500_000),
+    )
+}
 CALIBRATION = {
     "FrozenLake-v1": partial(calibration, partial(gym.make, "FrozenLake-v1"), 100_000),
     "MountainCar-v0 with gusts": partial(calibration, gusty_car, 120_000),
@@ -154,5 +163,6 @@ BENCHMARKS = {
     "ablation": Benchmark(ABLATION, SEEDS[:3]),
     "idle-features": Benchmark(IDLE, SEEDS[:5]),
     "calibration": Benchmark(CALIBRATION, SEEDS[:3]),
-    "natural": Benchmark(NATURAL, range(5000, 5005)),
+    "natural": Benchmark(NATURAL, SEEDS[:5]),
+    "natural-further": Benchmark(NATURAL_FURTHER, SEEDS[:3]),
 }

@@ -20,6 +20,12 @@ class Gaussian:
     mean: Mean
     deviation: np.ndarray  # (outputs,), positive
 
+    def straying(self, features: np.ndarray, noise: np.ndarray, limits: np.ndarray) -> np.ndarray:
+        """The squared distances (n,) by which noise moves actions that are clipped to `limits`."""
+        means = self.mean(features)
+        moves = (means + self.deviation * noise).clip(*limits) - means.clip(*limits)
+        return np.vecdot(moves, moves)
+
 
 def gaussian_kl(
     means: np.ndarray, deviation: np.ndarray, new_means: np.ndarray, new_deviation: np.ndarray

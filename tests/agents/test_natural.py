@@ -7,11 +7,13 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import solve_discrete_are
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.agents import NaturalActorCritic, load_agent
-from fuzzy_gym.agents.natural.experience import stretches
-from fuzzy_gym.agents.natural.horizon import Longest, SurvivalBonus, share_of_step
+from fuzzy_gym.agents.natural.experience import settled, stretches
+from fuzzy_gym.agents.natural.horizon import Longest, share_of_step
+from fuzzy_gym.agents.natural.survival import SurvivalBonus, is_noise_too_dear
 from fuzzy_gym.policy_gradient import Transitions
 from fuzzy_gym.reports.overview import plot
 from fuzzy_gym.runtime.archive import read_archive, write_archive
@@ -68,19 +70,23 @@ def test_it_comes_near_the_linear_quadratic_regulator(habits, n_envs, n_units):
 
 
 def test_it_explores_about_its_policy_by_its_deviation():
-    settings = {"initial_deviation": 0.3, "learning_rate": 0.03}
-    model = small(NaturalActorCritic, Cart(bound=np.inf), **settings).learn(3000)
-    taken, policy, spread = [], model.policy, model._diagnostics()["std"]
+    spread = 0.02
+    settings = {"initial_deviation": spread, "final_deviation": spread}
+    model = NaturalActorCritic("MlpPolicy", Cart(bound=np.inf), seed=0, **settings)
+    last = model._gaussian.mean.matrices[-1]
+    last[:] = np.random.default_rng(0).normal(0, 0.05, last.shape)
+    last[0, -3:-1] = -1  # a regulator, under the units' ripples
+    taken, policy = [], model.policy
 
     def note(local, _):
         taken.append((local["new_obs"][0], local["actions"][0]))
         return True
 
-    model.learn(199, note, reset_num_timesteps=False)
+    model.learn(900, note)
     seen, actions = map(np.array, zip(*taken, strict=True))
     learning = actions[1:] - policy.predict(seen[:-1])[0]
     predicting = model.predict(seen)[0] - policy.predict(seen)[0]
-    assert policy.predict(seen)[0].std() > spread / 2
+    assert policy.predict(seen)[0].std() > 5 * spread
     for noise in (learning, predicting):
         assert np.sqrt(np.square(noise).mean()) == pytest.approx(spread, rel=0.15)
 
@@ -118,7 +124,8 @@ def test_stretches_follow_each_environment_and_its_clock():
         row([2, 12], [0, 0], [0, 0]),
         row([3, 13], [0, 1], [0, 0]),
     ]
-    steps = stretches(rows, times, longest)
+    steps, truncated = stretches(rows, times, longest)
+    assert truncated.tolist() == [1, 0, 0, 0, 0, 0]
     assert steps.features.T.tolist() == [[1, 2, 3, 11, 12, 13], [4, 0, 1, 0, 1, 2]]
     assert steps.next_features[:, 0].tolist() == [1, 2.5, 3.5, 11.5, 12.5, 13.5]
     assert steps.last.tolist() == [1, 0, 1, 0, 0, 1]
@@ -169,16 +176,101 @@ def test_a_step_follows_the_outcomes_in_its_batch(length, longest, discount, n_a
     assert share_of_step(steps, discount, longest, n_actions) == pytest.approx(share)
 
 
+def steps_paying(rewards, terminated=(), last=()):
+    rows = np.arange(len(rewards))
+    flags = np.isin(rows, terminated), np.isin(rows, last)
+    return Transitions(rows[:, None], np.array(rewards, float), rows[:, None] + 1, *flags)
+
+
 @pytest.mark.parametrize(
-    ("reward", "latest_end", "remaining", "paid"),
-    [(2, 9, 1.0, 5), (2, 9, 0.9, 3.5), (2, 9, 0.7, 2), (-2, 9, 1.0, -2), (2, 0, 1.0, 2)],
+    ("reward", "remaining", "paid"), [(2, 1.0, 5), (2, 0.9, 3.5), (2, 0.7, 2), (-2, 1.0, -2)]
 )
-def test_survival_pays_more_early_where_steps_pay_and_episodes_fall(
-    reward, latest_end, remaining, paid
-):
-    steps = Transitions(*[np.full(3, reward)] * 5)
-    found = SurvivalBonus().added(steps, Longest(20, latest_end=latest_end), remaining)
+def test_survival_pays_more_early_where_steps_pay(reward, remaining, paid):
+    found = SurvivalBonus().added(steps_paying([reward] * 3, [1]), 0.9, remaining)
     assert found.rewards == pytest.approx(paid)
+
+
+def test_a_goal_is_paid_the_bonuses_that_it_cuts_short_and_a_fall_is_not():
+    found = SurvivalBonus().added(steps_paying([2, 2, 50, 2, 3], [2, 4]), 0.9, 1.0)
+    assert found.rewards == pytest.approx([5, 5, 50 + 3 / (1 - 0.9), 5, 6])
+
+
+@pytest.mark.parametrize(("value", "credible"), [(100, 74 / 17), (4, 4), (-100, 58 / 17)])
+def test_what_follows_a_truncation_is_held_to_the_latest_rewards(value, credible):
+    """Weights of 1 to 16 give a mean of 33/17 and a deviation of 4/17; the horizon is 2 steps."""
+    steps = steps_paying([9, 9, 1, 2, 7, 7], terminated=[1], last=[1, 3, 5])
+    found = settled(steps, np.arange(6) == 3, np.array([value]), 0.5)
+    assert found.rewards == pytest.approx([9, 9, 1, 2 + 0.5 * credible, 7, 7])
+    assert np.flatnonzero(found.terminated).tolist() == [1, 3]
+
+
+class Dock(gym.Env):
+    """A puck in millimetres. Nearness pays a little, and arriving a prize. Far off, all is flat."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (4,), np.float64)
+    action_space = spaces.Box(-400, 400, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.speed, self.clock = self.np_random.uniform(-800, 800, 2), np.zeros(2), 0
+        return np.r_[self.place, self.speed], {}
+
+    def step(self, action):
+        self.speed = 0.95 * self.speed + 0.1 * action
+        self.place, self.clock = self.place + 0.1 * self.speed, self.clock + 1
+        distance = np.hypot(*self.place)
+        arrived = bool(distance < 40)
+        reward = 0.1 * np.exp(-distance / 500) + 20 * arrived
+        return np.r_[self.place, self.speed], reward, arrived, self.clock == 150, {}
+
+
+@pytest.mark.slow
+def test_it_does_not_chase_values_that_it_imagines_past_the_time_limit():
+    arrivals = []
+    for seed in range(4):
+        model = NaturalActorCritic("MlpPolicy", Dock(), seed=seed).learn(80_000)
+        returns, _ = evaluate_policy(model, model.env, 20, return_episode_rewards=True)
+        arrivals.append(np.mean(np.array(returns) > 20))
+    assert min(arrivals) >= 0.5
+    assert np.mean(arrivals) >= 0.8
+
+
+@pytest.mark.parametrize(
+    ("pay", "price", "scatter", "is_too_dear"),
+    [(1, 0.2, 0.1, True), (1, 0.1, 0.1, False), (-1, 0.2, 0.1, False), (1, 0.2, 30, False)],
+)
+def test_noise_is_too_dear_where_it_surely_takes_most_of_the_pay(pay, price, scatter, is_too_dear):
+    rng = np.random.default_rng(0)
+    straying = rng.chisquare(4, 1000)
+    rewards = rng.normal(pay - price * straying, scatter)
+    assert is_noise_too_dear(rewards, straying) is is_too_dear
+
+
+class Stand(gym.Env):
+    """Standing pays 1, less a price on effort. It falls at random, if it `falls`."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,), np.float64), spaces.Box(-1, 1, (8,))
+
+    def __init__(self, price, falls):
+        self.price, self.falls = price, falls
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1), {}
+
+    def step(self, action):
+        fell = self.falls and self.np_random.random() < 0.02
+        return np.zeros(1), 1 - self.price * float(action @ action), fell, False, {}
+
+
+@pytest.mark.parametrize(
+    ("price", "falls", "deviation"), [(0.5, True, 0.25), (0.01, True, 1), (0.5, False, 1)]
+)
+def test_noise_is_lowered_only_where_it_would_make_a_fall_pay(price, falls, deviation):
+    model = NaturalActorCritic("MlpPolicy", Stand(price, falls), learning_rate=0, seed=0)
+    model.learn(100_000, lambda *_: model.num_timesteps < 4000)
+    actions = model.predict(np.zeros((2000, 1)))[0]
+    assert np.median(np.abs(actions)) == pytest.approx(0.6745 * deviation, rel=0.05)
 
 
 def test_a_resumed_agent_goes_on_from_its_policy(tmp_path):

@@ -12,8 +12,9 @@ from stable_baselines3.common.type_aliases import GymEnv
 from fuzzy_gym.agents.base import Tree, saved_array
 from fuzzy_gym.agents.keywords import arguments, checked
 from fuzzy_gym.agents.natural.experience import KEPT_BATCHES, Experience, stretches
-from fuzzy_gym.agents.natural.horizon import Longest, SurvivalBonus, share_of_step
+from fuzzy_gym.agents.natural.horizon import Longest, share_of_step
 from fuzzy_gym.agents.natural.settings import NaturalSettings
+from fuzzy_gym.agents.natural.survival import SurvivalBonus, is_noise_too_dear
 from fuzzy_gym.agents.online import OnlineAgent
 from fuzzy_gym.agents.settings import Schedule
 from fuzzy_gym.distributional.compiling import REORDER, kernel
@@ -80,7 +81,7 @@ class NaturalActorCritic(OnlineAgent):
         n_units: ReLU units. 0 gives a linear policy.
         batch_size: The steps between updates, over all environments.
         initial_deviation: The noise at the start. It is then learned, and never exceeds this.
-        final_deviation: The most noise at the end of a run.
+        final_deviation: The most noise at the end of a run, or sooner if noise makes falls pay.
         damping: More keeps the policy smoother along directions that the states barely show.
         stats_window_size: The episodes that logged means are taken over.
         tensorboard_log: A folder for TensorBoard's logs.
@@ -214,25 +215,36 @@ class NaturalActorCritic(OnlineAgent):
 
     def _update(self) -> None:
         rows, self._rows = self._rows, []
-        steps = stretches(rows, self._times, self._longest)
-        steps = self._bonus.added(steps, self._longest, self._current_progress_remaining)
+        steps, truncated = stretches(rows, self._times, self._longest)
+        noise = np.concatenate(self._noise.swapaxes(0, 1))
+        is_too_dear = False
+        if self._longest.latest_end:
+            straying = self._gaussian.straying(steps.features[:, :-1], noise, self.head.limits)
+            is_too_dear = is_noise_too_dear(steps.rewards, straying)
+            steps = self._bonus.added(steps, self.gamma, self._current_progress_remaining)
         if self._fallbacks and self._experience.is_runaway(steps):
             # Noise has no visible effect on states so large, so no gradient would lead back.
             self._gaussian = self._fallbacks[0]
             self._fallbacks.clear()
         else:
-            self._step(steps)
+            self._step(steps, truncated, noise)
+        deviation = self.settings.allowed_deviation(
+            self._gaussian.deviation, self._current_progress_remaining, is_too_dear
+        )
+        self._gaussian = replace(self._gaussian, deviation=deviation)
 
-    def _step(self, steps: Transitions) -> None:
+    def _step(self, steps: Transitions, truncated: np.ndarray, noise: np.ndarray) -> None:
         settings, discount, timed = self.settings, self.gamma, self._longest.ends_on_time
         trace_decay = settings.trace_decay(discount)
-        advantages = self._experience.advantages(steps, discount, trace_decay, timed, self.rng)
-        features, noise = steps.features[:, :-1], np.concatenate(self._noise.swapaxes(0, 1))
+        advantages = self._experience.advantages(
+            steps, truncated, discount, trace_decay, timed, self.rng
+        )
+        features = steps.features[:, :-1]
         policy = self._gaussian if self._n_updates else self._placed_among(features)
         # A batch may be one episode. Earlier states, with no advantage, hold the policy in place
         # where that episode did not go.
         earlier = self._experience.recent_features()
-        moved = natural_step(
+        self._gaussian = natural_step(
             policy,
             np.vstack([features, earlier]),
             np.vstack([noise, self.rng.standard_normal((len(earlier), noise.shape[1]))]),
@@ -244,8 +256,6 @@ class NaturalActorCritic(OnlineAgent):
             deviation_gain=DEVIATION_GAIN,
             hidden_gain=HIDDEN_GAIN,
         )
-        allowed = settings.deviation_range(self._current_progress_remaining)
-        self._gaussian = replace(moved, deviation=moved.deviation.clip(*allowed))
         self._fallbacks.append(policy)
         self._n_updates += 1
 

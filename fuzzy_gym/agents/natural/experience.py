@@ -1,12 +1,13 @@
 """The steps that `NaturalActorCritic` has taken lately, and the advantages that they show."""
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuzzy_gym.agents.natural.horizon import Longest
+from fuzzy_gym.agents.natural.horizon import Longest, horizon
 from fuzzy_gym.policy_gradient import Critic, Transitions
+from fuzzy_gym.policy_gradient.advantages import sums_behind
 
 KEPT_BATCHES = 8  # that a critic is renewed on
 _EARLY_RENEWALS, _RENEWAL_INTERVAL = (3, 8), 20  # counted in batches
@@ -15,12 +16,15 @@ _CRITIC: dict[str, Any] = {"n_units": 300, "memory": 0.9, "ridge": 1e-4, "fan_in
 # would drown the newest. Under a quadratic cost, those of a worse policy soon do.
 _DROWNING = 2.0
 _RUNAWAY = 10.0  # times the range of a feature
+_RECENCY = 4  # an episode's latest rewards span a horizon divided by this
 
 
 def stretches(
     rows: list[tuple[np.ndarray, ...]], times: np.ndarray, longest: Longest
-) -> Transitions:
-    """One environment after another, with each step's time in its episode as a last feature.
+) -> tuple[Transitions, np.ndarray]:
+    """One environment after another, and flags for the truncated steps.
+
+    Each step's time in its episode is a last feature.
 
     A row is one step of every environment: features, rewards, next features, terminated,
     truncated, and whether the next features are known. `times` (environments,) and `longest` are
@@ -38,35 +42,69 @@ def stretches(
     times[:] = np.where(last[:, -1], 0, clock[:, -1] + 1)
     last[:, -1] = True
     columns = np.dstack([features, clock]), rewards, np.dstack([following, clock + 1])
-    return Transitions(*map(np.concatenate, (*columns, terminated, last)))
+    return Transitions(*map(np.concatenate, (*columns, terminated, last))), truncated.ravel()
 
 
-def _spread(steps: Transitions) -> float:
-    """Of the rewards, leaving out the rare ones of a fall or a goal."""
-    return float(np.ptp(np.quantile(steps.rewards, (0.05, 0.95))))
+def settled(
+    steps: Transitions, truncated: np.ndarray, values: np.ndarray, discount: float
+) -> Transitions:
+    """With each truncated episode ending in its next state's value, as far as that is credible.
+
+    No step shows what follows a truncation, so a critic can believe anything of states that only
+    drift away, and the policy would chase that belief. Each of `values` is therefore held to what
+    its episode's latest rewards, give or take their deviation, would add up to if they went on.
+    """
+    powers = steps.rewards[:, None] ** np.arange(3)
+    weight, total, squares = sums_behind(powers, steps.links(discount**_RECENCY))[truncated].T
+    mean = total / weight
+    deviation = np.sqrt(np.maximum(squares / weight - mean**2, 0))
+    low, high = np.array([mean - deviation, mean + deviation]) * horizon(discount, len(truncated))
+    rewards = steps.rewards.copy()
+    rewards[truncated] += discount * values.clip(low, high)
+    return steps._replace(rewards=rewards, terminated=steps.terminated | truncated)
+
+
+class _Batch(NamedTuple):
+    steps: Transitions
+    truncated: np.ndarray
+    spread: float  # of the rewards, leaving out the rare ones of a fall or a goal
+
+    def lesson(self, critic: Critic, timed: bool) -> Transitions:
+        seen = _as_seen(self.steps, timed)
+        values = critic(seen.next_features[self.truncated])
+        return settled(seen, self.truncated, values, critic.discount)
+
+
+def _as_seen(steps: Transitions, timed: bool) -> Transitions:
+    if timed:
+        return steps
+    features, following = steps.features[:, :-1], steps.next_features[:, :-1]
+    return steps._replace(features=features, next_features=following)
 
 
 class Experience:
     """The latest batches from `stretches`, and a critic that follows the states in them."""
 
     def __init__(self) -> None:
-        self._batches: deque[Transitions] = deque(maxlen=KEPT_BATCHES)
+        self._batches: deque[_Batch] = deque(maxlen=KEPT_BATCHES)
         self._critic: Critic | None = None
         self._timed, self._count = False, 0
-        self._widest = 0.0  # the largest `_spread` among the batches that the critic remembers
+        self._widest = 0.0  # the largest spread among the batches that the critic remembers
 
     def advantages(
         self,
         steps: Transitions,
+        truncated: np.ndarray,
         discount: float,
         trace_decay: float,
         timed: bool,
         rng: np.random.Generator,
     ) -> np.ndarray:
         """Those (n,) of a new batch. If `timed`, the critic is told the time in the episode."""
-        self._batches.append(steps)
+        spread = float(np.ptp(np.quantile(steps.rewards, (0.05, 0.95))))
+        self._batches.append(_Batch(steps, truncated, spread))
         self._count += 1
-        critic, seen, spread = self._critic, self._as_seen(steps, timed), _spread(steps)
+        critic, seen = self._critic, _as_seen(steps, timed)
         is_due = self._count in _EARLY_RENEWALS or self._count % _RENEWAL_INTERVAL == 0
         if critic is None or (critic.discount, self._timed) != (discount, timed):
             critic = Critic(seen.features, rng, discount=discount, **_CRITIC)
@@ -74,29 +112,22 @@ class Experience:
             self._timed, is_due = timed, True
         self._widest = max(self._widest, spread)
         if is_due or self._widest > _DROWNING * spread > 0:
-            alike = [one for one in self._batches if not _spread(one) > _DROWNING * spread > 0]
-            critic = critic.renewed([self._as_seen(one, timed) for one in alike], rng)
-            self._widest = max(map(_spread, alike))
+            alike = [one for one in self._batches if not one.spread > _DROWNING * spread > 0]
+            critic = critic.renewed([one.lesson(critic, timed) for one in alike], rng)
+            self._widest = max(one.spread for one in alike)
         else:
-            critic.update(seen)
+            critic.update(self._batches[-1].lesson(critic, timed))
         self._critic = critic
         return critic.advantages(seen, trace_decay)
 
     def is_runaway(self, steps: Transitions) -> bool:
         """Whether a new batch is far outside the latest, and on average below their worst step."""
-        if steps.rewards.mean() >= min(own.rewards.min() for own in self._batches):
+        if steps.rewards.mean() >= min(own.steps.rewards.min() for own in self._batches):
             return False
-        usual = np.ptp(np.vstack([own.features for own in self._batches]), axis=0)
+        usual = np.ptp(np.vstack([own.steps.features for own in self._batches]), axis=0)
         return bool(np.any((np.ptp(steps.features, axis=0) > _RUNAWAY * usual)[usual > 0]))
 
     def recent_features(self) -> np.ndarray:
         """A batch's worth of states, spread over the latest batches and without their times."""
-        return np.vstack([steps.features[:: len(self._batches), :-1] for steps in self._batches])
-
-    @staticmethod
-    def _as_seen(steps: Transitions, timed: bool) -> Transitions:
-        if timed:
-            return steps
-        return steps._replace(
-            features=steps.features[:, :-1], next_features=steps.next_features[:, :-1]
-        )
+        stride = len(self._batches)
+        return np.vstack([own.steps.features[::stride, :-1] for own in self._batches])

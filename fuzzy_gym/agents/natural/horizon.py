@@ -10,7 +10,6 @@ from fuzzy_gym.policy_gradient import Transitions
 _USUAL_STEPS, _FAR_STEPS = 100, 200
 _TIES_THAT_SHOW_A_LIMIT = 3
 _ENOUGH_OUTCOMES, _ENOUGH_FALLS, _MOST_SHARE = 10, 4, 4
-_BONUS, _BONUS_UNTIL = 1.5, 0.2  # in usual rewards, and as a share of the run
 
 
 @dataclass
@@ -51,21 +50,9 @@ class Longest:
         return min(farthest, limit / (limit + 2)) if limit else farthest
 
 
-class SurvivalBonus:
-    """Where steps pay and episodes can fall, staying up pays more early in a run.
-
-    Diving is learned sooner than standing, and no small change leads from a dive to a gait.
-    """
-
-    def __init__(self) -> None:
-        self._usual_reward = 0.0
-
-    def added(self, steps: Transitions, longest: Longest, remaining: float) -> Transitions:
-        if not longest.latest_end:
-            return steps
-        self._usual_reward = self._usual_reward or max(float(np.median(steps.rewards)), 0)
-        fading = max(1 - (1 - remaining) / _BONUS_UNTIL, 0)
-        return steps._replace(rewards=steps.rewards + _BONUS * fading * self._usual_reward)
+def horizon(discount: float, most: int) -> float:
+    """The steps that a value reaches over. `most` stands in where there is no discount."""
+    return 1 / (1 - discount) if discount < 1 else most
 
 
 def share_of_step(steps: Transitions, discount: float, longest: int, n_actions: int) -> float:

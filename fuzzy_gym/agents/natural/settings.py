@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from fuzzy_gym.agents.settings import BaseSettings, Schedule
 
 _LIMITS = {"n_units": 512, "batch_size": 100_000}
@@ -37,11 +39,16 @@ class NaturalSettings(BaseSettings):
         """By default, measured rewards fill a fifth of the horizon and the critic the rest."""
         return discount**4 if self.gae_lambda is None else self.gae_lambda
 
-    def deviation_range(self, remaining: float) -> tuple[float, float]:
-        """The most falls over the second half of a run, so that the mean must do without noise."""
+    def allowed_deviation(self, learned: np.ndarray, remaining: float, halved: bool) -> np.ndarray:
+        """The most falls over the second half of a run, so that the mean must do without noise.
+
+        Halving stops at `final_deviation`.
+        """
+        if halved:
+            learned = np.minimum(learned, np.maximum(learned / 2, self.final_deviation))
         fall = self.initial_deviation - self.final_deviation
         most = self.final_deviation + fall * min(2 * remaining, 1)
-        return _LEAST_SHARE_OF_DEVIATION * most, most
+        return learned.clip(_LEAST_SHARE_OF_DEVIATION * most, most)
 
     @staticmethod
     def suggest(trial: Any) -> dict[str, Any]:
