@@ -131,7 +131,7 @@ IDLE = {
     f"{count} {kind}": case(partial(with_noise, "Pendulum-v1", count, persistence), 20_000)
     for count in (13, 29)
     for kind, persistence in (("of white noise", 0), ("drifting", 0.99))
-}
+} | {"LunarLander, 6 drifting": case(partial(with_noise, "LunarLander-v3", 6, 0.99), 100_000, 50)}
 NATURAL = {
     env: case(env, steps, episodes, NaturalActorCritic, **settings)
     for env, steps, episodes, settings in (

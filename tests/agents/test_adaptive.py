@@ -115,7 +115,7 @@ def test_returns_of_any_size_need_no_range(reward):
 
 
 def test_a_noise_feature_that_was_kept_comes_to_count_for_less(monkeypatch):
-    monkeypatch.setattr("fuzzy_gym.agents.adaptive.model.needed_features", lambda *_: True)
+    monkeypatch.setattr("fuzzy_gym.agents.adaptive.model.feature_weights", lambda *_: True)
     rng = np.random.default_rng(0)
     noisy = gym.wrappers.TransformObservation(
         Line(), lambda x: np.array([x[0], rng.random()], np.float32), Line().observation_space

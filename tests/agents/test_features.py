@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym.agents import AdaptiveFCDRL
-from fuzzy_gym.agents.adaptive.features import needed_features
+from fuzzy_gym.agents.adaptive.features import feature_weights
 from fuzzy_gym.export import check_header, render_header
 
 
@@ -41,12 +41,49 @@ class Rail(gym.Env):
         return observation, reward + arrived, arrived, self.time == 50, {}
 
 
-def kept(env, steps, seed):
+class Puck(gym.Env):
+    """Features 0 and 1 are its place, 2 and 3 an episode's goal, and 4 to 7 idle like a goal."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (8,), np.float32)
+    action_space = spaces.Discrete(5)
+
+    def __init__(self, habit, length=100):
+        self.habit, self.length = habit, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.time = self.np_random.uniform(-1, 1, 8), 0
+        return np.float32(self.state), {}
+
+    def step(self, action):
+        push = np.array([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]])[action]
+        place, goal = self.state[:2], self.state[2:4]
+        distance, self.time = np.linalg.norm(place - goal), self.time + 1
+        place[:] = (place + 0.05 * push).clip(-1.5, 1.5)
+        crashed, is_over = np.abs(place).max() == 1.5, self.time == self.length
+        reward, terminated = {
+            "distance": (-distance, False),
+            "a fine for crashing": (-100 if crashed else -0.01 * distance, crashed),
+            "dear effort": (-distance - 10 * np.abs(push).sum(), False),
+            "paid inside a disc": (float(distance < 0.3), False),
+            "paid at the end": (-distance * is_over, is_over),
+            "over on arrival": (-1.0, distance < 0.25),
+            "crash or arrive": (1.0 * (distance < 0.2) - crashed, crashed or distance < 0.2),
+            "headings": (np.cos(3 * (place - goal)).sum(), False),
+            "a product": (push[0] * goal.prod(), False),
+        }[self.habit]
+        return np.float32(self.state), reward, bool(terminated), is_over, {}
+
+
+def weights(env, steps, seed):
     agent = AdaptiveFCDRL(
         "TablePolicy", env, seed=seed, updates_per_step=0, exploration_final_eps=1
     )
-    flags = needed_features(agent.learn(steps).replay_buffer, 8)
-    return np.flatnonzero(flags).tolist()
+    return feature_weights(agent.learn(steps).replay_buffer, 8)
+
+
+def kept(env, steps, seed):
+    return np.flatnonzero(weights(env, steps, seed)).tolist()
 
 
 @pytest.mark.parametrize("persistence", [0, 0.99, 1])
@@ -57,6 +94,39 @@ def test_a_signal_is_kept_if_and_only_if_it_has_a_part(use, persistence):
 
 def test_a_goal_that_is_seldom_reached_is_kept():
     assert kept(Rail("goal", 1), 20_000, 0) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "habit",
+    ["a fine for crashing", "dear effort", "paid inside a disc", "headings", "a product"],
+)
+def test_a_goal_is_told_from_idle_features_however_it_is_paid(habit):
+    found = kept(Puck(habit), 15_000, 0)
+    assert found[:4] == [0, 1, 2, 3]
+    assert len(found) <= 5  # the test has a small chance of a false alarm
+
+
+@pytest.mark.parametrize(
+    ("habit", "length"),
+    [
+        ("paid at the end", 100),
+        ("over on arrival", 100),
+        ("crash or arrive", 100),
+        ("distance", 1000),
+    ],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_goal_is_kept_while_the_episodes_are_too_few_to_tell(habit, length, seed):
+    assert kept(Puck(habit, length), 3000, seed)[:4] == [0, 1, 2, 3]
+
+
+def test_the_features_in_doubt_together_weigh_as_one():
+    assert weights(Puck("over on arrival"), 3000, 0) == pytest.approx([1, 1, *[6**-0.5] * 6])
+
+
+def test_a_rare_end_at_a_limit_leaves_no_doubt():
+    env = gym.wrappers.TransformReward(Puck("a fine for crashing"), lambda reward: reward < -1)
+    assert kept(env, 3000, 0) == [0, 1]
 
 
 def test_cartpoles_place_is_kept_before_it_has_ended_an_episode():

@@ -2,35 +2,51 @@
 
 A feature is needed if the actions move it, or if it helps to predict the reward, the end of an
 episode or the change in a feature that is needed. Any other is outside the problem: leaving it out
-changes no value.
+changes no value. Keeping an idle one slows learning, but dropping a goal ends it, so a feature is
+kept while the steps are too few to tell.
 """
 
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.stats import rankdata
 
+from fuzzy_gym.agents.adaptive.dependence import (
+    MOST_DEVIATIONS,
+    evidence,
+    explained,
+    occasions,
+    residuals,
+    standard,
+)
 from fuzzy_gym.distributional.replay import NOTHING, Replay
 
 _STEPS, _LEAST_STEPS = 2000, 1500
 _RARE_SHARE = 0.25  # of the sample, for the steps whose rewards or endings stand out most
-_MOST_DEVIATIONS = 3.0
 _UNITS, _ACTION_COLUMNS = 64, 4
-_RIDGE = 1e-4
-# Columns tell something if they explain this share of a target's variance, and this many times what
-# they do when they are moved along the steps by any of several distances.
-_LEAST_SHARE, _ODDS, _SHIFTS = 0.01, 3.0, (0.17, 0.31, 0.46, 0.58, 0.73, 0.86)
-# Shares of variance that are explained: of a change, by a feature that it is tied to; of a switch,
-# by features that the actions move; and of any target, so much that no copy need be beaten.
-_TIED_SHARE, _FOLLOWING_SHARE, _BEYOND_DOUBT = 0.4, 0.05, 0.9
+# Shares of variance that are explained: of a change, by a feature that it is tied to; and of a
+# switch, by features that the actions move.
+_TIED_SHARE, _FOLLOWING_SHARE = 0.4, 0.05
+_SURE = 4.0  # standard errors
+_SLOW = 0.5  # of the turnover of white noise
+_NEAR = 0.5  # of a goal's standard deviation
+_ENOUGH_DRAWS = 10  # with fewer, any feature that tells the episodes apart passes for the cause
+# An outcome with this share unexplained needs this many occasions to show what is not its cause.
+_OPEN_SHARE, _ENOUGH_OCCASIONS = 1 / 3, 60
 
 
 class Steps(NamedTuple):
-    """Standardised columns, with a row for each step in the order in which they were taken."""
+    """Columns, with a row for each step in the order in which they were taken."""
 
-    features: np.ndarray
+    raw: np.ndarray  # the features in their own units
+    features: np.ndarray  # standardised, as are the next three
     actions: np.ndarray
     changes: np.ndarray  # in the features
-    outcomes: np.ndarray  # the reward, and whether the episode terminated
+    rewards: np.ndarray  # see `_views`
+    terminated: np.ndarray  # flags, in one column
+    past_limit: np.ndarray  # flags: a feature went beyond all the values that episodes survive
+    turnover: np.ndarray  # (features,): what a step renews of each; 1 for white noise
+    draws: np.ndarray  # (features,): about how many independent values the buffer holds
 
     @classmethod
     def of(cls, replay: Replay, n_features: int, rng: np.random.Generator) -> Self | None:
@@ -51,19 +67,44 @@ class Steps(NamedTuple):
         n_actions = replay.masks.shape[1]
         codes = rng.standard_normal((n_actions, min(n_actions - 1, _ACTION_COLUMNS)))
         actions = codes[arrivals["action"][chosen]]
-        return cls(*map(_standard, (before, actions, after - before, outcomes[chosen])))
+        rewards, terminated = outcomes[chosen, 0], outcomes[chosen, 1] > 0
+        survived = after[~terminated]
+        low, high = survived.min(axis=0, initial=np.inf), survived.max(axis=0, initial=-np.inf)
+        turnover = (after - before).var(axis=0) / (2 * before.var(axis=0) + 1e-300)
+        return cls(
+            raw=before,
+            features=standard(before),
+            actions=standard(actions),
+            changes=standard(after - before),
+            rewards=_views(rewards, terminated),
+            terminated=terminated[:, None],
+            past_limit=(after < low) | (after > high),
+            turnover=turnover,
+            draws=np.count_nonzero(~is_step) + len(rows) * turnover,
+        )
 
 
-def needed_features(replay: Replay, n_features: int) -> np.ndarray:
-    """Flags (n_features,). All are set where nothing tells them apart."""
+def feature_weights(replay: Replay, n_features: int) -> np.ndarray:
+    """What each counts for in a distance: 1 if it is needed, and 0 if it is idle.
+
+    Those in doubt together count as one. All are needed where nothing tells them apart.
+    """
     rng = np.random.default_rng(replay.n_added[0])
     if (steps := Steps.of(replay, n_features, rng)) is None:
-        return np.ones(n_features, bool)
+        return np.ones(n_features)
     # One that has hardly varied has had no chance to show an effect.
-    needed = _moved(steps) | (np.mean(steps.features == np.median(steps.features, 0), 0) > 0.9)
-    while not needed.all() and (telling := _telling(steps, needed, rng)).any():
-        needed |= telling
-    return needed | ~needed.any()
+    is_still = np.mean(steps.features == np.median(steps.features, axis=0), axis=0) > 0.9
+    needed = _moved(steps) | is_still | (steps.draws < _ENOUGH_DRAWS)
+    while not needed.all():
+        scores, is_open = _examine(steps, needed, rng)
+        if scores.max() < _SURE:
+            # A goal that is seldom reached has to stay put for a while.
+            in_doubt = is_open & (steps.turnover < _SLOW) & ~needed
+            weights = needed + in_doubt / np.sqrt(max(in_doubt.sum(), 1))
+            return weights if needed.any() else np.ones(n_features)
+        # One at a time, since idle features also seem to explain what a missing one causes.
+        needed[scores.argmax()] = True
+    return np.ones(n_features)
 
 
 def _moved(steps: Steps) -> np.ndarray:
@@ -74,54 +115,69 @@ def _moved(steps: Steps) -> np.ndarray:
     features = steps.features
     # What each one's own value says of its change is no effect, even if the actions follow it.
     misses = steps.changes - features * np.mean(features * steps.changes, axis=0)
-    ties = np.array([_explained(own[:, None], misses, least=_TIED_SHARE) for own in features.T])
+    ties = np.array([explained(own[:, None], misses, least=_TIED_SHARE) for own in features.T])
     moved = ties.any(axis=0) | ties.any(axis=1)
     causes = np.hstack([steps.actions, features[:, moved]])
-    while not moved.all() and (new := _explained(causes, misses) & ~moved).any():
+    while not moved.all() and (new := explained(causes, misses) & ~moved).any():
         moved |= new
         causes = features[:, new]
     # A contact switch follows a position, though it changes too seldom for that to show.
     is_switch = np.all((features == features.min(axis=0)) | (features == features.max(axis=0)), 0)
-    left = np.square(_misses(features[:, moved], features)).mean(axis=0)
+    left = np.square(residuals(features[:, moved], features)).mean(axis=0)
     return moved | (is_switch & (left < 1 - _FOLLOWING_SHARE))
 
 
-def _telling(steps: Steps, needed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Flags for the other features that explain some of what the needed ones leave."""
-    known = np.hstack([np.ones((len(steps.actions), 1)), steps.actions, steps.features[:, needed]])
-    directions = rng.standard_normal((known.shape[1], _UNITS)) / np.sqrt(known.shape[1])
-    basis = np.hstack([known, known[:, 1:] ** 2, np.maximum(known @ directions, 0)])
-    misses = _misses(basis, np.hstack([steps.outcomes, steps.changes[:, needed]]))
-    telling = np.zeros_like(needed)
+def _examine(steps: Steps, needed: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
+    """The evidence that each feature explains what the needed ones leave.
+
+    Also whether they leave much of an outcome that is too rare for evidence to show.
+    """
+    known = np.c_[np.ones(len(steps.actions)), steps.actions, steps.features[:, needed]]
+    outcomes, others = _unexplained(steps, known, needed, rng)
+    misses, scores = np.hstack([outcomes, others]), np.zeros(len(needed))
     for feature in np.flatnonzero(~needed):
         own = steps.features[:, [feature]]
-        shapes = (own, _standard(np.abs(own)))
-        telling[feature] = any(_explained(shape, misses, known).any() for shape in shapes)
-    return telling
+        nearness = _nearness(steps.raw[:, [feature]], steps.raw[:, needed])
+        probes = np.hstack([own * known, standard(np.abs(own)) * known, nearness])
+        scores[feature] = evidence(probes, misses)
+    is_large = np.square(outcomes).mean(axis=0) > _OPEN_SHARE
+    return scores, bool(np.any(is_large & (occasions(outcomes) < _ENOUGH_OCCASIONS)))
 
 
-def _explained(
-    causes: np.ndarray,
-    misses: np.ndarray,
-    beside: np.ndarray | None = None,
-    least: float = _LEAST_SHARE,
-) -> np.ndarray:
-    """Flags for the targets that `causes` explain, each cause times each column `beside` it.
+def _nearness(goal: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """How much nearer each place is to the goal than to goals of other times.
 
-    The shifted copies keep the causes' drift and the misses' bursts, and lose only their relation.
+    A goal has its place's units, and may matter only close by.
     """
-    shares = []
-    for shift in (0.0, *_SHIFTS):
-        design = np.roll(causes, round(shift * len(causes)), axis=0)
-        design = design if beside is None else design * beside
-        shares.append(np.square(misses - _misses(design, misses)).mean(axis=0))
-    return shares[0] > np.clip(_ODDS * np.max(shares[1:], axis=0), least, _BEYOND_DOUBT)
+    goals = np.array([np.roll(goal, shift * len(goal) // 4) for shift in range(4)])
+    own, *others = np.exp(-np.square((places - goals) / (_NEAR * goal.std())))
+    return own - np.mean(others, axis=0)
 
 
-def _misses(design: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """What least squares leaves."""
-    gram = design.T @ design + _RIDGE * len(design) * np.eye(design.shape[1])
-    return targets - design @ np.linalg.solve(gram, design.T @ targets)
+def _unexplained(
+    steps: Steps, known: np.ndarray, needed: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """What `known` leaves of the outcomes; and of the changes, and of the sizes of such misses.
+
+    Two features that act only as a product show in those sizes.
+    """
+    directions = rng.standard_normal((known.shape[1], _UNITS)) / np.sqrt(known.shape[1])
+    basis = np.hstack([known, known[:, 1:] ** 2, np.maximum(known @ directions, 0)])
+    rewards = residuals(np.hstack([basis, standard(1.0 * steps.terminated) * known]), steps.rewards)
+    # Ends at a limit need no other cause, and would outweigh those at a goal.
+    is_inside = ~steps.past_limit[:, needed].any(axis=1, keepdims=True)
+    ends = residuals(basis, standard(1.0 * (steps.terminated & is_inside)))
+    changes = residuals(basis, steps.changes[:, needed])
+    sizes = residuals(basis, np.abs(np.hstack([rewards, changes])))
+    return np.hstack([rewards, ends]), np.hstack([changes, sizes])
+
+
+def _views(rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+    """The rewards; their ranks, in which a rare fine hides no everyday cost; and the final ones."""
+    final = np.zeros(len(rewards))
+    if terminated.any():
+        final[terminated] = standard(rewards[terminated]) / np.sqrt(terminated.mean())
+    return np.c_[standard(np.c_[rewards, rankdata(rewards)]), final]
 
 
 def _sample(outcomes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -129,15 +185,6 @@ def _sample(outcomes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     if len(outcomes) <= _STEPS:
         return np.arange(len(outcomes))
     oddness = np.abs(outcomes - outcomes.mean(axis=0)) / (outcomes.std(axis=0) + 1e-300)
-    rare = rng.permutation(np.flatnonzero(oddness.max(axis=1) > _MOST_DEVIATIONS))
+    rare = rng.permutation(np.flatnonzero(oddness.max(axis=1) > MOST_DEVIATIONS))
     usual = rng.choice(len(outcomes), _STEPS, replace=False)
     return np.union1d(rare[: round(_RARE_SHARE * _STEPS)], usual)
-
-
-def _standard(columns: np.ndarray) -> np.ndarray:
-    """With outliers drawn in, so that a few collisions do not decide every fit."""
-    for _ in range(2):
-        centred = columns - columns[0] - (columns - columns[0]).mean(axis=0)
-        scaled = centred / (centred.std(axis=0) + 1e-300)
-        columns = scaled.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-    return scaled

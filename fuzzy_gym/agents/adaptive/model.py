@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from fuzzy_gym.agents.adaptive.features import needed_features
+from fuzzy_gym.agents.adaptive.features import feature_weights
 from fuzzy_gym.agents.adaptive.settings import MAX_NEIGHBORS, AdaptiveSettings
 from fuzzy_gym.agents.base import Tree, saved_array
 from fuzzy_gym.distributional import deviations, residual
@@ -183,7 +183,7 @@ def _choose_partition(
     spread = np.array([column.std(dtype=np.float64) for column in features.T])
     spread = np.maximum(spread, LEAST_SHARE_OF_RANGE * (high - low))
     scale = np.divide(1, spread, out=np.zeros_like(spread), where=high - low > 1e-30)
-    scale *= needed_features(replay, len(scale))
+    scale *= feature_weights(replay, len(scale))
     n_candidates = CANDIDATES_PER_CELL * settings.n_clusters
     candidates = features[replay.sample_rows(n_candidates, settings.recency, rng)]
     if isinstance(old.partition, NearestFew) and settings.relevance:
