@@ -9,7 +9,7 @@ kept while the steps are too few to tell.
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.stats import rankdata
+from scipy.stats import norm, rankdata
 
 from fuzzy_gym.agents.adaptive.dependence import (
     MOST_DEVIATIONS,
@@ -27,10 +27,10 @@ _UNITS, _ACTION_COLUMNS = 64, 4
 # Shares of variance that are explained: of a change, by a feature that it is tied to; and of a
 # switch, by features that the actions move.
 _TIED_SHARE, _FOLLOWING_SHARE = 0.4, 0.05
-_SURE = 4.0  # standard errors
+_FALSE_ALARMS = 0.1  # the chance that some idle feature is taken for the next needed one
 _SLOW = 0.5  # of the turnover of white noise
 _NEAR = 0.5  # of a goal's standard deviation
-_ENOUGH_DRAWS = 10  # with fewer, any feature that tells the episodes apart passes for the cause
+_ENOUGH_DRAWS = 20  # with fewer, any feature that tells the episodes apart passes for the cause
 # An outcome with this share unexplained needs this many occasions to show what is not its cause.
 _OPEN_SHARE, _ENOUGH_OCCASIONS = 1 / 3, 60
 
@@ -94,10 +94,11 @@ def feature_weights(replay: Replay, n_features: int) -> np.ndarray:
         return np.ones(n_features)
     # One that has hardly varied has had no chance to show an effect.
     is_still = np.mean(steps.features == np.median(steps.features, axis=0), axis=0) > 0.9
-    needed = _moved(steps) | is_still | (steps.draws < _ENOUGH_DRAWS)
-    while not needed.all():
+    needed, is_untried = _moved(steps), is_still | (steps.draws < _ENOUGH_DRAWS)
+    while not np.all(needed | is_untried):
         scores, is_open = _examine(steps, needed, rng)
-        if scores.max() < _SURE:
+        if scores.max() < 1:
+            needed |= is_untried
             # A goal that is seldom reached has to stay put for a while.
             in_doubt = is_open & (steps.turnover < _SLOW) & ~needed
             weights = needed + in_doubt / np.sqrt(max(in_doubt.sum(), 1))
@@ -128,18 +129,20 @@ def _moved(steps: Steps) -> np.ndarray:
 
 
 def _examine(steps: Steps, needed: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
-    """The evidence that each feature explains what the needed ones leave.
+    """The evidence that each feature explains what the needed ones leave; 1 is enough.
 
     Also whether they leave much of an outcome that is too rare for evidence to show.
     """
     known = np.c_[np.ones(len(steps.actions)), steps.actions, steps.features[:, needed]]
-    outcomes, others = _unexplained(steps, known, needed, rng)
-    misses, scores = np.hstack([outcomes, others]), np.zeros(len(needed))
-    for feature in np.flatnonzero(~needed):
+    outcomes, rest = _unexplained(steps, known, needed, rng)
+    misses, scores = np.hstack([outcomes, rest]), np.zeros(len(needed))
+    others = np.flatnonzero(~needed & (np.ptp(steps.raw, axis=0) > 0))
+    for feature in others:
         own = steps.features[:, [feature]]
         nearness = _nearness(steps.raw[:, [feature]], steps.raw[:, needed])
         probes = np.hstack([own * known, standard(np.abs(own)) * known, nearness])
-        scores[feature] = evidence(probes, misses)
+        n_tests = len(others) * probes.shape[1] * misses.shape[1]
+        scores[feature] = evidence(probes, misses) / norm.isf(_FALSE_ALARMS / (2 * n_tests))
     is_large = np.square(outcomes).mean(axis=0) > _OPEN_SHARE
     return scores, bool(np.any(is_large & (occasions(outcomes) < _ENOUGH_OCCASIONS)))
 
