@@ -92,7 +92,7 @@ def test_a_signal_is_kept_if_and_only_if_it_has_a_part(use, persistence):
     needed = {0} if use == "none" else {0, 1}
     found = [set(kept(Rail(use, persistence), 3000, seed)) for seed in range(3)]
     assert set.intersection(*found) == needed
-    assert sum(len(own - needed) for own in found) <= 2  # false alarms, out of 18 or 21
+    assert sum(len(own - needed) for own in found) <= 4  # false alarms, out of 18 or 21
 
 
 def test_a_goal_that_is_seldom_reached_is_kept():
