@@ -93,6 +93,9 @@ def test_a_signal_is_kept_if_and_only_if_it_has_a_part(use, persistence):
     found = [set(kept(Rail(use, persistence), 3000, seed)) for seed in range(3)]
     assert set.intersection(*found) == needed
     assert sum(len(own - needed) for own in found) <= 4  # false alarms, out of 18 or 21
+    # There the fit's own error is constant in each of only 60 episodes, as the idle features are.
+    if (use, persistence) != ("size", 1):
+        assert found[0] == needed
 
 
 def test_a_goal_that_is_seldom_reached_is_kept():
