@@ -9,7 +9,7 @@ kept while the steps are too few to tell.
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.stats import norm, rankdata
+from scipy.special import ndtri
 
 from fuzzy_gym.agents.adaptive.dependence import (
     MOST_DEVIATIONS,
@@ -142,7 +142,7 @@ def _examine(steps: Steps, needed: np.ndarray, rng: np.random.Generator) -> tupl
         nearness = _nearness(steps.raw[:, [feature]], steps.raw[:, needed])
         probes = np.hstack([own * known, standard(np.abs(own)) * known, nearness])
         n_tests = len(others) * probes.shape[1] * misses.shape[1]
-        scores[feature] = evidence(probes, misses) / norm.isf(_FALSE_ALARMS / (2 * n_tests))
+        scores[feature] = evidence(probes, misses) / -ndtri(_FALSE_ALARMS / (2 * n_tests))
     is_large = np.square(outcomes).mean(axis=0) > _OPEN_SHARE
     return scores, bool(np.any(is_large & (occasions(outcomes) < _ENOUGH_OCCASIONS)))
 
@@ -180,7 +180,9 @@ def _views(rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
     final = np.zeros(len(rewards))
     if terminated.any():
         final[terminated] = standard(rewards[terminated]) / np.sqrt(terminated.mean())
-    return np.c_[standard(np.c_[rewards, rankdata(rewards)]), final]
+    _, places, ties = np.unique(rewards, return_inverse=True, return_counts=True)
+    ranks = (ties.cumsum() - (ties - 1) / 2)[places]  # scipy.stats takes most of a second to import
+    return np.c_[standard(np.c_[rewards, ranks]), final]
 
 
 def _sample(outcomes: np.ndarray, rng: np.random.Generator) -> np.ndarray:

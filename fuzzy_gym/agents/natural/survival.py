@@ -1,7 +1,7 @@
 """Keeping a young policy from learning to end its episodes, where their steps pay."""
 
 import numpy as np
-from scipy.stats import linregress
+import scipy  # loads its slow `stats` only when that is used
 
 from fuzzy_gym.agents.natural.horizon import horizon
 from fuzzy_gym.policy_gradient import Transitions
@@ -39,6 +39,6 @@ def is_noise_too_dear(rewards: np.ndarray, straying: np.ndarray) -> bool:
     """
     if not (np.ptp(straying) and np.ptp(rewards)):
         return False
-    line = linregress(straying, rewards)
+    line = scipy.stats.linregress(straying, rewards)
     is_sure = line.slope < -_SURE * line.stderr and line.intercept > _SURE * line.intercept_stderr
     return bool(is_sure and -line.slope * straying.mean() > _AFFORDABLE * line.intercept)
