@@ -41,6 +41,7 @@ nav:
       - compression.md
       - teachers.md
       - conditions.md
+      - limits.md
       - certificate.md
       - report.md
       - deployment.md

@@ -50,7 +50,8 @@ def _condition(name: Any, given: Any, error: Callable[..., FuzzyGymError]) -> Co
         where = "".join(f", {key}" for key in keys[1:])
         raise error(*keys, problem=f"condition {str(name)!r}{where}: {cause}") from None
     order = list(KINDS)
-    return Condition(str(name), tuple(sorted(settings, key=lambda one: order.index(one.key))))
+    settings.sort(key=lambda setting: order.index(setting.key))
+    return Condition(str(name), tuple(settings), given)
 
 
 def _plain_error(*_: Any, problem: str) -> FuzzyGymError:

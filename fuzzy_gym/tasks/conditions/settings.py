@@ -230,10 +230,14 @@ KINDS: dict[str, type[Setting]] = {
 
 @dataclass(frozen=True)
 class Condition:
-    """Settings that hold together. A seed decides every draw, whoever plays the episode."""
+    """Settings that hold together. A seed decides every draw, whoever plays the episode.
+
+    `definition` is what the user wrote, from which `read_conditions` makes it again.
+    """
 
     name: str
     settings: tuple[Setting, ...] = ()
+    definition: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     def bound(self, site: Site) -> "Condition":
         settings = []
