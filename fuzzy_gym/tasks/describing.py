@@ -1,17 +1,21 @@
-"""What an environment calls its features and actions, and how long its step is."""
+"""What an environment calls its features and actions, what wraps them, and how long a step is."""
 
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.tasks.insides import layers_of
-from fuzzy_gym.tasks.recipe import Env
+from fuzzy_gym.tasks.recipe import WATCHERS, Env
+
+# These change neither observations nor actions.
+_PASSIVE = WATCHERS | {"TimeLimit", "PatchedTimeLimit", "NormalizeReward", "Borrowed"}
 
 
 def named(space: Space, asked: Sequence[str] | None, *offered: Any) -> Space:
@@ -43,6 +47,15 @@ def names_in(env: Env, key: str, size: int) -> list[str] | None:
         return list(names)
     ages = range(size // len(names) - 1, -1, -1)
     return [f"{name}[t{-age or ''}]" for age in ages for name in names]
+
+
+def input_wrappers(env: Env) -> tuple[str, ...]:
+    """The class names of the wrappers that may change observations or actions, innermost first."""
+    return tuple(
+        type(layer).__name__
+        for layer in layers_of(env)[1:]
+        if type(layer).__name__ not in _PASSIVE and type(layer).step is not gym.RewardWrapper.step
+    )
 
 
 def control_period(env: Env, action: np.ndarray) -> tuple[float | None, str | None]:

@@ -15,7 +15,7 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.actors import Actor, as_actor
 from fuzzy_gym.tasks.arena import Arena, Job, Way
 from fuzzy_gym.tasks.conditions import AS_TRAINED, Condition
-from fuzzy_gym.tasks.describing import control_period, named, names_in
+from fuzzy_gym.tasks.describing import control_period, input_wrappers, named, names_in
 from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.insides import global_generators, kept_as_they_are
 from fuzzy_gym.tasks.source import EnvSource, env_source
@@ -141,6 +141,11 @@ class Task:
     def steps(self) -> int:
         """How many have been played, in this task and all its views."""
         return self._shared.steps
+
+    @property
+    def input_wrappers(self) -> tuple[str, ...]:
+        """The wrappers between the unwrapped environment and a student, innermost first."""
+        return input_wrappers(self.arena.own.env)
 
     def under(self, *conditions: Condition) -> Self:
         """A view in which each episode meets one of these conditions, picked by its seed."""
