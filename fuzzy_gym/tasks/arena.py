@@ -16,6 +16,7 @@ from fuzzy_gym.tasks.conditions import AS_TRAINED, Condition
 from fuzzy_gym.tasks.episodes import RUIN, Ending, Episodes
 from fuzzy_gym.tasks.figures import Figures, Tally
 from fuzzy_gym.tasks.insides import Generators, global_generators, kept_as_they_are
+from fuzzy_gym.tasks.instability import InstabilityWatch
 from fuzzy_gym.tasks.recipe import Env
 from fuzzy_gym.tasks.source import EnvSource, quietly
 from fuzzy_gym.tasks.spaces import as_reward, features_of, from_gymnasium
@@ -61,7 +62,7 @@ class Instance:
     """An environment with what is needed to seed and mask it."""
 
     def __init__(self, env: Env) -> None:
-        self.env, self.generators = env, Generators(env)
+        self.env, self.generators, self.instability = env, Generators(env), InstabilityWatch(env)
 
     @cached_property
     def masks(self) -> Callable[[], Any]:
@@ -134,10 +135,8 @@ class _Episode:
         env = condition.apply(self.instance.env, seed, undo)
         if job.way.seeded:
             self.instance.generators.seed(seed)
-        self.step, (self.observation, _) = (
-            env.step,
-            env.reset(seed=seed if job.way.seeded else None),
-        )
+        self.observation, _ = env.reset(seed=seed if job.way.seeded else None)
+        self.step = self.instance.instability.watched(env.step)
         self.memory = job.actor.begin(seed)
         self.advisers_memory = job.adviser.begin(seed) if job.adviser else None
         self.rewards: list[float] = []

@@ -30,7 +30,7 @@ class Generators:
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         _ = env.unwrapped.np_random  # made on first use
-        self.own = {path: value for path, value, _ in _reachable(env) if _is_generator(value)}
+        self.own = {path: value for path, value, _ in reachable(env) if _is_generator(value)}
 
     def seed(self, seed: int) -> None:
         for path, generator in (global_generators() | self.own).items():
@@ -69,7 +69,7 @@ def numbers_in(env: gym.Env[Any, Any], in_code: bool) -> dict[str, np.ndarray]:
     """By path, the numbers in its classes and modules, or else those in the instance."""
     return {
         path: np.array(value, dtype=np.float64)
-        for path, value, found_in_code in _reachable(env)
+        for path, value, found_in_code in reachable(env)
         if found_in_code == in_code
         and isinstance(value, int | float | np.number | np.bool_ | np.ndarray)
         and np.asarray(value).dtype.kind in "biuf"
@@ -94,8 +94,11 @@ def layers_of(env: gym.Env[Any, Any]) -> list[Any]:
     return [*layers_of(env.env), env] if isinstance(env, gym.Wrapper) else [env]
 
 
-def _reachable(env: gym.Env[Any, Any]) -> Iterator[tuple[str, Any, bool]]:
-    """Each value's path, which is the same in every copy, and whether code holds it."""
+def reachable(env: gym.Env[Any, Any], code: bool = True) -> Iterator[tuple[str, Any, bool]]:
+    """Each value's path, which is the same in every copy, and whether code holds it.
+
+    Without `code`, classes and functions are not looked into, which is much quicker.
+    """
     layers = layers_of(env)
     seen = {id(layer): layer for layer in layers}
     for layer in layers:
@@ -103,14 +106,16 @@ def _reachable(env: gym.Env[Any, Any]) -> Iterator[tuple[str, Any, bool]]:
         while queue and len(seen) < _MOST_OBJECTS:
             path, holder, in_code, depth = queue.popleft()
             for name, value in _members(holder):
-                own = f"{path}.{name}", value, in_code or isinstance(holder, type | FunctionType)
+                if not code and isinstance(value, type | FunctionType):
+                    continue
+                entry = f"{path}.{name}", value, in_code or isinstance(holder, type | FunctionType)
                 if value is None or isinstance(value, int | float | str | np.generic):
-                    yield own
+                    yield entry
                 elif id(value) not in seen:
                     seen[id(value)] = value
-                    yield own
+                    yield entry
                     if depth < _MOST_DEPTH and not _is_generator(value):
-                        queue.append((*own, depth + 1))
+                        queue.append((*entry, depth + 1))
 
 
 def _members(holder: Any) -> list[tuple[Any, Any]]:
