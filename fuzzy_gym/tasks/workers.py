@@ -31,6 +31,26 @@ _ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", 
 _LOST = "workers keep dying: the environment crashes them, or they run out of memory"
 
 
+class _JobPickler(cloudpickle.Pickler):
+    """Leaves the resident out. On Python 3.13.0 only a subclass can set this hook."""
+
+    resident: object = None
+
+    def persistent_id(self, value: object) -> str | None:
+        return "resident" if value is self.resident and value is not None else None
+
+
+class _JobUnpickler(pickle.Unpickler):
+    """Puts a worker's resident back, or raises the error with which it failed to load there."""
+
+    resident: object = None
+
+    def persistent_load(self, _: str) -> object:
+        if isinstance(self.resident, Exception):
+            raise self.resident
+        return self.resident
+
+
 class Workers(ABC):
     """Each has its own arena, and keeps the `resident` so that jobs need not carry it."""
 
@@ -48,9 +68,8 @@ class Workers(ABC):
 
     def pack(self, job: AnyJob) -> bytes | None:
         """None if the job cannot leave this process."""
-        pickler = cloudpickle.Pickler(stream := io.BytesIO())
-        if (resident := self._resident) is not None:
-            pickler.persistent_id = lambda value: "resident" if value is resident else None
+        pickler = _JobPickler(stream := io.BytesIO())
+        pickler.resident = self._resident
         try:
             pickler.dump(job)
         except Exception:
@@ -192,15 +211,8 @@ def _run(key: str, payload: bytes | None, job: bytes) -> Any:
     with _playing:
         if key not in _benches:
             _benches[key] = _set_up(payload or _payloads[key])
-        arena, resident = _benches[key]
-
-        def load_resident(_: str) -> Any:
-            if isinstance(resident, Exception):
-                raise resident
-            return resident
-
-        unpickler = pickle.Unpickler(io.BytesIO(job))
-        unpickler.persistent_load = load_resident  # type: ignore[method-assign]
+        unpickler = _JobUnpickler(io.BytesIO(job))
+        arena, unpickler.resident = _benches[key]
         return unpickler.load()(arena)
 
 
