@@ -4,8 +4,10 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +22,36 @@ from fuzzy_gym.runtime.policy import Policy
 _TIMEOUT_SECONDS = 300
 # The driver resets a policy with memory this often, so that first steps are checked too.
 EPISODE_STEPS = 200
+# A header that cannot be at fault. A compiler that fails with it says nothing about a real one.
+_PROBE_ANSWER = 42
+_PROBE = f"""
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+#define POLICY_OBS_DIM 1
+#define POLICY_ACTION_DIM 1
+typedef float policy_action_t;
+static int policy_act(const float *x, float *action) {{ *action = expf(*x); return 0; }}
+static int policy_self_test(void) {{ return {_PROBE_ANSWER}; }}
+"""
 
 
 def find_compiler() -> list[str] | None:
     """The command in $CC, or else the first of cc, gcc and clang that is installed."""
-    chosen = shlex.split(os.environ.get("CC", ""))
-    commands = [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]
+    chosen = os.environ.get("CC", "").strip()
+    commands = [[chosen], _split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
     return next((command for command in commands if shutil.which(command[0])), None)
+
+
+def _split(command: str) -> list[str]:
+    words = shlex.shlex(command, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if sys.platform == "win32":
+        words.escape = ""  # a backslash parts folders there
+    try:
+        return list(words)
+    except ValueError:  # an open quote
+        return [command]
 
 
 def build_driver(header: str, name: str, folder: Path, compiler: Sequence[str]) -> Path:
@@ -113,7 +138,8 @@ def check_header(
 
     Returns:
         JSON values. `status` is "match", "mismatch" (which includes a header that does not
-        compile, or crashes) or, without a compiler, "not checked". `summary` says why.
+        compile, or crashes) or "not checked", where no compiler builds programs that run on this
+        machine. `summary` says why.
 
     Examples:
         >>> from fuzzy_gym import load_policy
@@ -127,19 +153,24 @@ def check_header(
         features = np.concatenate([features, gliding(features, len(features))])
     compiler = find_compiler()
     if compiler is None:
-        summary = "The C was not checked: no C compiler was found (set CC to name one)."
-        return {"status": "not checked", "summary": summary}
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            program = build_driver(header, name, Path(folder), [*compiler, "-std=c99", "-O2"])
+        chosen = os.environ.get("CC", "").strip()
+        hint = f"CC is {chosen}, which names no program" if chosen else "set CC to name one"
+        return _not_checked(f"no C compiler was found ({hint})")
+    try:
+        with _driver(_PROBE, "policy", compiler) as program:
+            if _run([program, "self-test"]).strip() != b"%d" % _PROBE_ANSWER:
+                raise _DriverError("gave a wrong answer")
+    except _DriverError as error:
+        return _not_checked(
+            f"{Path(compiler[0]).name} cannot build programs for this machine. A trial program "
+            f"{error}. Set CC to a compiler that can"
+        )
+    try:
+        with _driver(header, name, compiler) as program:
             failures = int(_run([program, "self-test"]))
             replies = run_driver(program, policy, features)
-        except subprocess.CalledProcessError as error:
-            what = "crashed" if isinstance(error.cmd[0], Path) else "did not compile"
-            complaint = error.stderr.decode(errors="replace").replace(folder + os.sep, "").strip()
-            return _failed(f"{what} ({complaint[:500] or f'exit status {error.returncode}'})")
-        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-            return _failed(f"did not run to its end ({error})")
+    except _DriverError as error:
+        return {"status": "mismatch", "summary": f"The C {error}: do not deploy it."}
     counts = compare(policy, features, replies)
     return {
         "status": "mismatch" if failures or counts["mismatches"] else "match",
@@ -167,8 +198,28 @@ def _summary(counts: dict[str, Any], failures: int) -> str:
     return f"The compiled C agrees with Python on {total}{rounding}."
 
 
-def _failed(how: str) -> dict[str, Any]:
-    return {"status": "mismatch", "summary": f"The C {how}: do not deploy it."}
+def _not_checked(reason: str) -> dict[str, Any]:
+    return {"status": "not checked", "summary": f"The C was not checked: {reason}."}
+
+
+class _DriverError(Exception):
+    """Says what the program did, as in "did not compile"."""
+
+
+@contextmanager
+def _driver(header: str, name: str, compiler: Sequence[str]) -> Iterator[Path]:
+    """A temporary driver. Any failure to build or to run it becomes a `_DriverError`."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield build_driver(header, name, Path(folder), [*compiler, "-std=c99", "-O2"])
+        except subprocess.CalledProcessError as error:
+            what = "crashed" if isinstance(error.cmd[0], Path) else "did not compile"
+            complaint = error.stderr.decode(errors="replace").replace(folder + os.sep, "")
+            complaint = " ".join(complaint.split())[:500] or f"exit status {error.returncode}"
+            raise _DriverError(f"{what} ({complaint})") from error
+        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+            cause = str(error).replace(folder + os.sep, "")
+            raise _DriverError(f"did not run to its end ({cause})") from error
 
 
 def _run(command: Sequence[str | Path], stdin: bytes = b"") -> bytes:

@@ -40,8 +40,12 @@ class Layout:
             gains = None
         plain = not (policy.memory or policy.is_network or "inputs" in self.constants)
         terms = policy.core.observation_space.names()[policy.observation_space.size :]
+        arrays = [
+            array for constant in self.constants.values() for array in constant.arrays.values()
+        ]
         return self.constants | {
             "constants": self.constants,
+            "largest_array": max((array.nbytes for array in arrays), default=0),
             "policy": policy,
             "description": description(policy),
             "program": program,

@@ -129,19 +129,23 @@ class Constant:
     def packed(self) -> bool:
         return self.numbers.bits < 8
 
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The C arrays that store it, by symbol."""
+        arrays = {
+            self.symbol: self._stored,
+            f"{self.symbol}_exponents": self.numbers.exponents,
+            f"{self.symbol}_row_exponents": self.numbers.row_exponents,
+        }
+        return {key: array for key, array in arrays.items() if array is not None and array.size}
+
     def declarations(self) -> dict[str, str]:
         """By the symbol that each declares."""
         numbers, flash = self.numbers, f"{self.prefix.upper()}_FLASH"
-        arrays = {
-            self.symbol: self._stored,
-            f"{self.symbol}_exponents": numbers.exponents,
-            f"{self.symbol}_row_exponents": numbers.row_exponents,
-        }
         lines = {
             symbol: f"static const {_c_type(array)} {symbol}{_subscripts(*array.shape)} {flash} = "
             f"{initializer(array)};"
-            for symbol, array in arrays.items()
-            if array is not None and array.size
+            for symbol, array in self.arrays.items()
         }
         if self.symbol in lines and (
             self.packed or not np.array_equal(numbers.values, self._stored.view(self._read_as))

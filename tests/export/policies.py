@@ -30,10 +30,17 @@ SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
 
 
-def build(policy, folder, *flags):
-    return host.build_driver(
-        render_header(policy), "policy", folder, ["gcc", "-std=c99", *WARNINGS, *flags]
-    )
+def installed(command):
+    """The words of a compiler's command. The test is skipped if that compiler is missing."""
+    words = command.split()
+    if not shutil.which(words[0]):
+        pytest.skip(f"{words[0]} is not installed")
+    return words
+
+
+def build(policy, folder, *flags, compiler="gcc"):
+    command = [*installed(compiler), "-std=c99", *WARNINGS, *flags]
+    return host.build_driver(render_header(policy), "policy", folder, command)
 
 
 def box(size):
@@ -300,3 +307,22 @@ def worst_inputs(policy, rng):
         signs.append(np.sign(first.values))
     signs = np.concatenate(signs)
     return np.where(np.concatenate([signs, -signs]) < 0, -32768, 32767).astype(np.int16)
+
+
+def with_neighbors(values):
+    values = np.float32(values)
+    return np.concatenate([values, *(np.nextafter(values, np.float32(way)) for way in (-9, 9))])
+
+
+def hard_inputs(policy, usual, rng):
+    """Far out of range, and exactly on edges and centres."""
+    limits = np.finfo(np.float32)
+    special = [0.0, -0.0, 0.5, 1.5, -1.5, limits.max, limits.min, limits.smallest_subnormal]
+    partition = policy.partition
+    if isinstance(partition, partitions.Grid):
+        special += list(with_neighbors(partition.edges.values))
+    on_centers = partition.centers.values if hasattr(partition, "centers") else usual[:1]
+    on_centers = np.resize(on_centers, (len(on_centers), usual.shape[1]))
+    far = rng.normal(size=usual.shape) * 10 ** rng.uniform(0, 30, (len(usual), 1))
+    mixed = np.where(rng.random(usual.shape) < 0.5, usual, rng.choice(special, usual.shape))
+    return np.concatenate([on_centers, far, mixed]).astype(np.float32)

@@ -19,11 +19,13 @@ from tests.export.policies import (
     box,
     build,
     continuous,
+    hard_inputs,
     make_integer,
     make_policy,
     needs_gcc,
     play,
     scores,
+    with_neighbors,
 )
 
 pytestmark = needs_gcc
@@ -41,25 +43,6 @@ CASES = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
     for case in itertools.product(ALL_KINDS, REAL_FORMATS)
 ] + PACKED
-
-
-def with_neighbors(values):
-    values = np.float32(values)
-    return np.concatenate([values, *(np.nextafter(values, np.float32(way)) for way in (-9, 9))])
-
-
-def hard_inputs(policy, usual, rng):
-    """Far out of range, and exactly on edges and centres."""
-    limits = np.finfo(np.float32)
-    special = [0.0, -0.0, 0.5, 1.5, -1.5, limits.max, limits.min, limits.smallest_subnormal]
-    partition = policy.partition
-    if isinstance(partition, partitions.Grid):
-        special += list(with_neighbors(partition.edges.values))
-    on_centers = partition.centers.values if hasattr(partition, "centers") else usual[:1]
-    on_centers = np.resize(on_centers, (len(on_centers), usual.shape[1]))
-    far = rng.normal(size=usual.shape) * 10 ** rng.uniform(0, 30, (len(usual), 1))
-    mixed = np.where(rng.random(usual.shape) < 0.5, usual, rng.choice(special, usual.shape))
-    return np.concatenate([on_centers, far, mixed]).astype(np.float32)
 
 
 @pytest.mark.parametrize(("kind", "format"), CASES)
@@ -142,13 +125,6 @@ def test_binned_actions_stay_inside_the_space(tmp_path):
         box(1), partitions.Lattice((2,), (0,)), tables.Dense(Numbers.of(np.eye(2))), head
     )
     assert act(policy, [0, 1], tmp_path)["action"][:, 0].tolist() == [-1, 1]
-
-
-def test_fast_math_still_refuses_non_finite_input(tmp_path):
-    policy = make_policy("rules")
-    program = build(policy, tmp_path, "-O2", "-ffast-math")
-    assert subprocess.check_output([program, "self-test"]).strip() == b"0"
-    assert run_driver(program, policy, np.full((1, 24), np.inf))["status"] == 1
 
 
 @pytest.mark.parametrize("format", ["int8", pytest.param("float8", marks=pytest.mark.slow)])

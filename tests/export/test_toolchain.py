@@ -1,9 +1,9 @@
 """What compilers make of a header."""
 
 import re
-import shutil
 import subprocess
 from itertools import cycle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.compression.readable import rule_table
-from fuzzy_gym.export import check_header, header, render_header
+from fuzzy_gym.export import check_header, header, host, render_header
 from fuzzy_gym.export.vectors import choose_vectors, invent_features
 from fuzzy_gym.runtime import partitions, tables
 from fuzzy_gym.runtime.integer.converting import to_integer
@@ -29,6 +29,7 @@ from tests.export.policies import (
     WARNINGS,
     Maker,
     box,
+    installed,
     make_integer,
     make_policy,
     needs_gcc,
@@ -63,16 +64,19 @@ def every_header():
     "compiler",
     [
         "g++ -x c++ -std=c++11 -O2",
+        "clang-19 -std=c99 -O1",
+        pytest.param("clang++-19 -x c++ -std=c++20 -O2", marks=pytest.mark.slow),
         pytest.param("gcc -std=c99 -O3 -march=native -ffp-contract=fast", marks=pytest.mark.slow),
     ],
 )
 def test_all_kinds_share_one_program(compiler, every_header, tmp_path):
-    if not shutil.which(compiler.split()[0]):
-        pytest.skip(f"{compiler.split()[0]} is not installed")
-    source = "".join(f"#define P{i}_SELF_TEST\n{text}" for i, text in enumerate(every_header))
+    headers = "".join(f"#define P{i}_SELF_TEST\n{text}" for i, text in enumerate(every_header))
+    (tmp_path / "all.h").write_text(headers)
     failures = " + ".join(f"p{i}_self_test()" for i in range(len(every_header)))
-    source += f"int main(void) {{ return {failures} != 0; }}\n"
-    built = compile_in(tmp_path, source, *compiler.split(), *WARNINGS, "-Wl,--no-as-needed", "-lm")
+    source = f'#include "all.h"\nint main(void) {{ return {failures} != 0; }}\n'
+    built = compile_in(
+        tmp_path, source, *installed(compiler), *WARNINGS, "-Wl,--no-as-needed", "-lm"
+    )
     assert built.stderr == ""
     assert subprocess.run([tmp_path / "a.out"]).returncode == 0
 
@@ -168,22 +172,75 @@ def test_ties_within_rounding_are_not_mismatches():
 
 
 @pytest.mark.parametrize(
-    ("compiler", "damage", "status", "reason"),
+    ("damage", "reason"),
     [
-        ("no-such-compiler", "", "not checked", "no C compiler"),
-        ("gcc -nostdinc", "", "mismatch", "did not compile"),
-        ("gcc", "not C;", "mismatch", "did not compile"),
-        ("gcc", "__builtin_trap();", "mismatch", "crashed"),
-        ("gcc", "exit(0);", "mismatch", "did not run to its end"),
+        ("not C;", "did not compile"),
+        ("__builtin_trap();", "crashed"),
+        ("exit(0);", "did not run to its end"),
     ],
 )
-def test_only_a_missing_compiler_is_no_failure(compiler, damage, status, reason, monkeypatch):
-    monkeypatch.setenv("CC", compiler)
+def test_a_header_that_does_not_run_is_a_mismatch(damage, reason, monkeypatch):
+    monkeypatch.setenv("CC", "gcc")
     policy = make_policy("linear")
     text = render_header(policy).replace("    return 0;\n}", f"{damage} return 0;\n}}")
     result = check_header(text, policy, np.zeros((1, 4)))
-    assert result["status"] == status
+    assert result["status"] == "mismatch"
     assert reason in result["summary"]
+
+
+def check_with(compiler, monkeypatch):
+    monkeypatch.setenv("CC", str(compiler))
+    policy = make_policy("linear")
+    return check_header(render_header(policy), policy, np.zeros((1, 4)))
+
+
+def write_script(path, line):
+    path.write_text(f"#!/bin/sh\n{line}\n")
+    path.chmod(0o755)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [
+        ("no-such-compiler", "no C compiler"),
+        (r"C:\Program Files\LLVM\clang.exe", r"CC is C:\Program Files\LLVM\clang.exe"),
+        ('"gcc', "no C compiler"),
+        ("gcc -nostdinc", "stdio.h"),
+        ("gcc -c", "gcc cannot build programs for this machine"),
+        ("true", "true cannot build programs for this machine"),
+        ("false", "exit status 1"),
+        ("arm-none-eabi-gcc", "did not compile"),
+        ("arm-none-eabi-gcc --specs=nosys.specs", "cannot build programs for this machine"),
+    ],
+)
+def test_a_compiler_that_cannot_serve_is_not_the_headers_fault(compiler, reason, monkeypatch):
+    if compiler.startswith("arm"):
+        installed(compiler)
+    result = check_with(compiler, monkeypatch)
+    assert result["status"] == "not checked"
+    assert reason in result["summary"]
+
+
+def test_a_stub_that_writes_a_program_checks_nothing(tmp_path, monkeypatch):
+    program = write_script(tmp_path / "program", "echo 0")
+    stub = write_script(tmp_path / "cc", f'until [ "$1" = -o ]; do shift; done; cp {program} "$2"')
+    assert check_with(stub, monkeypatch)["status"] == "not checked"
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling", "platform"),
+    [
+        ("my cc", "{}", "linux"),
+        ("my cc", '"{}" -O1', "linux"),
+        ("tools\\cc.exe", "{} -O1", "win32"),
+        ("Program Files\\cc.exe", "{}", "win32"),
+    ],
+)
+def test_cc_may_hold_spaces_and_backslashes(name, spelling, platform, tmp_path, monkeypatch):
+    compiler = write_script(tmp_path / name, 'exec gcc "$@"')
+    monkeypatch.setattr(host, "sys", SimpleNamespace(platform=platform))
+    assert check_with(spelling.format(compiler), monkeypatch)["status"] == "match"
 
 
 @pytest.mark.parametrize("make", [make_policy, make_integer])
