@@ -1,27 +1,16 @@
 """An environment's arguments: in a file with their types, and in a report without their text."""
 
-import re
 from collections.abc import Callable
-from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
-_SECRET_NAME = re.compile(
-    r"(^|(api|access|private|licen[cs]e|client)[-_]?)key$|token$|secret|passw|passphrase"
-    r"|credential|(^|[-_])auth(orization)?$",
-    re.IGNORECASE,
-)
-_SECRET_IN_ADDRESS = re.compile(r"://[^/\s]+@|://\S*[?&]\w*(key|token|secret|password)=", re.I)
+from fuzzy_gym.tasks.secrets import Withheld, is_plain_dict, without_secrets
+
+# Stands for text or a secret in whatever is passed around.
+PLACEHOLDER = "<text>"
 _MOST_SHOWN = 60
-
-
-class Withheld(Enum):
-    """Stands in a loaded recipe for a secret that was not saved."""
-
-    SECRET = "secret"
-
 
 # JSON lacks these types, so each is saved as {tag: contents}.
 _DECODERS: dict[str, Callable[[Any], Any]] = {
@@ -39,27 +28,26 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def encode(value: Any, secret: bool = False) -> Any:
+def encode(value: Any) -> Any:
     """As a tree for `write_archive`, without passwords and keys.
 
     Raises:
         TypeError: If `decode` could not give the same value and type back.
     """
+    return _encode(without_secrets(value))
+
+
+def _encode(value: Any) -> Any:
     kind = type(value)
-    if value is Withheld.SECRET or (
-        kind in (str, bytes) and value and (secret or _SECRET_IN_ADDRESS.search(str(value)))
-    ):
+    if value is Withheld.SECRET:
         return {"$withheld": Withheld.SECRET.value}
     if value is None or kind in (bool, int, float, str):
         return value
     if kind in (list, tuple, set, frozenset):
-        items = [encode(item, secret) for item in value]
+        items = [_encode(item) for item in value]
         return items if kind is list else {f"${kind.__name__}": items}
-    if isinstance(value, dict) and not hasattr(value, "default_factory"):
-        items = [
-            [encode(key), encode(item, secret or bool(_SECRET_NAME.search(str(key))))]
-            for key, item in value.items()
-        ]
+    if is_plain_dict(value):
+        items = [[_encode(key), _encode(item)] for key, item in value.items()]
         plain = all(isinstance(key, str) and not key.startswith("$") for key, _ in items)
         return dict(items) if plain else {"$dict": items}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
@@ -90,28 +78,29 @@ def decode(tree: Any) -> Any:
 def is_withheld(value: Any) -> bool:
     """Whether a secret is missing anywhere inside it."""
     if isinstance(value, dict | list | tuple | set | frozenset):
-        return any(map(is_withheld, value.values() if isinstance(value, dict) else value))
+        return any(map(is_withheld, value.items() if isinstance(value, dict) else value))
     return value is Withheld.SECRET
 
 
-def shown(value: Any) -> str:
-    """Like `repr`, but only numbers and a mapping's keys appear: any text may be a password."""
-    text = _shown(value)
+def shown(value: Any, name: str = "") -> str:
+    """A short `repr` of the value called `name`, without secrets or text, which may hide one."""
+    text = _shown(without_secrets(value, name))
     return text if len(text) <= _MOST_SHOWN else text[: _MOST_SHOWN - 3] + "..."
 
 
 def listed(kwargs: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={shown(value)}" for name, value in kwargs.items())
+    return ", ".join(f"{name}={shown(value, name)}" for name, value in kwargs.items())
 
 
 def _shown(value: Any) -> str:
     if isinstance(value, str | bytes | PurePath | Withheld):
-        return "<text>"
-    if isinstance(value, np.ndarray | np.generic):
+        return PLACEHOLDER
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return _shown(value.tolist())
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key!r}: {_shown(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
+    if is_plain_dict(value):
+        keys = (repr(key) if isinstance(key, str) else _shown(key) for key in value)
+        return "{" + ", ".join(map("{}: {}".format, keys, map(_shown, value.values()))) + "}"
+    if type(value) in (list, tuple):
         items = ", ".join(map(_shown, value[:_MOST_SHOWN]))
         return f"[{items}]" if isinstance(value, list) else f"({items})"
     if value is None or isinstance(value, int | float):
