@@ -3,7 +3,8 @@
 import ast
 import os
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ import yaml
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 
-MAX_BYTES = 1 << 20
-MAX_VALUES = 100_000
+# PyYAML is slow, and these keep the worst file to about a second.
+MAX_BYTES = 1 << 18
+MAX_VALUES = 20_000
+MAX_DEPTH = 32
 _TAG = "tag:yaml.org,2002:"
 _ORDERED_DICT = f"{_TAG}python/object/apply:collections.OrderedDict"
 _WORDS = {
@@ -22,10 +25,10 @@ _WORDS = {
 }
 _NOTHING = ("", "~", "null", "Null", "NULL", "None")
 _DIGITS = r"[0-9]+(_[0-9]+)*"
-_DECIMAL = re.compile(rf"[-+]?({_DIGITS}\.?({_DIGITS})?|\.{_DIGITS})(?P<power>[eE][-+]?[0-9]+)?")
+_DECIMAL = re.compile(rf"[-+]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})(?P<power>[eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"([-+]?)(?:\.|np\.|numpy\.|math\.)?(inf|nan)(?:inity)?", re.IGNORECASE)
 _GROUPED_NUMBER = re.compile(r"[-+]?[0-9][0-9.]*([,'\s][0-9][0-9.]*)+([eE][-+]?[0-9]+)?")
-_DUMPED_TEXT = re.compile(r"None|(?i:[-+]?(inf(inity)?|nan))|0[0-9]*[89][0-9]*")
+_DUMPED_TEXT = re.compile(r"None|(?i:[-+]?(inf(inity)?|nan))|0[0-7]*[89][0-9]*")
 _INVISIBLE = re.compile(rb"( *|[^#:]*: ?)(\t|\xc2\xa0)")  # in an indentation, or after a key
 _KINDS = {
     bool: "true or false",
@@ -102,8 +105,6 @@ def read_yaml(path: str | os.PathLike[str], *, written_by_zoo: bool = False) -> 
     except yaml.YAMLError as error:
         cause = str(error).splitlines()[0]
         raise FuzzyGymError(f"{path} is not UTF-8 text ({cause}); save it as that") from None
-    except RecursionError:
-        raise FuzzyGymError(f"{path} expands without end, or is nested too deeply") from None
     require(isinstance(data, dict), f"{path} must hold keys and values, as 'key: value' lines")
     return YamlFile(path, data, reader.lines)
 
@@ -188,8 +189,39 @@ def is_plain(value: Any) -> bool:
     return not isinstance(value, PythonObject)
 
 
+class _Budget:
+    """Refuses a file as soon as it is too large or too deep: as written, or through its aliases."""
+
+    def __init__(self) -> None:
+        self._values = self._characters = self._depth = 0
+
+    @contextmanager
+    def spent_on(self, node: Any) -> Iterator[None]:
+        """Count a node or a parser's event, whose contents are read within the block."""
+        text = getattr(node, "value", None)
+        self._values += 1
+        self._characters += len(text) if isinstance(text, str) else 0
+        if self._values > MAX_VALUES:
+            raise _problem(node, f"the file expands to more than {MAX_VALUES:,} values")
+        if self._characters > 4 * MAX_BYTES:
+            raise _problem(node, f"the file expands to more than {4 * MAX_BYTES:,} characters")
+        if self._depth > MAX_DEPTH:
+            raise _problem(node, f"it is nested more than {MAX_DEPTH} deep, or expands without end")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+
 class _Composer(yaml.BaseLoader):
     """Parses, and leaves the meaning of unquoted values open."""
+
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._budget = _Budget()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        with self._budget.spent_on(self.peek_event()):
+            return super().compose_node(parent, index)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         is_plain = kind is yaml.ScalarNode and implicit[0]
@@ -202,12 +234,13 @@ class _Reader:
     def __init__(self, written_by_zoo: bool) -> None:
         self.written_by_zoo = written_by_zoo
         self.lines: dict[tuple[Hashable, ...], int] = {}
-        self.count = 0
+        self._budget = _Budget()
 
     def value(self, node: yaml.Node, keys: tuple[Hashable, ...]) -> Any:
-        self.count += 1
-        if self.count > MAX_VALUES:  # a few aliases can stand for billions
-            raise _problem(node, f"the file expands to more than {MAX_VALUES:,} values")
+        with self._budget.spent_on(node):
+            return self._value(node, keys)
+
+    def _value(self, node: yaml.Node, keys: tuple[Hashable, ...]) -> Any:
         tag = node.tag.removeprefix(_TAG)
         if tag == "map" and isinstance(node, yaml.MappingNode):
             return self._mapping(node.value, keys)

@@ -1,6 +1,7 @@
 """YAML as people type it, and as RL Zoo writes it."""
 
 import math
+import time
 from collections import OrderedDict
 
 import pytest
@@ -84,9 +85,20 @@ def test_get_takes_quoted_values_and_names_the_line(read):
         ("# nothing\n", "must hold keys and values"),
         ("a: &a [*a]\n", "without end"),
         ("größe: 1".encode("latin-1"), "not UTF-8"),
-        pytest.param("#" * 2**21, "larger than", id="large"),
+        ("a: &a {<<: *a}\n", "without end"),
+        pytest.param("a: 1\n" * 200_000, "larger than", id="large"),
+        pytest.param("a: [" + "0," * 100_000 + "]]", "more than 20,000 values", id="many"),
+        pytest.param("a: " + "[" * 100_000, "nested more than", id="deep"),
         pytest.param(
-            "a0: &a0 [0]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)),
+            "a0: &a0 [0]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(100)),
+            "nested more than",
+            id="deep aliases",
+        ),
+        pytest.param(
+            f"a: &a {'x' * 100_000}\nb: [{'*a,' * 10_000}]", "characters", id="long aliases"
+        ),
+        pytest.param(
+            "a0: &a0 [0]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(30)),
             "expands to more than",
             id="aliases",
         ),
@@ -95,6 +107,13 @@ def test_get_takes_quoted_values_and_names_the_line(read):
 def test_what_is_unclear_is_refused(read, typed, cause):
     with pytest.raises(FuzzyGymError, match=cause):
         read(typed)
+
+
+@pytest.mark.parametrize("written_by_zoo", [False, True])
+def test_a_long_run_of_digits_is_read_in_linear_time(read, written_by_zoo):
+    text, start = "0" + "8" * 50_000 + "x", time.process_time()
+    assert read(f"a: {text}", written_by_zoo=written_by_zoo).data == {"a": text}
+    assert time.process_time() - start < 2
 
 
 def test_what_the_zoo_dumps_comes_back_and_nothing_is_run(read):
