@@ -5,6 +5,8 @@ import ast
 from typing import Any
 
 from fuzzy_gym.certification.criteria import Criteria
+from fuzzy_gym.tasks.arguments import PLACEHOLDER, is_withheld
+from fuzzy_gym.tasks.secrets import without_secrets
 
 
 def add_environment(parser: argparse.ArgumentParser, default: str) -> None:
@@ -58,13 +60,18 @@ def add_criteria(parser: argparse.ArgumentParser) -> None:
         "--return-tolerance", type=float, metavar="RETURN", help="allowed loss, in return units"
     )
     group.add_argument(
-        "--conditions", metavar="FILE.yml", help="noise, delay and other changes to pass under"
+        "--conditions",
+        metavar="FILE.yml",
+        help="noise, delay and other changes to pass under. `evaluate` keeps the conditions that "
+        "a saved student was certified with, and `--conditions none` drops them",
     )
     group.add_argument(
         "--limit",
         action="append",
         metavar="KEY<=VALUE",
-        help='bound a figure from `info`, such as "fell<=0.01" or "max(torque)<=5"; repeatable',
+        help='bound a figure from `info`, such as "fell<=0.01" or "max(torque)<=5"; repeatable. '
+        "`evaluate` keeps the limits that a saved student was certified with, and `--limit none` "
+        "drops them",
     )
     group.add_argument(
         "--confidence", type=float, default=usual.confidence, metavar="P", help="(%(default)s)"
@@ -87,12 +94,30 @@ def add_criteria(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--scheduler", metavar="ADDRESS", help="play on this Dask cluster")
 
 
-def _keyword(text: str) -> tuple[str, Any]:
+def without_secret_values(word: str) -> str:
+    """A word of a command line, with a placeholder for the value if it is a secret's KEY:VALUE."""
+    key, colon, text = word.partition(":")
+    is_secret = colon and is_withheld(without_secrets(_value(text), key))
+    return f"{key}:{PLACEHOLDER}" if is_secret else word
+
+
+def _keyword(word: str) -> tuple[str, Any]:
     """RL Zoo's `key:value`, but the value is a literal or a word and is never evaluated."""
-    key, colon, value = text.partition(":")
+    key, colon, text = word.partition(":")
     if not (colon and key.isidentifier()):
-        raise argparse.ArgumentTypeError(f"expected KEY:VALUE, not {text!r}")
+        name, equals, _ = key.partition("=")  # what follows may be a secret
+        raise argparse.ArgumentTypeError(
+            f"expected KEY:VALUE, not {name + '=...' * bool(equals)!r}"
+        )
+    if PLACEHOLDER in text:
+        raise argparse.ArgumentTypeError(
+            f"reports leave out text and secrets: replace {PLACEHOLDER} with the value of {key}"
+        )
+    return key, _value(text)
+
+
+def _value(text: str) -> Any:
     try:
-        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
-    except (SyntaxError, ValueError):
-        return key, value
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
+        return text

@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 
 from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.files import require_replaceable
+from fuzzy_gym.terminal import say
 from fuzzy_gym.zoo import DEFAULT_ALGORITHM, DEFAULT_ENVIRONMENT
 
 
@@ -29,9 +31,12 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     require(all(":" in pair for pair in options.conf), "write --conf as ALGO:FILE")
 
+    from fuzzy_gym.experiments.benchmark.summary import FILES
     from fuzzy_gym.experiments.benchmark.sweep import plan, run_benchmark
     from fuzzy_gym.experiments.printing import print_tables
 
+    for name in FILES:
+        require_replaceable(options.out / name)
     jobs = plan(
         options.algos,
         options.envs,
@@ -49,6 +54,6 @@ def main(argv: list[str]) -> int:
         for row in rows:
             tables.setdefault(row.pop("Environment"), []).append(row)
         print_tables(tables)
-        print(f"Wrote results.md, results.csv and results.png in {options.out}")
+        say(f"Wrote results.md, results.csv and results.png in {options.out}")
     require(not failures, "; ".join(f"{pair} failed with {why}" for pair, why in failures.items()))
     return 0

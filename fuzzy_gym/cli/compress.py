@@ -1,11 +1,18 @@
 """`fuzzy-gym compress`"""
 
 import argparse
-from typing import Any
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from fuzzy_gym.cli.arguments import add_criteria, add_environment
 from fuzzy_gym.compression.options import MEMORIES, METHODS, RECIPES, TARGETS, GridOptions, Request
 from fuzzy_gym.runtime.interrupts import deferred_interrupt
+from fuzzy_gym.terminal import say
+
+if TYPE_CHECKING:
+    from fuzzy_gym.agents import CompressedAgent
 
 
 def main(argv: list[str]) -> int:
@@ -24,10 +31,14 @@ def main(argv: list[str]) -> int:
         except Interrupted as interruption:
             small = interruption.student
         with deferred_interrupt():
-            write_bundle(small, folder)
-    if small.report["rules"] and not small.policy.is_network:  # nobody reads a network's weights
-        print(f"\n{small.rules()}")
-    print("", *_result(small.report), f"Wrote {', '.join(FILES)} in {out}", sep="\n")
+            try:
+                write_bundle(small, folder)
+            except Exception:
+                _rescue(small)
+                raise
+            finally:
+                _print_result(small)
+    say(f"Wrote {', '.join(FILES)} in {out}")
     if small.report["interrupted"]:
         raise KeyboardInterrupt
     matches = small.report["c_check"]["status"] != "mismatch"
@@ -42,6 +53,22 @@ def _refuse_bad_options(options: dict[str, Any]) -> None:
     Setup.of(options)
 
 
+def _rescue(small: "CompressedAgent") -> None:
+    """Keep the search's result in the temporary folder, which is often on another disk."""
+    try:
+        file = Path(tempfile.mkdtemp(prefix="fuzzy-gym-"), "policy.zip")
+        small.save(file)
+    except OSError:
+        return
+    say(f"Saving failed, so the student and its certificate are in {file}", file=sys.stderr)
+
+
+def _print_result(small: "CompressedAgent") -> None:
+    if small.report["rules"] and not small.policy.is_network:  # nobody reads a network's weights
+        say("", *small.rules().split("\n"))
+    say("", *_result(small.report))
+
+
 def _result(report: dict[str, Any]) -> list[str]:
     size = "" if report["components"] is None else f" ({report['components']})"
     teacher_bytes = report["teacher"]["bytes"]
@@ -53,7 +80,7 @@ def _result(report: dict[str, Any]) -> list[str]:
         + (f" against the teacher's {teacher_bytes:,}." if teacher_bytes else "."),
         *[f"Returns: {', '.join(stages)}."] * bool(report["errors"]),
         *["The time limit cut the search short."] * report["stopped_early"],
-        report["c_check"]["summary"],
+        *([report["c_check"]["summary"]] if report.get("c_check") else []),
         "",
         *report["summary"],
     ]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fuzzy_gym.cli.zoo_flags import zoo_parser
+from fuzzy_gym.runtime.files import require_room
 from fuzzy_gym.trained import shipped
 
 
@@ -25,6 +26,8 @@ def main(argv: list[str]) -> int:
     # Only in first place: further on it could be the value of one of the zoo's flags.
     has_file = bool(argv) and not argv[0].startswith("-")
     options, zoo_flags = parser.parse_known_args(argv[has_file:])
+    if options.video:
+        require_room(options.video)
 
     from fuzzy_gym.zoo.watching import enjoy
 

@@ -9,9 +9,11 @@ from importlib.metadata import version
 
 import gymnasium
 
+from fuzzy_gym.cli.arguments import without_secret_values
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.runtime.interrupts import sigterm_as_interrupt
 from fuzzy_gym.tasks.recipe import UnknownEnvError, import_users_module
+from fuzzy_gym.terminal import say, tolerant_output
 from fuzzy_gym.zoo import UnnamedModuleError, standing_packages
 
 COMMANDS = {
@@ -29,7 +31,16 @@ INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    with tolerant_output() as output:
+        status = _run(list(sys.argv[1:] if argv is None else argv))
+        output.flush()
+        if output.error:
+            say(f"fuzzy-gym: error: its output was lost: {output.error}", file=sys.stderr)
+            return BAD_INPUT
+        return status
+
+
+def _run(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="fuzzy-gym", description="Small policies for Gymnasium.")
     parser.add_argument("--version", action="version", version=version("fuzzy-gym"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -41,12 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             _import_standing_packages()
             return import_module(f"fuzzy_gym.cli.{command}").main(arguments[1:])
     except (FuzzyGymError, OSError, gymnasium.error.Error) as error:
-        print(f"fuzzy-gym {command}: error: {error}", file=sys.stderr)
+        say(*f"fuzzy-gym {command}: error: {error}".split("\n"), file=sys.stderr)
         if flags := _missing_flags(error):
-            print(f"Run: {shlex.join(['fuzzy-gym', *arguments, *flags])}", file=sys.stderr)
+            words = ["fuzzy-gym", *map(without_secret_values, arguments), *flags]
+            say(f"Run: {shlex.join(words)}", file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
-        print(f"fuzzy-gym {command}: interrupted", file=sys.stderr)
+        say(f"fuzzy-gym {command}: interrupted", file=sys.stderr)
         return INTERRUPTED
 
 

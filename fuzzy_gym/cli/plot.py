@@ -4,7 +4,9 @@ import argparse
 from pathlib import Path
 
 from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.files import require_writable
 from fuzzy_gym.runtime.locating import find_model
+from fuzzy_gym.terminal import say
 
 
 def main(argv: list[str]) -> int:
@@ -47,7 +49,8 @@ def main(argv: list[str]) -> int:
     file = find_model(args.file).file
     out = args.out or Path(f"{file.stem}.png")
     require(args.overwrite or not out.exists(), f"{out} exists; pass --overwrite or another --out")
+    require_writable(out)
     options = {name: getattr(args, name) for name in ("features", "at", "episodes", "seed")}
     notes = plot(load_agent(file), out, args.env, **options)
-    print(f"Wrote {out}.", *notes)
+    say(" ".join([f"Wrote {out}.", *notes]))
     return 0

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from fuzzy_gym.experiments.catalogue import EXPERIMENTS
+from fuzzy_gym.terminal import say
 
 
 def main(argv: list[str]) -> int:
@@ -33,9 +34,7 @@ def main(argv: list[str]) -> int:
 
     if args.list:
         for name, experiment in EXPERIMENTS.items():
-            print(
-                f"{name:14} {experiment.subject} ({experiment.source}; {experiment.trials} trials)"
-            )
+            say(f"{name:14} {experiment.subject} ({experiment.source}; {experiment.trials} trials)")
         return 0
 
     from fuzzy_gym.experiments.printing import print_tables
@@ -54,8 +53,8 @@ def main(argv: list[str]) -> int:
         overwrite=args.overwrite,
     )
     print_tables(results["tables"])
-    print(f"± is the standard deviation over trials ({len(results['seeds'])}).")
+    say(f"± is the standard deviation over trials ({len(results['seeds'])}).")
     if args.quick:
-        print("A quick run checks that the experiment works; it is too small to test the paper.")
-    print(f"Figures and results.json are in {out}")
+        say("A quick run checks that the experiment works; it is too small to test the paper.")
+    say(f"Figures and results.json are in {out}")
     return 0

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fuzzy_gym.cli.zoo_flags import zoo_parser
+from fuzzy_gym.runtime.files import require_room
 
 
 def main(argv: list[str]) -> int:
@@ -21,6 +22,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("-i", "--trained-agent", help="a saved agent or run to go on training")
     parser.add_argument("-n", "--n-timesteps", type=float, help="steps to train for")
     options, zoo_flags = parser.parse_known_args(argv)
+    if not options.zoo_help:
+        require_room(options.log_folder)
 
     from fuzzy_gym.zoo.training import train
 

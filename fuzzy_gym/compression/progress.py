@@ -1,7 +1,9 @@
 """Telling the user what the search is doing: a line for each trial, and on a terminal a bar."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -11,18 +13,20 @@ from rich.text import Text
 
 from fuzzy_gym.compression.clock import Clock
 from fuzzy_gym.compression.judging import Trial
+from fuzzy_gym.terminal import TolerantStream, printable
 
 
 class Progress:
     def __init__(self, verbose: int, console: Console | None = None) -> None:
-        self._console = console or Console(quiet=not verbose, force_jupyter=False)
+        output: Any = TolerantStream(sys.stdout)
+        self._console = console or Console(file=output, quiet=not verbose, force_jupyter=False)
         self._doing, self._best = "", ""
 
     def say(self, line: str) -> None:
-        self._console.print(Text(line), soft_wrap=True)
+        self._console.print(Text(printable(line)), soft_wrap=True)
 
     def show(self, doing: str, best: Trial | None) -> None:
-        self._doing = doing
+        self._doing = printable(doing)
         if best is not None:
             state = "within tolerance" if best.accepted else f"score {max(best.score, -99):.3f}"
             self._best = f"Best so far: {best.candidate}, {best.nbytes:,} bytes, {state}"

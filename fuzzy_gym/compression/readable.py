@@ -9,6 +9,7 @@ from fuzzy_gym.runtime.layers import Layers
 from fuzzy_gym.runtime.memory import Change, Integral, Memory
 from fuzzy_gym.runtime.partitions import Memberships
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.terminal import printable
 
 Table = dict[str, Any]
 
@@ -46,8 +47,8 @@ def rules_text(policy: Policy) -> str:
     )
     blocks = ["\n".join(rule_lines(one)) for one in tables]
     if _controller(policy):
-        blocks.insert(0, "\n".join(_equations(policy)))
-    return "\n\n".join(blocks) + "\n" + table["legend"]
+        blocks.insert(0, "\n".join(map(printable, _equations(policy))))
+    return "\n\n".join(blocks) + "\n" + printable(table["legend"])
 
 
 def rule_table(policy: Policy) -> Table | None:
@@ -87,7 +88,7 @@ def rule_table(policy: Policy) -> Table | None:
 
 
 def rule_lines(table: Table) -> list[str]:
-    rows = [table["columns"], *table["rows"]]
+    rows = [list(map(printable, row)) for row in (table["columns"], *table["rows"])]
     label_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [
         "  ".join([label.ljust(label_width), *map(str.rjust, cells, widths)])

@@ -4,8 +4,9 @@ import errno
 import os
 import secrets
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,6 +14,8 @@ from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.interrupts import sigterm_as_interrupt
 
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+# More than a usual result takes: a student with its reports, a trained agent or a picture.
+ROOM_BYTES = 2 << 20
 
 
 @contextmanager
@@ -26,7 +29,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
     mode = 0o600 if before else 0o666  # never, even briefly, more open than the file it replaces
-    with sigterm_as_interrupt():
+    with sigterm_as_interrupt(), _naming(path):
         try:
             with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 yield file
@@ -47,14 +50,59 @@ def require_replaceable(path: str | os.PathLike[str]) -> os.stat_result | None:
     except FileNotFoundError:
         return None
     require(stat.S_ISREG(status.st_mode), f"{path} is not a regular file; choose another name")
-    if not (status.st_mode & _WRITABLE and os.access(target, os.W_OK)):
-        raise PermissionError(errno.EACCES, "The file is write-protected", os.fspath(path))
+    require_unprotected(target)
     return status
+
+
+def require_unprotected(path: Path) -> None:
+    if not (path.stat().st_mode & _WRITABLE and os.access(path, os.W_OK)):
+        kind = "folder" if path.is_dir() else "file"
+        raise PermissionError(errno.EACCES, f"The {kind} is write-protected", os.fspath(path))
+
+
+def require_room(folder: str | os.PathLike[str]) -> None:
+    """Before long work, raise the `OSError` that saving in a folder would. It need not exist yet.
+
+    Only a real write finds a quota or a read-only mount. Random bytes cannot be compressed away.
+    """
+    path = Path(os.path.realpath(Path(folder).expanduser()))
+    nearest = next(place for place in (path, *path.parents) if place.exists())
+    with _naming(folder), tempfile.TemporaryFile(dir=nearest) as probe:
+        probe.write(os.urandom(ROOM_BYTES))
+        probe.flush()
+        os.fsync(probe.fileno())
+
+
+def require_writable(path: str | os.PathLike[str]) -> None:
+    """Before long work, raise what `atomic_write` would."""
+    require_replaceable(path)
+    require_room(Path(os.path.realpath(Path(path).expanduser())).parent)
+
+
+def write_together(files: Mapping[Path, bytes]) -> None:
+    """Replace none of the files until all of the new ones are on disk."""
+    with ExitStack() as pending:
+        for path, contents in files.items():
+            file = pending.enter_context(atomic_write(path))
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with atomic_write(path) as file:
         file.write(text.encode())
+
+
+@contextmanager
+def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """A full disk's error names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = os.fspath(path)
+        raise
 
 
 def _inherit(file: Path, before: os.stat_result) -> None:
