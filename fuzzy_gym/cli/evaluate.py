@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fuzzy_gym.cli.arguments import add_criteria, add_environment, teacher_options
 from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.terminal import say
 
 if TYPE_CHECKING:
     from fuzzy_gym.certification.measuring import Measurement
@@ -48,6 +49,10 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
         not arguments.save or tree.get("agent", {}).get("class") == "CompressedAgent",
         f"{arguments.file} did not come from `compress`, so it cannot hold a certificate",
     )
+    if arguments.save:
+        from fuzzy_gym.agents.bundle import require_rewritable
+
+        require_rewritable(arguments.file)
     source, _ = choose_env(arguments.env, dict(arguments.env_kwargs), recipe_in(tree))
     report = tree.get("agent", {}).get("report", {})
     if arguments.against:
@@ -138,7 +143,7 @@ def _result(
 
 def _printed(arguments: argparse.Namespace, result: dict[str, Any]) -> dict[str, Any]:
     text = json.dumps(result, indent=2) if arguments.json else "\n".join(result["summary"])
-    print(text, flush=True)
+    say(*text.split("\n"))
     return result
 
 

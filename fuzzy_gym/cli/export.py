@@ -2,6 +2,8 @@
 
 import argparse
 
+from fuzzy_gym.terminal import say
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
@@ -31,9 +33,9 @@ def main(argv: list[str]) -> int:
 
     policy = export_file(args.file, args.out, args.name, args.overwrite, args.force, args.firmware)
     if args.out.lower().endswith(".onnx"):
-        print(f"Wrote {args.out}, which agrees with Python in onnxruntime.")
+        say(f"Wrote {args.out}, which agrees with Python in onnxruntime.")
         return 0
     entry = f"{args.name}_{'step' if policy.memory else 'act'}{'_fixed' * policy.is_integer}()"
     state = f" and {policy.state_nbytes:,} of state" * bool(policy.memory)
-    print(f"Wrote {args.out}: {entry}, with {policy.nbytes:,} bytes of constants{state}.")
+    say(f"Wrote {args.out}: {entry}, with {policy.nbytes:,} bytes of constants{state}.")
     return 0

@@ -10,6 +10,7 @@ from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.episodes import Ending, Episodes
 from fuzzy_gym.tasks.task import Player, Task
+from fuzzy_gym.terminal import say
 
 FOLDER = "replays"
 MOST_UNASKED = 10
@@ -56,13 +57,13 @@ def draw(
             replays.append(Replay(ours.condition, episodes))
     if not arguments.out and len(replays) > MOST_UNASKED:
         del replays[MOST_UNASKED:]
-        print(f"Drawing the first {MOST_UNASKED} episodes; --out draws all.", file=sys.stderr)
+        say(f"Drawing the first {MOST_UNASKED} episodes; --out draws all.", file=sys.stderr)
     file, out = find_model(arguments.file).file.absolute(), Path(arguments.out or FOLDER)
     name = file.parent.name if file.stem == "policy" and file.parent.name else file.stem
     for line in write_replays(
         task, policy, replays, out.expanduser(), name, not arguments.no_video
     ):
-        print(line, file=sys.stderr)
+        say(line, file=sys.stderr)
 
 
 def _outcome(played: Episodes, i: int) -> str:
