@@ -1,0 +1,1 @@
+"""A policy's arithmetic as an ONNX graph."""
