@@ -26,6 +26,7 @@ WARNINGS = [
     "-Werror",
 ]
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+CALLER = "int act(const float *x, policy_action_t *a) { return policy_act(x, a); }\n"
 
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
 

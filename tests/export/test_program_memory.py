@@ -8,6 +8,7 @@ from fuzzy_gym.export import render_header
 from fuzzy_gym.runtime import partitions
 from fuzzy_gym.runtime.policy import Policy
 from tests.export.policies import (
+    CALLER,
     TORQUE,
     WARNINGS,
     Maker,
@@ -18,7 +19,6 @@ from tests.export.policies import (
 )
 
 MEGA = "avr-gcc -mmcu=atmega2560 -std=c99 -Os"
-CALLER = "int act(const float *x, policy_action_t *a) { return policy_act(x, a); }\n"
 SELF_TEST = "-DPOLICY_SELF_TEST"
 
 # Stands in for the Arduino core's header. Its readers refuse an address outside the flash.

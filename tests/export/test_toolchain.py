@@ -21,6 +21,7 @@ from fuzzy_gym.runtime.numbers import REAL_FORMATS, Numbers
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.spaces import from_gymnasium
 from tests.export.policies import (
+    CALLER,
     EVERY_KIND,
     INTEGER_KINDS,
     KINDS,
@@ -40,7 +41,6 @@ from tests.export.policies import (
 pytestmark = needs_gcc
 
 HOSTILE = ["*/ #error out", "/* <script> \"'", "a??/", "*\\\n/ #error out", "\u202e\0é {{ 1 }}"]
-CALLER = "int act(const float *x, policy_action_t *a) { return policy_act(x, a); }\n"
 
 
 def compile_in(folder, source, *command):
