@@ -23,6 +23,7 @@ class Sight(NamedTuple):
     features: np.ndarray  # (n, d): the same, flat and in float64
     masks: np.ndarray | None  # (n, flags): each action dimension's flags, end to end
     memories: Sequence[Any]  # what `begin` returned for each episode; change them in place
+    slots: Sequence[int] = ()  # of a VecEnv; empty outside a task's episodes
 
 
 class Actor(ABC):

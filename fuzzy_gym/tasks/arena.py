@@ -18,6 +18,7 @@ from fuzzy_gym.tasks.figures import Figures, Tally
 from fuzzy_gym.tasks.insides import Generators, global_generators, kept_as_they_are
 from fuzzy_gym.tasks.instability import InstabilityWatch
 from fuzzy_gym.tasks.recipe import Env
+from fuzzy_gym.tasks.slots import slot_of
 from fuzzy_gym.tasks.source import EnvSource, quietly
 from fuzzy_gym.tasks.spaces import as_reward, features_of, from_gymnasium
 
@@ -37,7 +38,7 @@ class Way:
 
 @dataclass(frozen=True)
 class Job:
-    """Episode i has seed `seeds[i]`, and the condition that this seed picks."""
+    """Episode i has seed `seeds[i]`, and the condition and slot that this seed picks."""
 
     actor: Actor
     seeds: np.ndarray
@@ -61,7 +62,8 @@ class Job:
 class Instance:
     """An environment with what is needed to seed and mask it."""
 
-    def __init__(self, env: Env) -> None:
+    def __init__(self, env: Env, slot: int) -> None:
+        self.slot = slot
         self.env, self.generators, self.instability = env, Generators(env), InstabilityWatch(env)
 
     @cached_property
@@ -70,17 +72,22 @@ class Instance:
 
 
 class Arena:
-    """The instances of one environment that one process has."""
+    """The instances that one process has of an environment, or of each slot of a VecEnv.
+
+    Attributes:
+        own: The user's own instance, in the slot that was last lent.
+    """
 
     def __init__(self, source: EnvSource, masked: bool) -> None:
         self.source, self._closing = source, ExitStack()
-        self._idle: dict[str, list[Instance]] = defaultdict(list)
-        self.own = self._take_own()
+        self._idle: dict[tuple[int, str], list[Instance]] = defaultdict(list)
+        self._given: dict[int, Instance] = {}
+        self._played_slots: set[int] = set()
+        self.own = self.own_in(0)
         env = self.own.env
         self.observation_space = from_gymnasium(env.observation_space)
         self.action_space = from_gymnasium(env.action_space)
         self.masked = masked and env.has_wrapper_attr("action_masks")
-        self.own_was_played = False
 
     def close(self) -> None:
         for instances in self._idle.values():
@@ -94,15 +101,18 @@ class Arena:
     ) -> Iterator[Instance]:
         """An instance for one episode."""
         arguments, pool = condition.arguments(seed), condition.instances
+        slot = slot_of(condition, seed, 1 + len(self.source.other_slots))
         if way.on_own and not arguments:
-            self.own_was_played = True
+            self._played_slots.add(slot)
+            self.own = self.own_in(slot)
             yield self.own
             return
-        idle = None if pool is None or way.fresh or way.on_own else self._idle[pool]
+        idle = None if pool is None or way.fresh or way.on_own else self._idle[slot, pool]
         if idle:
             instance = idle.pop()
         else:
-            instance = Instance(self.source.remade(arguments) if arguments else self.source.make())
+            source = self.source.slots[slot]
+            instance = Instance(source.remade(arguments) if arguments else source.make(), slot)
         try:
             yield instance
         finally:
@@ -111,19 +121,24 @@ class Arena:
             else:
                 idle.append(instance)
 
-    def _take_own(self) -> Instance:
+    def own_in(self, slot: int) -> Instance:
         """The user's environment or, if they only named one, the one that they would make."""
-        if self.source.given is None:
-            return Instance(self._closing.enter_context(self.source.make()))
-        own = Instance(self.source.given)
-        base = own.env.unwrapped
-        self._closing.enter_context(kept_as_they_are(own.generators.own))
+        if slot not in self._given:
+            self._given[slot] = self._take(self.source.slots[slot], slot)
+        return self._given[slot]
+
+    def _take(self, source: EnvSource, slot: int) -> Instance:
+        if source.given is None:
+            return Instance(self._closing.enter_context(source.make()), slot)
+        instance = Instance(source.given, slot)
+        base = instance.env.unwrapped
+        self._closing.enter_context(kept_as_they_are(instance.generators.own))
         self._closing.callback(setattr, base, "np_random", base.np_random)
         if base.render_mode is not None:
             self._closing.callback(setattr, base, "render_mode", base.render_mode)
             base.render_mode = None
-        self._closing.callback(lambda: self.own_was_played and own.env.reset())
-        return own
+        self._closing.callback(lambda: slot in self._played_slots and instance.env.reset())
+        return instance
 
 
 class _Episode:
@@ -186,7 +201,9 @@ class _Play:
         masks = None
         if self._arena.masked:
             masks = np.array([_flat(episode.instance.masks()) for episode in running], bool)
-        sight = Sight(observations, features, masks, [episode.memory for episode in running])
+        memories = [episode.memory for episode in running]
+        slots = [episode.instance.slot for episode in running]
+        sight = Sight(observations, features, masks, memories, slots)
         actions = job.actor.step(sight)
         steps["owners"] += [episode.position for episode in running]
         steps["actions"].append(actions)

@@ -65,7 +65,7 @@ def unwatched(env: Any) -> Any:
     layer.env = unwatched(env.env)
     # Some wrappers declare their space by overwriting that of the watcher inside them.
     layer.observation_space, layer.action_space = env.observation_space, env.action_space
-    if type(env).__name__ in LEARNING_WRAPPERS:
+    if any(kind.__name__ in LEARNING_WRAPPERS for kind in type(env).__mro__):
         layer.update_running_mean = False
     return layer
 
@@ -79,23 +79,3 @@ class Borrowed(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         """Many environments take no `options`, which Gymnasium's wrappers always pass on."""
         return self.env.reset(seed=seed, **({} if options is None else {"options": options}))
-
-
-class Remote(gym.Env[Any, Any]):
-    """The first environment of a VecEnv that keeps them in other processes."""
-
-    def __init__(self, vector: Any) -> None:
-        self._vector = vector
-        self.observation_space, self.action_space = vector.observation_space, vector.action_space
-        self.metadata = vector.metadata
-        if vector.has_attr("action_masks"):
-            self.action_masks = lambda: self._call("action_masks")
-
-    def reset(self, **kwargs: Any) -> Any:
-        return self._call("reset", **kwargs)
-
-    def step(self, action: Any) -> Any:
-        return self._call("step", action)
-
-    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return self._vector.env_method(method, *args, indices=0, **kwargs)[0]

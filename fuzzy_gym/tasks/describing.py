@@ -12,10 +12,12 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.tasks.insides import layers_of
+from fuzzy_gym.tasks.preprocessing import visible_layers
 from fuzzy_gym.tasks.recipe import WATCHERS, Env
+from fuzzy_gym.tasks.remote import Remote
 
 # These change neither observations nor actions.
-_PASSIVE = WATCHERS | {"TimeLimit", "PatchedTimeLimit", "NormalizeReward", "Borrowed"}
+_PASSIVE = WATCHERS | {"TimeLimit", "PatchedTimeLimit", "NormalizeReward"}
 
 
 def named(space: Space, asked: Sequence[str] | None, *offered: Any) -> Space:
@@ -51,9 +53,10 @@ def names_in(env: Env, key: str, size: int) -> list[str] | None:
 
 def input_wrappers(env: Env) -> tuple[str, ...]:
     """The class names of the wrappers that may change observations or actions, innermost first."""
-    return tuple(
+    remote = env.unwrapped
+    return (remote.call(input_wrappers) if isinstance(remote, Remote) else ()) + tuple(
         type(layer).__name__
-        for layer in layers_of(env)[1:]
+        for layer in visible_layers(env)[1:]
         if type(layer).__name__ not in _PASSIVE and type(layer).step is not gym.RewardWrapper.step
     )
 

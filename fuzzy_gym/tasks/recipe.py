@@ -3,16 +3,19 @@
 import inspect
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.tasks import arguments
+from fuzzy_gym.tasks.remote_calls import call_in_slot, prepare_slots
 
 Env = gym.Env[Any, Any]
 
@@ -56,7 +59,7 @@ class UnknownEnvError(FuzzyGymError):
     env_id: str | None = None
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     """A wrapper's dotted class path, and its arguments if they are known."""
 
     path: str
@@ -66,12 +69,22 @@ class _Layer(NamedTuple):
     def name(self) -> str:
         return self.path.rpartition(".")[2]
 
+    @property
+    def is_savable(self) -> bool:
+        """Whether a file can hold it, and may have it rebuilt."""
+        try:
+            arguments.encode(self.kwargs)
+        except TypeError:
+            return False
+        return self.kwargs is not None and is_trusted_wrapper(self.path)
+
 
 @dataclass(frozen=True)
 class EnvRecipe:
     """`gym.make(id, **kwargs)`, then `wrappers` from the inside out, then frame stacking.
 
     `module` is thought to register the id. It comes from a file, so it is only ever suggested.
+    `teacher_wrappers` are not applied: they make the observations of a student's teacher.
     """
 
     id: str
@@ -79,19 +92,21 @@ class EnvRecipe:
     wrappers: tuple[tuple[str, dict[str, Any]], ...] = ()  # dotted class path and arguments
     frame_stack: int = 1
     module: str | None = field(default=None, compare=False)
+    teacher_wrappers: tuple[Layer, ...] = ()
 
     @classmethod
     def from_env(cls, env: Any) -> "EnvRecipe | None":
-        """The recipe of a live Env or VecEnv; None if data alone cannot rebuild it."""
+        """The recipe of a live Env or VecEnv; None if no one recipe rebuilds every slot."""
         try:
             inner, frame_stack = unwrap_vector(env)
         except FuzzyGymError:
             return None
-        single = inner if isinstance(inner, gym.Env) else vars(inner).get("envs", [None])[0]
-        if single is None:
-            spec, layers = _remote_layers(inner)
-        else:
-            spec, layers = single.unwrapped.spec, _layers(single)
+        local = [inner] if isinstance(inner, gym.Env) else vars(inner).get("envs")
+        slots = _remote_descriptions(inner) if local is None else map(_description, local)
+        return shared_recipe([cls._of(spec, layers, frame_stack) for spec, layers in slots])
+
+    @classmethod
+    def _of(cls, spec: EnvSpec | None, layers: list[Layer], frame_stack: int) -> "EnvRecipe | None":
         if spec is None or spec.id not in gym.registry:
             return None
         registered = gym.registry[spec.id]
@@ -109,25 +124,25 @@ class EnvRecipe:
         del added[: sum(own.name not in WATCHERS for own in registered.additional_wrappers)]
         if frame_stack == 1 and added and added[-1].path == _FRAME_STACK:
             frame_stack = (added.pop().kwargs or {})["n_stack"]
-        wrappers = tuple((path, own) for path, own in added if own is not None)
-        if (
-            not limit
-            or len(wrappers) < len(added)
-            or not all(is_trusted_wrapper(p) for p, _ in added)
-        ):
+        if not limit or not all(layer.is_savable for layer in added):
             return None
+        wrappers = tuple((layer.path, layer.kwargs or {}) for layer in added)
         recipe = cls(spec.id, kwargs, wrappers, frame_stack, _users_module(registered))
         return recipe if recipe.to_tree() else None
 
     def to_tree(self) -> dict[str, Any] | None:
         """For a file, less any password or key. None if it has a value that no file can hold."""
         try:
-            return dict(vars(self)) | {
+            tree = dict(vars(self)) | {
                 "kwargs": arguments.encode(self.kwargs),
-                "wrappers": [[path, arguments.encode(own)] for path, own in self.wrappers],
+                "wrappers": _encoded(self.wrappers),
+                "teacher_wrappers": _encoded(self.teacher_wrappers),
             }
         except TypeError:
             return None
+        if not self.teacher_wrappers:
+            del tree["teacher_wrappers"]
+        return tree
 
     @classmethod
     def from_tree(cls, tree: Any) -> "EnvRecipe":
@@ -139,7 +154,11 @@ class EnvRecipe:
             module = prefix or tree.get("module") or ""
             module = module if all(map(str.isidentifier, module.split("."))) else None
             kwargs = dict(decode(tree["kwargs"]))
-            return cls(name, kwargs, wrappers, int(tree["frame_stack"]), module)
+            teacher_wrappers = tuple(
+                Layer(str(path), None if saved is None else dict(decode(saved)))
+                for path, saved in tree.get("teacher_wrappers", ())
+            )
+            return cls(name, kwargs, wrappers, int(tree["frame_stack"]), module, teacher_wrappers)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise FuzzyGymError(f"the saved environment is malformed: {error}") from error
 
@@ -193,7 +212,7 @@ class EnvRecipe:
             env = gym.make(spec, **{"disable_env_checker": True, **kwargs})
             for path, own in self.wrappers:
                 if path.rpartition(".")[2] not in WATCHERS:
-                    env = _wrapper_class(path)(env, **own)
+                    env = wrapper_class(path)(env, **own)
             return stacked(env, self.frame_stack)
         except gym.error.DependencyNotInstalled as error:
             extras = [extra for extra in _EXTRAS if extra in str(spec.entry_point)]
@@ -209,6 +228,17 @@ def recipe_in(tree: dict[str, Any]) -> EnvRecipe | None:
     """The environment in the tree that `read_archive` gave, if it records one."""
     saved = tree.get("environment")
     return None if saved is None else EnvRecipe.from_tree(saved)
+
+
+def shared_recipe(recipes: Sequence[EnvRecipe | None]) -> EnvRecipe | None:
+    """The recipe of all the slots of a VecEnv, if they have the same."""
+    first, *others = recipes
+    try:
+        for other in others:  # `==` cannot compare arrays among the arguments
+            np.testing.assert_equal(other and vars(other), first and vars(first))
+    except (AssertionError, ValueError):
+        return None
+    return first
 
 
 def import_users_module(name: str) -> None:
@@ -251,6 +281,11 @@ def stacked(env: Env, n_stack: int) -> Env:
     return FrameStack(env, n_stack)
 
 
+def frames_in(env: Env) -> int:
+    """The `n_stack` that `stacked` was given."""
+    return vars(env).get("n_stack", 1) if type(env).__name__ == "FrameStack" else 1
+
+
 def is_trusted_wrapper(path: str) -> bool:
     """Whether a file may have this dotted class path imported and applied."""
     name = path.rpartition(".")[2]
@@ -258,7 +293,7 @@ def is_trusted_wrapper(path: str) -> bool:
     return bool(named or _TRUSTED_WRAPPER.fullmatch(path)) and name not in LEARNING_WRAPPERS
 
 
-def _wrapper_class(path: str) -> Any:
+def wrapper_class(path: str) -> Any:
     module, _, name = path.rpartition(".")
     found = getattr(import_module(module), name, None) if is_trusted_wrapper(path) else None
     require(
@@ -270,21 +305,24 @@ def _wrapper_class(path: str) -> Any:
     return found
 
 
-def _layers(env: Any) -> list[_Layer]:
+def layer_of(wrapper: Any) -> Layer:
+    kind = type(wrapper)
+    if kind.__name__ in _TIME_LIMITS and kind.__module__.startswith(("gymnasium.", "rl_zoo3.")):
+        return _time_limit(wrapper.get_wrapper_attr("_max_episode_steps"))
+    return Layer(f"{kind.__module__}.{kind.__name__}", _arguments_of(wrapper))
+
+
+def _encoded(wrappers: Sequence[tuple[str, Any]]) -> list[list[Any]]:
+    return [[path, arguments.encode(kwargs)] for path, kwargs in wrappers]
+
+
+def _layers(env: Any) -> list[Layer]:
     """From the inside out. `env.spec` would not tell where a `TimeLimit` stands."""
-    layers = []
-    while isinstance(env, gym.Wrapper):
-        kind = type(env)
-        if kind.__name__ in _TIME_LIMITS and kind.__module__.startswith(("gymnasium.", "rl_zoo3.")):
-            layers.append(_time_limit(env.get_wrapper_attr("_max_episode_steps")))
-        else:
-            layers.append(_Layer(f"{kind.__module__}.{kind.__name__}", _arguments_of(env)))
-        env = env.env
-    return layers[::-1]
+    return [*_layers(env.env), layer_of(env)] if isinstance(env, gym.Wrapper) else []
 
 
-def _time_limit(steps: int | None) -> _Layer:
-    return _Layer(_TIME_LIMIT, {"max_episode_steps": steps})
+def _time_limit(steps: int | None) -> Layer:
+    return Layer(_TIME_LIMIT, {"max_episode_steps": steps})
 
 
 def _arguments_of(wrapper: Any) -> dict[str, Any] | None:
@@ -297,26 +335,19 @@ def _arguments_of(wrapper: Any) -> dict[str, Any] | None:
     return saved and {name: value for name, value in saved.items() if name != "env"}
 
 
-def _remote_layers(vector: Any) -> tuple[EnvSpec | None, list[_Layer]]:
-    """Of an environment in another process, from its spec and the order that `str` shows."""
-    spec = vector.get_attr("spec", 0)[0]
-    names = vector.env_method("__str__", indices=0)[0].split("<")[-3:0:-1]
-    # An entry point that calls `gym.make` itself leaves the inner id in the spec.
-    if spec is None or max(sum(map(names.count, _TIME_LIMITS)), names.count("OrderEnforcing")) > 1:
-        return None, []
-    recorded, layers = list(spec.additional_wrappers), []
-    for name in names:
-        if recorded and recorded[0].name == name:
-            own = recorded.pop(0)
-            layers.append(_Layer(own.entry_point.replace(":", "."), own.kwargs))
-        elif name in _TIME_LIMITS:
-            layers.append(_time_limit(spec.max_episode_steps))
-        else:
-            layers.append(_Layer(name, None))
-    return spec, layers
+def _description(env: Env) -> tuple[EnvSpec | None, list[Layer]]:
+    return env.unwrapped.spec, _layers(env)
 
 
-def _added_layers(layers: list[_Layer], registered: EnvSpec) -> list[_Layer] | None:
+def _remote_descriptions(vector: Any) -> list[tuple[EnvSpec | None, list[Layer]]]:
+    try:
+        prepare_slots(vector)
+        return [call_in_slot(vector, slot, _description) for slot in range(vector.num_envs)]
+    except Exception:  # its slots are no separate environments, or hold what cannot be sent
+        return [(None, [])]
+
+
+def _added_layers(layers: list[Layer], registered: EnvSpec) -> list[Layer] | None:
     """Those that matter outside of what the entry point returns; None if that cannot be told."""
     creator: Any = registered.entry_point
     creator = load_env_creator(creator) if isinstance(creator, str) else creator

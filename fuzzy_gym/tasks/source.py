@@ -3,8 +3,8 @@
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,13 +12,16 @@ from typing import Any
 import gymnasium as gym
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.tasks.copying import Borrowed, Remote, Template, unwatched
-from fuzzy_gym.tasks.recipe import Env, EnvRecipe, stacked, unwrap_vector
+from fuzzy_gym.tasks.copying import Borrowed, Template, unwatched
+from fuzzy_gym.tasks.preprocessing import Preprocessing
+from fuzzy_gym.tasks.recipe import Env, EnvRecipe, shared_recipe, stacked, unwrap_vector
+from fuzzy_gym.tasks.remote import Remote, call_on, slot_envs
+from fuzzy_gym.tasks.remote_calls import Result
 
 
 @dataclass(frozen=True)
 class EnvSource:
-    """Makes instances of one environment.
+    """Makes instances of one environment, which for a VecEnv is that of its first slot.
 
     Attributes:
         build: Makes one, or is None if the given environment cannot be copied.
@@ -26,6 +29,8 @@ class EnvSource:
         given: The user's live environment, if that is what they passed.
         from_recipe: Whether `build` only follows the recipe.
         warned: Not empty once an instance has been made, and has had its chance to warn.
+        other_slots: The sources of a VecEnv's further slots. `recipe` stands for them too.
+        preprocessing: What turns its observations into those that the teacher reads.
     """
 
     build: Callable[..., Env] | None
@@ -33,6 +38,34 @@ class EnvSource:
     given: Env | None = None
     from_recipe: bool = False
     warned: list[bool] = field(default_factory=list, compare=False)
+    other_slots: tuple["EnvSource", ...] = ()
+    preprocessing: Preprocessing | None = None
+
+    @classmethod
+    def of_slots(cls, slots: Sequence["EnvSource"]) -> "EnvSource":
+        """One source for all. Unless each can be copied, none is."""
+        if any(slot.build is None for slot in slots):
+            slots = [replace(slot, build=None) for slot in slots]
+        recipe = shared_recipe([slot.recipe for slot in slots])
+        return replace(slots[0], recipe=recipe, other_slots=tuple(slots[1:]))
+
+    @property
+    def slots(self) -> list["EnvSource"]:
+        """A source for each slot. Anything but a VecEnv has one."""
+        every = (self, *self.other_slots)
+        return [replace(slot, recipe=self.recipe, other_slots=()) for slot in every]
+
+    def wrapped(self, wrap: Callable[[Env], Env]) -> "EnvSource":
+        """With `wrap` applied to each instance of each slot. The caller must update the recipe."""
+        slots = [
+            replace(
+                slot,
+                build=slot.build and partial(_wrapped_copy if slot.given else _wrapped, slot, wrap),
+                given=slot.given and wrap(slot.given),
+            )
+            for slot in self.slots
+        ]
+        return replace(slots[0], other_slots=tuple(slots[1:]))
 
     @property
     def name(self) -> str:
@@ -46,6 +79,13 @@ class EnvSource:
         with quietly() if self.warned else nullcontext():
             self.warned[:] = [True]
             return self.build()
+
+    def inspected(self, function: Callable[[Env], Result]) -> Result:
+        """`function` of an instance, which it must leave as it is."""
+        if self.given is not None:
+            return call_on(self.given, function)
+        with closing(self.make()) as example:
+            return function(example)
 
     def remade(self, arguments: dict[str, Any]) -> Env:
         """A new instance with other arguments for its constructor."""
@@ -67,7 +107,7 @@ class EnvSource:
 
 
 def env_source(env: Any, env_kwargs: dict[str, Any] | None = None) -> EnvSource:
-    """From an id, a recipe, an Env, a VecEnv (its first environment) or a factory."""
+    """From an id, a recipe, an Env, a VecEnv or a factory."""
     if isinstance(env, EnvSource):
         if not env_kwargs:
             return env
@@ -90,10 +130,7 @@ def env_source(env: Any, env_kwargs: dict[str, Any] | None = None) -> EnvSource:
         return _copies(env, 1, EnvRecipe.from_env(env))
     if hasattr(env, "get_attr"):
         (inner, frames), described = unwrap_vector(env), EnvRecipe.from_env(env)
-        if hasattr(inner, "envs"):
-            return _copies(inner.envs[0], frames, described)
-        build = partial(described.make, described.spec()) if described else None
-        return EnvSource(build, described, stacked(Remote(inner), frames))
+        return EnvSource.of_slots([_copies(one, frames, described) for one in slot_envs(inner)])
     require(callable(env), f"expected an environment, an id or a factory, not {env!r:.80}")
     source = EnvSource(env, None)
     example = source.make()
@@ -120,12 +157,26 @@ def quietly() -> Iterator[None]:
 
 def _copies(env: Env, frames: int, recipe: EnvRecipe | None) -> EnvSource:
     """Copying keeps what was changed after `gym.make`, which the recipe would lose."""
-    own = unwatched(env)
+    is_remote = isinstance(env, Remote)
+    given = env if is_remote else Borrowed(unwatched(env))
+    build: Callable[..., Env] | None
     try:
-        build = partial(_lend, Template(own), frames)
+        build = partial(_lend, call_on(given, _template), frames)
     except Exception:  # it holds a file, a lock or a connection
-        build = None
-    return EnvSource(build, recipe, _lend(lambda: own, frames), warned=[True])
+        build = partial(recipe.make, recipe.spec()) if is_remote and recipe else None
+    return EnvSource(build, recipe, stacked(given, frames), warned=[True])
+
+
+def _template(borrowed: Any) -> Template:
+    return Template(borrowed.env)
+
+
+def _wrapped_copy(source: EnvSource, wrap: Callable[[Env], Env]) -> Env:
+    return wrap(source.make())
+
+
+def _wrapped(source: EnvSource, wrap: Callable[[Env], Env], /, **arguments: Any) -> Env:
+    return wrap(source.remade(arguments) if arguments else source.make())
 
 
 def _lend(make: Callable[[], Env], frames: int) -> Env:

@@ -145,7 +145,9 @@ class Task:
     @property
     def input_wrappers(self) -> tuple[str, ...]:
         """The wrappers between the unwrapped environment and a student, innermost first."""
-        return input_wrappers(self.arena.own.env)
+        slots = range(len(self.source.slots))
+        names = [input_wrappers(self.arena.own_in(slot).env) for slot in slots]
+        return names[0] + tuple(dict.fromkeys(n for one in names for n in one if n not in names[0]))
 
     def under(self, *conditions: Condition) -> Self:
         """A view in which each episode meets one of these conditions, picked by its seed."""

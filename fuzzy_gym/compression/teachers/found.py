@@ -13,10 +13,10 @@ from fuzzy_gym.compression.teachers.base import Teacher
 from fuzzy_gym.compression.teachers.records import Provenance
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.tasks.describing import input_wrappers
+from fuzzy_gym.tasks.recipe import frames_in
 from fuzzy_gym.tasks.source import EnvSource
 from fuzzy_gym.tasks.spaces import from_gymnasium, require_same_layout
-
-_USUAL_WRAPPERS = ("PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "Monitor", "Borrowed")
 
 
 class WrongWidthError(FuzzyGymError):
@@ -48,7 +48,7 @@ class Setting:
     env: EnvSource
     observations: Space
     actions: Space
-    wrappers: list[str]  # from the inside out, less those that `gym.make` adds
+    wrappers: list[str]  # `input_wrappers`, less the stacking of `frames`
     frames: int
     has_masks: bool
     asked: Any = None  # the caller's `env`
@@ -63,14 +63,9 @@ class Setting:
             observations = from_gymnasium(example.observation_space)
             actions = from_gymnasium(example.action_space)
             has_masks = example.has_wrapper_attr("action_masks")
-            layer, frames = example, 1
-            wrappers: list[str] = []
-            while isinstance(layer, gym.Wrapper):
-                if layer is example and type(layer).__name__ == "FrameStack":
-                    frames = vars(layer).get("n_stack", 1)
-                elif not type(layer).__name__.endswith(_USUAL_WRAPPERS):
-                    wrappers.insert(0, type(layer).__name__)
-                layer = layer.env
+            frames, wrappers = frames_in(example), [*input_wrappers(example)]
+            if frames > 1:
+                wrappers.pop()
         return cls(found, env, observations, actions, wrappers, frames, has_masks, **given)
 
     def moved(self, env: EnvSource) -> "Setting":

@@ -8,14 +8,22 @@ imported only when their kind of source turns up.
 import os
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fuzzy_gym.certification.criteria import require_counts
 from fuzzy_gym.compression.teachers import function, own
 from fuzzy_gym.compression.teachers.base import Teacher
+from fuzzy_gym.compression.teachers.folding import (
+    as_teacher_sees,
+    folded_source,
+    folded_teacher,
+    takes_raw_observations,
+    unfolded,
+)
 from fuzzy_gym.compression.teachers.found import Found, Setting, WrongWidthError
 from fuzzy_gym.compression.teachers.stacking import build_stacking
 from fuzzy_gym.runtime.archive import is_archive
@@ -24,6 +32,7 @@ from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.choosing import choose_env
 from fuzzy_gym.tasks.recipe import EnvRecipe, unwrap_vector
+from fuzzy_gym.tasks.source import EnvSource
 
 _ONNX_START = b"\x08"  # the tag of its first field, the format's version
 _PICKLE_START = b"\x80"
@@ -67,48 +76,97 @@ def load_teacher(
         array([1])
     """
     options = {
-        "vec_normalize": False if vec_normalize == "none" else vec_normalize,
+        "vec_normalize": vec_normalize,
         "teacher_output": teacher_output,
         "action_scaling": action_scaling,
     }
-    given = [name for name, value in options.items() if value is not None and value is not False]
     if isinstance(source, Teacher):
-        is_plain = env is None and not (env_kwargs or given)
+        is_plain = env is None and not (env_kwargs or _given(options))
         require(
             is_plain and teacher_frames in (None, source.kept_frames),
             "a loaded Teacher has its environment",
         )
         return source
-    require_counts(1, teacher_frames=teacher_frames)
-    found = _find(source)
-    for name in given:
+    return _load(_find(source), env, env_kwargs, teacher_frames, options)
+
+
+def load_teacher_for(
+    policy: Policy,
+    report: Mapping[str, Any],
+    source: Any,
+    env: Any,
+    *,
+    env_kwargs: dict[str, Any] | None = None,
+    teacher_frames: int | None = None,
+    **options: Any,
+) -> Teacher:
+    """`load_teacher`, in an environment that gives what an existing policy takes.
+
+    Args:
+        policy: The policy, which may be from before wrappers were folded into teachers.
+        report: Its report, if it has one.
+    """
+    if isinstance(source, Teacher):
+        return load_teacher(
+            source, env, env_kwargs=env_kwargs, teacher_frames=teacher_frames, **options
+        )
+    found, facts = _find(source), report.get("teacher") or {}
+    if facts.get("sha256") and facts["sha256"] == found.provenance.sha256:
+        teacher_frames = teacher_frames or facts.get("frames")
+    may_fold = partial(takes_raw_observations, policy=policy, report=report)
+    return _load(found, env, env_kwargs, teacher_frames, options, may_fold)
+
+
+def _load(
+    found: Found,
+    env: Any,
+    env_kwargs: dict[str, Any] | None,
+    frames: int | None,
+    options: dict[str, Any],
+    may_fold: Callable[[EnvSource], bool] = lambda _: True,
+) -> Teacher:
+    require_counts(1, teacher_frames=frames)
+    for name in _given(options):
         require(
             name in found.options,
             f"a {found.family} teacher turns raw observations into actions itself, so {name} "
             "does not apply",
         )
+    if options.get("vec_normalize") == "none":
+        options = options | {"vec_normalize": False}
     saved = found.trained_in() if env is None or isinstance(env, str) else None
     environment, notes = choose_env(env, env_kwargs, saved)
-    setting = Setting.of(found, environment, asked=env, notes=[*notes], **options)
-    if (teacher_frames or 1) > 1:
-        return build_stacking(setting, int(teacher_frames or 1))
+    setting = Setting.of(found, unfolded(environment), asked=env, notes=notes, **options)
+    raw = folded_source(found, environment) if may_fold(environment) else None
+    if raw is None:
+        return _build(setting, frames or 1)
+    # The wrappers come before the stacking, so the teacher takes that over too.
+    reader = _build(setting.moved(as_teacher_sees(raw)), max(frames or 1, setting.frames))
+    return folded_teacher(reader, setting.moved(raw))
+
+
+def _build(setting: Setting, frames: int) -> Teacher:
+    if frames > 1:
+        return build_stacking(setting, int(frames))
+    notes = [*setting.notes]
     try:
-        return found.build(setting)
+        return setting.found.build(setting)
     except WrongWidthError as error:
         # A width that is a multiple proves nothing: histories are laid out in many ways.
-        frames = _trained_frames(found)
+        frames = _trained_frames(setting.found)
         if setting.frames > 1 or error.width != frames * setting.observations.size:
             raise
     setting.notes = notes
     return build_stacking(setting, frames)
 
 
-def frames_reported(source: Any, report: Mapping[str, Any]) -> int | None:
-    """The `teacher_frames` that a student was made with, if `source` is that very teacher."""
-    facts = report.get("teacher") or {}
-    if facts.get("frames", 1) == 1 or not facts.get("sha256") or isinstance(source, Teacher):
-        return None
-    return facts["frames"] if _find(source).provenance.sha256 == facts["sha256"] else None
+def _given(options: dict[str, Any]) -> list[str]:
+    """The names of those that ask for something."""
+    return [
+        name
+        for name, value in options.items()
+        if not (value is None or value is False or (name, value) == ("vec_normalize", "none"))
+    ]
 
 
 def _trained_frames(found: Found) -> int:

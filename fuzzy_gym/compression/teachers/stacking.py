@@ -1,6 +1,5 @@
 """A teacher that was trained on stacked frames, as one that is shown a frame at a time."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,7 +10,7 @@ from fuzzy_gym.compression.teachers.base import Teacher
 from fuzzy_gym.compression.teachers.found import Setting
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.tasks.actors import Sight
-from fuzzy_gym.tasks.recipe import Env, stacked
+from fuzzy_gym.tasks.recipe import Env, frames_in, stacked
 from fuzzy_gym.tasks.source import EnvSource
 
 
@@ -88,8 +87,8 @@ def build_stacking(setting: Setting, frames: int) -> StackingTeacher:
         and all(part.kind == "box" and part.shape for part in space.parts or (space,)),
         "only observations that are a Box, or a Dict of them, can be stacked",
     )
-    single = setting if setting.frames == 1 else setting.moved(_restacked(setting.env, 1))
-    many = setting.moved(_restacked(setting.env, frames)) if single is setting else setting
+    single = setting if setting.frames == 1 else setting.moved(restacked(setting.env, 1))
+    many = setting.moved(restacked(setting.env, frames)) if single is setting else setting
     reader = setting.found.build(many)
     single.notes = [
         *reader.notes[:-1],
@@ -100,19 +99,11 @@ def build_stacking(setting: Setting, frames: int) -> StackingTeacher:
     return StackingTeacher(reader=reader, **shared)
 
 
-def _restacked(source: EnvSource, frames: int) -> EnvSource:
-    """With `frames` stacked where there was one, or one where there were several."""
-    return replace(
-        source,
-        build=source.build and partial(_built, source.build, frames),
-        recipe=source.recipe and replace(source.recipe, frame_stack=frames),
-        given=source.given and _around(source.given, frames),
-    )
+def restacked(source: EnvSource, frames: int) -> EnvSource:
+    """With `frames` stacked, in place of however many it stacks."""
+    recipe = source.recipe and replace(source.recipe, frame_stack=frames)
+    return replace(source.wrapped(partial(_restacked, frames=frames)), recipe=recipe)
 
 
-def _built(build: Callable[..., Env], frames: int, /, **arguments: Any) -> Env:
-    return _around(build(**arguments), frames)
-
-
-def _around(env: Any, frames: int) -> Env:
-    return stacked(env, frames) if frames > 1 else env.env
+def _restacked(env: Any, frames: int) -> Env:
+    return stacked(env.env if frames_in(env) > 1 else env, frames)

@@ -58,9 +58,9 @@ def test_the_environment_that_was_given_is_not_disturbed():
 
 
 def test_the_students_input_names_wrappers_that_no_file_can_describe():
-    env = gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))
+    env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), np.negative, None)
     [note] = load_teacher(lambda obs: 0, env).notes
-    assert "under NormalizeObservation (4 features)" in note
+    assert "under TransformObservation (4 features)" in note
 
 
 def test_a_table_of_probabilities_is_binned_again():
