@@ -180,17 +180,19 @@ class CompressedAgent(PolicyAgent):
         keywords = dict(locals())
         from fuzzy_gym.certification.setup import Setup
         from fuzzy_gym.compression.pipeline import certify
-        from fuzzy_gym.compression.teachers.loading import frames_reported, load_teacher
+        from fuzzy_gym.compression.teachers.loading import load_teacher_for
 
         setup, own = Setup.of(keywords), self._own_env()
-        loaded = load_teacher(
+        loaded = load_teacher_for(
+            self.policy,
+            self.report,
             teacher,
             choose_env(env, env_kwargs, own)[0] if own else env,
             env_kwargs=None if own else env_kwargs,
             vec_normalize=vec_normalize,
             teacher_output=teacher_output,
             action_scaling=action_scaling,
-            teacher_frames=teacher_frames or frames_reported(teacher, self.report),
+            teacher_frames=teacher_frames,
         )
         result = certify(self.policy, loaded, setup, seed)
         if env is None and not env_kwargs:
@@ -238,11 +240,12 @@ class CompressedAgent(PolicyAgent):
         """
         from fuzzy_gym.compression.reporting import student_states
         from fuzzy_gym.compression.students.refinement import Refinement
+        from fuzzy_gym.compression.teachers.folding import as_student_sees
         from fuzzy_gym.tasks.replay import ReplayCheck
         from fuzzy_gym.tasks.task import Task
 
         require(self._own_env(), "learning needs an environment; call set_env first")
-        source = env_source(self._own_env())
+        source = as_student_sees(env_source(self._own_env()), self._stored, self.report)
         if self.env is None:
             recipe = self.recipe
             self.set_env(source.make())

@@ -15,6 +15,7 @@ from fuzzy_gym.tasks.actors import Actor
 from fuzzy_gym.tasks.conditions import AS_TRAINED, Condition
 from fuzzy_gym.tasks.episodes import Ending, Episodes
 from fuzzy_gym.tasks.figures import Figures
+from fuzzy_gym.tasks.plants import distinct_slots
 from fuzzy_gym.tasks.replay import ReplayCheck
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.task import Player, Task
@@ -80,7 +81,10 @@ class Examination:
         self.spread = spread = baseline.demonstrations.whole().features.std(axis=0)
         self.cases = [Case(AS_TRAINED, task, Terms(baseline, criteria, limits))]
         self.objection = doubt(baseline.teacher.returns) or self._weakness(baseline)
-        for condition in check.admit(conditions, spread, {limit.key for limit in limits}):
+        in_plants = distinct_slots(task, baseline.demonstrations, conditions)
+        for condition in check.admit(
+            [*conditions, *in_plants], spread, {limit.key for limit in limits}
+        ):
             view = task.under(condition)
             own = Baseline.measure(view, self.teacher, seed, EPISODES, adviser, self.deadline)
             terms = Terms(own, criteria, limits)

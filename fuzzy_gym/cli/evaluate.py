@@ -36,6 +36,7 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
     from fuzzy_gym.certification.measuring import checked_views, measure
     from fuzzy_gym.certification.setup import Setup
     from fuzzy_gym.cli import replay
+    from fuzzy_gym.compression.teachers.folding import as_student_sees
     from fuzzy_gym.runtime.archive import read_archive
     from fuzzy_gym.runtime.policy import policy_in
     from fuzzy_gym.tasks.actors import Sampler
@@ -57,16 +58,14 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
     report = tree.get("agent", {}).get("report", {})
     if arguments.against:
         from fuzzy_gym.compression.pipeline import certify
-        from fuzzy_gym.compression.teachers.loading import frames_reported, load_teacher
+        from fuzzy_gym.compression.teachers.loading import load_teacher_for
 
         require(
             arguments.replay or not arguments.stochastic,
             "a certificate covers the deterministic action only",
         )
-        arguments.teacher_frames = arguments.teacher_frames or frames_reported(
-            arguments.against, report
-        )
-        teacher = load_teacher(arguments.against, source, **teacher_options(arguments))
+        options = teacher_options(arguments)
+        teacher = load_teacher_for(policy, report, arguments.against, source, **options)
         if not arguments.replay:
             certified = certify(policy, teacher, setup, arguments.seed)
             result = _printed(arguments, asdict(certified.findings))
@@ -77,7 +76,7 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
     samples = arguments.stochastic and not (policy.memory or policy.is_integer)
     player = Sampler(policy) if samples else policy
     with Task(
-        teacher.env if teacher else source,
+        teacher.env if teacher else as_student_sees(source, policy, report),
         teacher,
         masked=teacher.uses_masks if teacher else True,
         feature_names=setup.feature_names or policy.observation_space.labels or None,

@@ -44,6 +44,7 @@ class EnvironmentFacts:
     spread: list[float]
     control_period: float | None
     control_period_from: str | None
+    input_wrappers: list[str]
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,7 @@ def environment_facts(examination: Examination) -> report.EnvironmentFacts:
         spread=examination.spread.tolist(),
         control_period=period,
         control_period_from=period_from,
+        input_wrappers=list(task.input_wrappers),
     )
 
 

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from fuzzy_gym.compression.readable import description
-from fuzzy_gym.compression.teachers import load_teacher
+from fuzzy_gym.compression.teachers.folding import as_student_sees
 from fuzzy_gym.envs.surface import SurfaceEnv
 from fuzzy_gym.envs.terrain import Terrain
 from fuzzy_gym.reports import drawing, maps, style
@@ -22,6 +22,7 @@ from fuzzy_gym.reports.plane import Plane
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Choice, Probabilities
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.choosing import choose_env
 from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.task import Task
 
@@ -117,14 +118,16 @@ def plot(
 def _play(agent: Any, policy: Policy, env: Any, seeds: range) -> _Play:
     if not seeds:
         return _Play()
+    known = getattr(agent, "env", None) or getattr(agent, "recipe", None)
     try:
-        source = load_teacher(agent, env).env
-        with Task(source.make) as task:
+        source = choose_env(env, None, known)[0]
+        source = as_student_sees(source, policy, getattr(agent, "report", {}))
+        with Task(source) as task:
+            task.require_fit(policy)
             episodes = task.play(policy, seeds, record=True).whole()
     except (FuzzyGymError, gym.error.Error) as error:
         if env is not None:
             raise
-        known = getattr(agent, "recipe", None) or getattr(agent, "env", None)
         cause = error if known else "the file does not name its environment (give --env)"
         return _Play(notes=[f"No episodes were played: {cause}."])
     with source.make() as example:
