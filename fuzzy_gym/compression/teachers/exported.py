@@ -1,6 +1,6 @@
 """The teacher behind any `Graph`: ONNX, TorchScript, `torch.export` or a live module."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,12 +10,14 @@ import numpy as np
 from scipy.special import logit
 
 from fuzzy_gym.compression.teachers.base import Memory, Teacher, advance
+from fuzzy_gym.compression.teachers.dataflow import CONTROL, RANDOM, Dataflow
 from fuzzy_gym.compression.teachers.found import Setting
 from fuzzy_gym.compression.teachers.graphs import Graph, Port, Repeating
 from fuzzy_gym.compression.teachers.normalization import Normalizer, find_normalizer
-from fuzzy_gym.compression.teachers.probing import made_up_features, play
+from fuzzy_gym.compression.teachers.outputs import choose_output
+from fuzzy_gym.compression.teachers.probing import features_at_all_scales, play
 from fuzzy_gym.compression.teachers.runner import Runner
-from fuzzy_gym.compression.teachers.wiring import choose_output, wire_inputs
+from fuzzy_gym.compression.teachers.wiring import Wire, parts_of, wire_inputs
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.tasks.actors import Sight
 
@@ -23,6 +25,7 @@ OPTIONS = ("vec_normalize", "teacher_output", "action_scaling")
 SCALINGS = ("none", "rescale", "tanh")
 _SB3_WEIGHTS = ("latent_pi.", "mlp_extractor.", "mu.0.")
 _CLEANRL_SAC = ("fc_mean.", "fc_logstd.")
+_RLLIB_WEIGHTS = ("_logits._model.", "pi.net.mlp.")
 _PROBES, _PROBE_STEPS = 7, 3
 _TRIAL_EPISODES = 8
 
@@ -61,9 +64,9 @@ class GraphTeacher(Teacher):
             if gains.mean() > 0.05 * abs(np.mean(returns)) + gains.std() / np.sqrt(len(gains)):
                 return (
                     f"The teacher returns {gains.mean():.4g} more when its output is scaled to "
-                    "the action bounds, so its export may have left that step out. Pass "
-                    f"--action-scaling {scaling} to add it, or --action-scaling none if the "
-                    "output is the action."
+                    "the action bounds in another way, so its export may have left that step out. "
+                    f"Pass --action-scaling {scaling} for that, or --action-scaling "
+                    f"{self.scaling} to keep it as it is read now."
                 )
         return None
 
@@ -71,6 +74,8 @@ class GraphTeacher(Teacher):
         steps, space = advance(sight.memories), self.action_space
         seen = sight._replace(features=self.normalizer(sight.features, steps))
         rows = self.runner(seen, steps)[self.output]
+        if self.meaning == "gaussian":
+            rows = rows[:, : space.size]
         # Scores may be -inf where the graph masks them itself.
         invalid = np.isnan(rows) if self.meaning == "scores" else ~np.isfinite(rows)
         if self.meaning == "actions" and space.kind != "box":
@@ -96,26 +101,44 @@ def build(graph: Graph, setting: Setting, file: Path | None = None, **fields: An
     """Wire the graph up, and run it in batches if that gives what single rows give."""
     normalizer = find_normalizer(setting, file=file) or Normalizer(setting.observations)
     graph = _single_row(graph, setting.observations.size)
-    probes = normalizer(made_up_features(normalizer, _PROBES * _PROBE_STEPS))
+    probes = normalizer(features_at_all_scales(normalizer, _PROBES * _PROBE_STEPS))
     with naming_failures(setting):
-        blank = graph.fresh().run([np.zeros(port.single, port.dtype) for port in graph.inputs])
-        outputs = [Port(name, values.shape) for name, values in blank.items()]
-        wires = wire_inputs(graph.inputs, outputs, setting)
-        runner = Runner(graph, wires)
-        samples, again = _sample(runner, probes), _sample(runner, probes)
-    steady = {name for name in samples if np.array_equal(samples[name], again[name], True)}
+        zeros = [np.zeros(port.single, port.dtype) for port in graph.inputs]
+        flow = graph.trace(zeros)
+        outputs = [Port(name, values.shape) for name, values in graph.fresh().run(zeros).items()]
+        read = flow.inputs([CONTROL, *(port.name for port in outputs)])
+        wires = wire_inputs(graph.inputs, outputs, read, setting)
+        samples, again = (_sample(Runner(graph, wires), probes) for _ in range(2))
+    inside = graph.fresh() is not graph
     states = {wire.output for wire in wires}
-    output, meaning = choose_output(samples, steady, states, setting)
+    sampled = {name for name in samples if not np.array_equal(samples[name], again[name], True)}
+    random = {name for name in samples if RANDOM in flow.sources(_upstream([name], wires, flow))}
+    if inside:
+        sampled |= random  # a step cannot be repeated to check it
+    output, meaning = choose_output(
+        samples, sampled=sampled, random=random, states=states, setting=setting
+    )
     require(
         not np.isnan(samples[output]).all(),
         "the teacher answers NaN to every observation: its training diverged. Use an earlier "
         "checkpoint",
     )
+    upstream = _upstream([output, CONTROL], wires, flow)
+    wires = [_zeroed_if_idle(wire, upstream, samples, flow) for wire in wires]
+    _require_state(graph, upstream, wires, flow, setting)
+    _note_inputs(wires, flow.inputs(upstream), setting)
+    may_sample = RANDOM in flow.sources(upstream) and not inside
+    runner = Runner(graph, wires, rechecked=output if may_sample else None)
     feeds = runner.feeds(Sight((), probes, None, [runner.begin()]), np.zeros(1), slice(1))
-    twins = [own for own in steady - states if samples[own].shape == samples[output].shape]
+    twins = [
+        name
+        for name in samples.keys() - sampled - random - states
+        if samples[name].shape == samples[output].shape
+    ]
     squashed = graph.fresh().ends_in_tanh(output, feeds)
-    scaling, others = _scalings(graph, squashed, len(twins) > 1, setting)
-    inside = graph.fresh() is not graph
+    scaling, others = _scalings(graph, squashed, len(twins) > 1, meaning, setting)
+    # ML-Agents gives every discrete policy an input for masks, whether it had any or not.
+    needs_masks = setting.has_masks or "version_number" not in samples
     return GraphTeacher(
         runner=runner if inside else _batched(runner, probes, output, samples[output]),
         normalizer=normalizer,
@@ -124,7 +147,7 @@ def build(graph: Graph, setting: Setting, file: Path | None = None, **fields: An
         remembers=inside or any(wire.role in ("state", "start", "time") for wire in wires),
         scaling=scaling,
         other_scalings=others,
-        uses_masks=any(wire.role == "masks" for wire in wires),
+        uses_masks=needs_masks and any(wire.role == "masks" for wire in wires),
         **setting.fields(),
         **fields,
     )
@@ -145,6 +168,62 @@ def naming_failures(setting: Setting) -> Iterator[None]:
         ) from error
 
 
+def _upstream(values: list[Any], wires: Sequence[Wire], flow: Dataflow) -> list[Any]:
+    """`values`, and the outputs that reach them at a later step by way of a state."""
+    inputs = flow.inputs(values)
+    states = [wire.output for wire in wires if wire.output and wire.port.name in inputs]
+    earlier = [state for state in states if state not in values]
+    return _upstream(values + earlier, wires, flow) if earlier else values
+
+
+def _zeroed_if_idle(
+    wire: Wire, upstream: list[Any], samples: dict[str, np.ndarray], flow: Dataflow
+) -> Wire:
+    """A state is no memory if it never reaches the action, or is only handed through."""
+    if wire.output is None:
+        return wire
+    name = wire.port.name
+    stays_zero = flow.inputs([wire.output, CONTROL]) == {name} and not samples[wire.output].any()
+    return Wire(wire.port, "zeros") if stays_zero or name not in flow.inputs(upstream) else wire
+
+
+def _require_state(
+    graph: Graph, upstream: list[Any], wires: Sequence[Wire], flow: Dataflow, setting: Setting
+) -> None:
+    varying = {wire.port.name for wire in wires if wire.role in ("features", "state")}
+    if not flow.has_lost_state(upstream, varying):
+        return
+    require(
+        graph.is_original,
+        "the teacher has a recurrent layer (an RNN, LSTM or GRU) that starts from the same state "
+        "at every step, so it has lost its memory. Export it with the state as an input and an "
+        "output, as in `action, h_out = forward(obs, h_in)`. If it was trained without a state, "
+        "pass the module or a function in Python",
+    )
+    if graph.fresh() is graph:
+        setting.notes.append(
+            "The teacher's recurrent layer starts from the same state at every step, so it "
+            "remembers nothing. If it should, make its state an argument that it returns."
+        )
+
+
+def _note_inputs(wires: Sequence[Wire], read: set[str], setting: Setting) -> None:
+    for wire in wires:
+        if wire.output:
+            setting.notes.append(
+                f"The teacher's {wire.port.name} is its last {wire.output}, zero at first."
+            )
+    columns = [wire.columns for wire in wires if wire.port.name in read]
+    keys = [
+        part.path for part in parts_of(setting.observations) if any(map(part.overlaps, columns))
+    ]
+    if 0 < len(keys) < len(setting.observations.keys):
+        setting.notes.append(
+            f"The teacher reads only the observation's {', '.join(map(repr, keys))}. The student "
+            "may read all of it: leave out with a wrapper what your device cannot measure."
+        )
+
+
 def _single_row(graph: Graph, width: int) -> Graph:
     """Some exports leave the width open, or fix the batch at the number of environments."""
     match graph.inputs:
@@ -160,9 +239,9 @@ def _sample(runner: Runner, probes: np.ndarray) -> dict[str, np.ndarray]:
     memories = [runner.begin() for _ in range(_PROBES)]
     each = [
         runner(Sight((), features, None, memories), advance(memories))
-        for features in np.split(probes, _PROBE_STEPS)
+        for features in np.split(probes, len(probes) // _PROBES)
     ]
-    return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+    return {name: np.concatenate([step[name] for step in each]) for name in each[0]}
 
 
 def _batched(runner: Runner, probes: np.ndarray, output: str, expected: np.ndarray) -> Runner:
@@ -177,7 +256,7 @@ def _batched(runner: Runner, probes: np.ndarray, output: str, expected: np.ndarr
 
 
 def _scalings(
-    graph: Graph, squashed: bool, has_twin: bool, setting: Setting
+    graph: Graph, squashed: bool, has_twin: bool, meaning: str, setting: Setting
 ) -> tuple[str, tuple[str, ...]]:
     """The scaling to use, and others that are possible. A `twin` may be a mean's deviation."""
     space, asked = setting.actions, setting.action_scaling
@@ -189,18 +268,22 @@ def _scalings(
     if not bounded:
         return "none", ()
     rescale = () if np.all(space.low == -1) and np.all(space.high == 1) else ("rescale",)
-    from_sb3 = any(part in name for name in graph.weight_names for part in _SB3_WEIGHTS)
+    if meaning == "gaussian":
+        if not (rescale and _has_weights(graph, _RLLIB_WEIGHTS)):
+            return "none", (*rescale, "tanh")
+        setting.notes.append(
+            "RLlib trains on actions in [-1, 1] by default, so the means are rescaled to the "
+            "action bounds."
+        )
+        return "rescale", ("none", "tanh")
+    from_sb3 = _has_weights(graph, _SB3_WEIGHTS)
     if squashed and rescale and from_sb3:
         setting.notes.append(
             "Stable-Baselines3 exports this actor's actions in [-1, 1], so they are rescaled to "
             "the action bounds, as its predict does."
         )
         return "rescale", ()
-    if (
-        has_twin
-        and not squashed
-        and all(any(own in name for name in graph.weight_names) for own in _CLEANRL_SAC)
-    ):
+    if has_twin and not squashed and all(_has_weights(graph, [layer]) for layer in _CLEANRL_SAC):
         setting.notes.append(
             "CleanRL's SAC actor gives its mean before tanh, so tanh and the action bounds are "
             "applied, as its get_action does."
@@ -209,3 +292,7 @@ def _scalings(
     if squashed:
         return "none", rescale
     return "none", ("tanh", *rescale) if has_twin and not from_sb3 else ()
+
+
+def _has_weights(graph: Graph, layers: Sequence[str]) -> bool:
+    return any(layer in name for name in graph.weight_names for layer in layers)

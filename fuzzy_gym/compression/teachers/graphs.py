@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fuzzy_gym.compression.teachers.dataflow import Dataflow
+
 
 class Port(NamedTuple):
     """An input or an output. An axis of any length has None in `shape`."""
@@ -17,7 +19,7 @@ class Port(NamedTuple):
     @property
     def single(self) -> tuple[int, ...]:
         """Its shape for one observation."""
-        return tuple(length or 1 for length in self.shape)
+        return tuple(1 if length is None else length for length in self.shape)
 
     @property
     def size(self) -> int:
@@ -33,6 +35,8 @@ class Graph(ABC):
     inputs: Sequence[Port]
     n_parameters: int
     weight_names: Sequence[str]
+    # Whether it is the author's code with all its arguments, so that no state can have been lost.
+    is_original = False
 
     @abstractmethod
     def run(self, feeds: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
@@ -41,6 +45,10 @@ class Graph(ABC):
     @abstractmethod
     def ends_in_tanh(self, output: str, feeds: Sequence[np.ndarray]) -> bool:
         """Whether nothing but reshaping stands between a tanh and this output."""
+
+    @abstractmethod
+    def trace(self, feeds: Sequence[np.ndarray]) -> Dataflow:
+        """What its outputs depend on."""
 
     def batched(self, axes: Sequence[int | None]) -> Iterator["Graph"]:
         """Forms of it that may take any length along these axes of its inputs. None is trusted."""
@@ -62,10 +70,13 @@ class Repeating(Graph):
 
     def run(self, feeds: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         outputs = self._graph.run([feeds[0].repeat(self._rows, axis=0)])
-        return {name: own[:1] for name, own in outputs.items() if own.ndim}
+        return {name: rows[:1] for name, rows in outputs.items() if rows.ndim}
 
     def ends_in_tanh(self, output: str, feeds: Sequence[np.ndarray]) -> bool:
         return self._graph.ends_in_tanh(output, [feeds[0].repeat(self._rows, axis=0)])
+
+    def trace(self, feeds: Sequence[np.ndarray]) -> Dataflow:
+        return self._graph.trace([feeds[0].repeat(self._rows, axis=0)])
 
     def batched(self, axes: Sequence[int | None]) -> Iterator[Graph]:
         return self._graph.batched(axes)

@@ -3,10 +3,10 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from fuzzy_gym.compression.teachers import exported
 from fuzzy_gym.compression.teachers.base import Teacher
 from fuzzy_gym.compression.teachers.damage import reading
+from fuzzy_gym.compression.teachers.dataflow import Dataflow
 from fuzzy_gym.compression.teachers.found import Found, Setting
 from fuzzy_gym.compression.teachers.graphs import Graph, Port
 from fuzzy_gym.compression.teachers.records import Provenance
@@ -22,6 +23,8 @@ from fuzzy_gym.runtime.errors import FuzzyGymError, require
 try:
     import onnx
     import onnxruntime
+
+    from fuzzy_gym.compression.teachers import onnx_dataflow
 except ImportError as error:
     raise FuzzyGymError("an ONNX teacher needs fuzzy-gym's `onnx` extra: install it") from error
 
@@ -38,10 +41,9 @@ def find(path: Path) -> Found:
         require(model.graph.node, f"{path} is not an ONNX model: it holds no network")
         apart = _external_files(model, path)
         onnx.load_external_data_for_model(model, str(path.parent))
-        graph = OnnxGraph.of(model)
-        graph.session  # noqa: B018  (a model that cannot run is reported here)
-    provenance = Provenance.of_file(path, *apart)
-    return Found("ONNX", provenance, partial(_build, graph, model, path), options=exported.OPTIONS)
+        graph, notes = _runnable(model, path)
+    build = partial(_build, graph, model, path, notes)
+    return Found("ONNX", Provenance.of_file(path, *apart), build, options=exported.OPTIONS)
 
 
 @dataclass(eq=False)
@@ -55,9 +57,10 @@ class OnnxGraph(Graph):
     @classmethod
     def of(cls, model: onnx.ModelProto) -> "OnnxGraph":
         weights = {tensor.name: tensor for tensor in model.graph.initializer}
-        inputs = [_port(own) for own in model.graph.input if own.name not in weights]
-        numbers = sum(math.prod(own.dims) for own in _tensors(model) if own.data_type != own.INT64)
-        outputs = [own.name for own in model.graph.output]
+        inputs = [_port(value) for value in model.graph.input if value.name not in weights]
+        tensors = _tensors(model.graph)
+        numbers = sum(math.prod(t.dims) for t in tensors if t.data_type != t.INT64)
+        outputs = [value.name for value in model.graph.output]
         return cls(model.SerializeToString(), inputs, outputs, numbers, list(weights))
 
     @cached_property
@@ -75,6 +78,13 @@ class OnnxGraph(Graph):
         outputs = zip(self.output_names, self.session.run(None, named), strict=True)
         return {name: value for name, value in outputs if isinstance(value, np.ndarray)}
 
+    def trace(self, feeds: Sequence[np.ndarray]) -> Dataflow:
+        return onnx_dataflow.trace(
+            onnx.load_from_string(self.content),
+            [port.name for port in self.inputs],
+            lambda model: list(OnnxGraph.of(model).run(feeds).values()),
+        )
+
     def ends_in_tanh(self, output: str, feeds: Sequence[np.ndarray]) -> bool:
         for node in reversed(onnx.load_from_string(self.content).graph.node):
             if output in node.output:
@@ -85,7 +95,7 @@ class OnnxGraph(Graph):
 
     def batched(self, axes: Sequence[int | None]) -> Iterator[Graph]:
         model = onnx.load_from_string(self.content)
-        declared = {own.name: own.type.tensor_type.shape for own in model.graph.input}
+        declared = {value.name: value.type.tensor_type.shape for value in model.graph.input}
         for port, axis in zip(self.inputs, axes, strict=True):
             if axis is not None:
                 declared[port.name].dim[axis].dim_param = "batch"
@@ -97,7 +107,53 @@ class OnnxGraph(Graph):
         yield OnnxGraph.of(model)
 
 
-def _build(graph: OnnxGraph, model: onnx.ModelProto, path: Path, setting: Setting) -> Teacher:
+def _runnable(model: onnx.ModelProto, path: Path) -> tuple[OnnxGraph, list[str]]:
+    """The model as onnxruntime can run it, and notes on what that took."""
+    graph, notes = OnnxGraph.of(model), []
+    problem = _problem(graph)
+    if problem and "NOT_IMPLEMENTED" in problem and _to_float32(model.graph):
+        graph = OnnxGraph.of(model)
+        notes.append("onnxruntime cannot run this teacher in float64, so it is run in float32.")
+        problem = _problem(graph)
+    require(
+        not problem,
+        f"onnxruntime {onnxruntime.__version__} cannot run {path} ({problem}). Upgrade "
+        "onnxruntime, or export the policy again with standard operators and an older opset",
+    )
+    return graph, notes
+
+
+def _problem(graph: OnnxGraph) -> str | None:
+    try:
+        graph.session  # noqa: B018
+    except Exception as error:  # onnxruntime's errors have no other base
+        return shorten(str(error)[:2000], 600)
+    return None
+
+
+def _to_float32(graph: onnx.GraphProto) -> bool:
+    """Many operators have no float64 kernel. Returns whether anything was float64."""
+    double, single, changed = onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT, False
+    for tensor in _tensors(graph):
+        if tensor.data_type == double:
+            values, changed = onnx.numpy_helper.to_array(tensor).astype(np.float32), True
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        if value.type.tensor_type.elem_type == double:
+            value.type.tensor_type.elem_type, changed = single, True
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.name in ("to", "dtype") and attribute.i == double:
+                attribute.i, changed = single, True
+        for body in onnx_dataflow.subgraphs(node):
+            changed |= _to_float32(body)
+    return changed
+
+
+def _build(
+    graph: OnnxGraph, model: onnx.ModelProto, path: Path, notes: list[str], setting: Setting
+) -> Teacher:
+    setting.notes += notes
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     return exported.build(
         graph,
@@ -110,10 +166,15 @@ def _build(graph: OnnxGraph, model: onnx.ModelProto, path: Path, setting: Settin
 
 def _names(metadata: dict[str, str], keys: Sequence[str], count: int) -> tuple[str, ...] | None:
     """A JSON or comma-separated list with a name for each value, and not for groups of them."""
-    for text in (metadata[key] for key in keys if key in metadata):
-        names = [name.strip(" []'\"") for name in text.split(",")]
-        with suppress(TypeError, ValueError):
-            names = [str(name) for name in json.loads(text)]
+    for key in (key for key in keys if key in metadata):
+        try:
+            names = [str(name) for name in json.loads(metadata[key])]
+        except (TypeError, ValueError):
+            names = [name.strip(" []'\"") for name in metadata[key].split(",")]
+        except RecursionError:
+            raise FuzzyGymError(
+                f"the teacher's metadata {key} is nested too deeply. Make it a flat list of names"
+            ) from None
         if len(names) == count and all(names):
             return tuple(names)
     return None
@@ -121,17 +182,20 @@ def _names(metadata: dict[str, str], keys: Sequence[str], count: int) -> tuple[s
 
 def _port(value: onnx.ValueInfoProto) -> Port:
     tensor = value.type.tensor_type
-    shape = tuple(own.dim_value if own.dim_value > 0 else None for own in tensor.shape.dim)
+    shape = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
+        for dim in tensor.shape.dim
+    )
     return Port(value.name, shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name)
 
 
-def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    held = [own.t for node in model.graph.node for own in node.attribute if own.HasField("t")]
-    return [*model.graph.initializer, *held]
+def _tensors(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    return [*graph.initializer, *(item.t for item in attributes if item.HasField("t"))]
 
 
 def _external_files(model: onnx.ModelProto, path: Path) -> list[Path]:
-    entries = [entry for tensor in _tensors(model) for entry in tensor.external_data]
+    entries = [entry for tensor in _tensors(model.graph) for entry in tensor.external_data]
     files = sorted({path.parent / entry.value for entry in entries if entry.key == "location"})
     for file in files:
         require(

@@ -8,24 +8,29 @@ import numpy as np
 from fuzzy_gym.compression.teachers.base import Memory
 from fuzzy_gym.compression.teachers.graphs import Graph
 from fuzzy_gym.compression.teachers.wiring import Wire
+from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.tasks.actors import Sight
 
 
 @dataclass(frozen=True)
 class Runner:
-    """Feeds a graph by its `wires`, many rows `at_once` or one by one."""
+    """Feeds a graph by its `wires`, many rows `at_once` or one by one.
+
+    An output that is `rechecked` might be a sample, so it is computed twice and compared.
+    """
 
     graph: Graph
     wires: Sequence[Wire]
     at_once: bool = False
+    rechecked: str | None = None
 
     def begin(self) -> Memory:
         """The state is the episode's own graph, if it needs one, and its arrays by output."""
         blank = {
             w.output: np.zeros(w.port.single or 1, w.port.dtype) for w in self.wires if w.output
         }
-        own = self.graph.fresh()
-        return Memory(state=(None if own is self.graph else own, blank))
+        graph = self.graph.fresh()
+        return Memory(state=(None if graph is self.graph else graph, blank))
 
     def __call__(self, sight: Sight, steps: np.ndarray | None) -> dict[str, np.ndarray]:
         """Each output as rows (n, k). `sight.features` are as the graph takes them."""
@@ -34,7 +39,7 @@ class Runner:
         if self.at_once:
             return self._run(sight, steps, slice(count))
         each = [self._run(sight, steps, slice(row, row + 1)) for row in range(count)]
-        return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+        return {name: np.concatenate([outputs[name] for outputs in each]) for name in each[0]}
 
     def feeds(self, sight: Sight, steps: np.ndarray, rows: slice) -> list[np.ndarray]:
         features, feeds = sight.features[rows], []
@@ -55,6 +60,8 @@ class Runner:
                     values = steps[rows] == 0
                 case "time":
                     values = steps[rows]
+                case "zeros":
+                    values = np.zeros(shape)
                 case _:
                     values = np.ones(shape)
             feeds.append(values.astype(wire.port.dtype).reshape(shape))
@@ -65,9 +72,20 @@ class Runner:
         count = len(memories)
         graph = (memories[0] and memories[0].state[0]) or self.graph
         outputs = graph.run(self.feeds(sight, steps, rows))
+        if name := self.rechecked:
+            again = graph.run(self.feeds(sight, steps, rows))
+            require(
+                np.array_equal(outputs[name], again[name], equal_nan=True),
+                f"the teacher samples its action: {name} had two values for one observation. "
+                "Export the mean or the logits, or name them with --teacher-output",
+            )
         for wire in self.wires:
             if wire.output is not None:
                 states = np.split(np.atleast_1d(outputs[wire.output]), count, wire.axis or 0)
                 for memory, state in zip(memories, states, strict=True):
                     memory.state[1][wire.output] = state
-        return {n: own.reshape(count, -1) for n, own in outputs.items() if own.size % count == 0}
+        return {
+            name: values.reshape(count, values.size // count)
+            for name, values in outputs.items()
+            if values.size % count == 0
+        }

@@ -8,7 +8,7 @@ import json
 import operator
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -91,8 +91,12 @@ class Program(TorchGraph):
         return {name: torch.as_tensor(values[own]) for name, own in self.outputs.items()}
 
     def fresh(self) -> Graph:
-        if not self.buffers:
-            return self
+        return self.restarted() if self.buffers else self
+
+    def named_weights(self) -> Iterable[tuple[str, torch.Tensor]]:
+        return self.weights.items()
+
+    def restarted(self) -> "Program":
         copies = {name: self.weights[name].clone() for name in self.buffers}
         return replace(self, weights=self.weights | copies)
 

@@ -1,45 +1,45 @@
 """A PyTorch module as a teacher: a live one, or a TorchScript file."""
 
 import copy
-import inspect
 import io
+import pickle
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from fuzzy_gym.compression.teachers import exported, function
 from fuzzy_gym.compression.teachers.base import Teacher
 from fuzzy_gym.compression.teachers.damage import every_value, reading
 from fuzzy_gym.compression.teachers.found import Found, Setting
-from fuzzy_gym.compression.teachers.graphs import Graph, Port
+from fuzzy_gym.compression.teachers.graphs import Graph
 from fuzzy_gym.compression.teachers.normalization import Normalizer
 from fuzzy_gym.compression.teachers.probing import made_up_features
 from fuzzy_gym.compression.teachers.records import Provenance
+from fuzzy_gym.compression.teachers.torch_calls import Call, has_method, state_tensors, ways_to_call
 from fuzzy_gym.compression.teachers.torch_running import MAX_TORCH_BYTES, OUTSIDE, TorchGraph
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.tasks.actors import Sight
 
 # rsl_rl acts through the first. Many of CleanRL's agents have no `forward`.
 _METHODS = ("act_inference", "forward", "actor_mean", "actor", "get_action")
 _RESETS = ("reset", "reset_memory")
 _OUTSIDE_CALL = re.compile(rf"\b(?:torch|ops\.\w+)\.({OUTSIDE})\(".encode())
-_RECURRENT_WEIGHT = re.compile(r"(.*)weight_hh(?:_l(\d+))?")
-_STATE_ARGUMENT = re.compile(r"state|hidden|carry|memory|^h[cx]?$")
+_TRIAL_STEPS = 8
 
 
 def find_live(module: torch.nn.Module) -> Found:
-    weights = (own.cpu().float().numpy() for own in module.state_dict().values())
-    provenance = Provenance.of_weights(type(module).__name__, weights)
+    provenance = Provenance.of_weights(type(module).__name__, _saved_arrays(module))
     return Found("PyTorch", provenance, partial(_build_live, module), options=exported.OPTIONS)
 
 
@@ -60,26 +60,31 @@ def find_file(path: Path) -> Found:
 
 @dataclass(eq=False)
 class ModuleGraph(TorchGraph):
-    """Calls `method` with `arguments`, a nest in which each number stands for one of `inputs`.
+    """Makes `call` to `method`. `state` is the value of the arguments that it carries.
 
-    A module that keeps a state `inside` is copied for each episode.
+    A module that keeps a state `inside`, or carries one, is copied for each episode.
     """
 
     module: Any
     method: str
-    inputs: Sequence[Port]
-    arguments: tuple[Any, ...]
+    call: Call
     inside: bool = False
+    state: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.weight_names = list(self.module.state_dict())
-        acting = getattr(self.module, self.method)
-        acting = acting if isinstance(acting, torch.nn.Module) else self.module
-        self.n_parameters = sum(own.numel() for own in acting.parameters())
+        module, call = self.module, self.call
+        self.inputs, self.weight_names = call.inputs, list(module.state_dict())
+        self.state = _copied({name: call.arguments[name] for name in call.carried})
+        is_export = isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule)
+        self.is_original = not is_export and (self.inside or not call.may_omit_state)
+        acting = getattr(module, self.method)
+        acting = acting if isinstance(acting, torch.nn.Module) else module
+        weights = list(acting.parameters()) or state_tensors(acting)  # as when it is quantised
+        self.n_parameters = sum(weight.numel() for weight in weights)
 
     def __getstate__(self) -> dict[str, Any]:
         is_script = isinstance(self.module, torch.jit.ScriptModule)
-        return vars(self) | ({"module": _serialized(self.module)} if is_script else {})
+        return vars(self) | ({"module": self.module.save_to_buffer()} if is_script else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -89,13 +94,20 @@ class ModuleGraph(TorchGraph):
     def compute(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         is_forward = self.method == "forward"  # calling the module runs its hooks too
         method = self.module if is_forward else getattr(self.module, self.method)
-        return dict(_leaves(method(*_filled(self.arguments, tensors)), "output"))
+        named = {port.name: tensor for port, tensor in zip(self.inputs, tensors, strict=True)}
+        result, state = self.call.split(self.call(method, named, self.state))
+        if self.inside:
+            self.state |= state
+        return dict(_leaves(result, "output"))
+
+    def named_weights(self) -> Iterable[tuple[str, torch.Tensor]]:
+        return self.module.named_parameters()
 
     def fresh(self) -> Graph:
         return self.restarted() if self.inside else self
 
     def restarted(self) -> "ModuleGraph":
-        module = copy.deepcopy(self.module)
+        module = _copied(self.module)
         with torch.no_grad():
             for reset in _resets(module):
                 reset()
@@ -105,7 +117,7 @@ class ModuleGraph(TorchGraph):
 def _build_live(module: torch.nn.Module, setting: Setting) -> Teacher:
     """A module that takes no tensors may still be a function of one raw observation."""
     try:
-        return _build(_snapshot(module), None, setting)
+        return _build(_copied(module).cpu(), None, setting)
     except (FuzzyGymError, RuntimeError, TypeError) as error:  # the last two: it cannot be copied
         plain = function.build(module, setting)
         features = made_up_features(Normalizer(setting.observations), 1)
@@ -118,30 +130,44 @@ def _build_live(module: torch.nn.Module, setting: Setting) -> Teacher:
         return plain
 
 
-def _snapshot(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy on the CPU. `deepcopy` alone refuses a state that was computed with gradients."""
-    held = [own for part in module.modules() for own in every_value(vars(part))]
-    computed = [own for own in held if isinstance(own, torch.Tensor) and not own.is_leaf]
-    return copy.deepcopy(module, {id(own): own.detach().clone() for own in computed}).cpu()
+class _Detaching(TorchFunctionMode):
+    """`deepcopy` alone refuses a tensor that was computed with gradients."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _copied(value: Any) -> Any:
+    with _Detaching():
+        return copy.deepcopy(value)
 
 
 def _build(module: Any, path: Path | None, setting: Setting) -> Teacher:
-    """Nothing declares the shapes of its inputs, so the usual ones are tried in turn."""
     module.eval()
-    method = next((name for name in _METHODS if _has(module, name)), None)
+    method = next((name for name in _METHODS if has_method(module, name)), None)
     if method is None:
         raise FuzzyGymError("the teacher has no forward(). Pass the part of it that acts")
     space, errors = setting.observations, []
 
-    def attempt(batch: tuple[None, ...]) -> Teacher | None:
-        for inputs, arguments in _ways_to_call(module, method, space, batch):
+    def working(calls: Iterable[Call]) -> Iterator[tuple[Call, Teacher]]:
+        for call in calls:
             trial = replace(setting, notes=list(setting.notes))
             try:
-                graph = ModuleGraph(module, method, inputs, arguments)
+                graph = ModuleGraph(module, method, call, inside=True)
                 graph = replace(graph, inside=_keeps_state(graph, trial))
-                return exported.build(graph, trial, path)
+                yield call, exported.build(graph, trial, path)
             except FuzzyGymError as error:
                 errors.append(error)
+
+    def attempt(batch: tuple[None, ...]) -> Teacher | None:
+        found = working(ways_to_call(module, method, space, batch))
+        for call, teacher in found:
+            # A state of tensors that starts at zero can be run in batches.
+            if call.carried and teacher.has_memory and (other := next(found, None)):
+                return other[1] if _act_alike(teacher, other[1]) else teacher
+            return teacher
         return None
 
     in_rows, alone = attempt((None,)), attempt(())
@@ -150,98 +176,79 @@ def _build(module: Any, path: Path | None, setting: Setting) -> Teacher:
         return alone
     if teacher := in_rows or alone:
         return teacher
-    widths = [own.shape[1] for own in module.parameters() if own.ndim == 2]
+    widths = [weight.shape[1] for weight in module.parameters() if weight.ndim == 2]
     if widths and setting.observations.size not in widths and "shapes" in str(errors[0]):
         setting.refuse_width(widths[0])
     raise errors[0]
 
 
 def _act_alike(first: Teacher, second: Teacher) -> bool:
-    features = made_up_features(Normalizer(first.observation_space), 8)
-    ours, theirs = (
-        own.advise(Sight((), features, None, [own.begin(0) for _ in features]))
-        for own in (first, second)
-    )
-    return np.allclose(ours, theirs, rtol=1e-3, atol=1e-5)
+    features = made_up_features(Normalizer(first.observation_space), 4 * _TRIAL_STEPS)
+
+    def advice(teacher: Teacher) -> list[np.ndarray]:
+        memories = [teacher.begin(0) for _ in range(4)]
+        steps = np.split(features, _TRIAL_STEPS)
+        return [teacher.advise(Sight((), rows, None, memories)) for rows in steps]
+
+    return np.allclose(advice(first), advice(second), rtol=1e-3, atol=1e-5)
 
 
 def _keeps_state(graph: ModuleGraph, setting: Setting) -> bool:
-    """Whether running it changes its answers, or else changes a module that has a reset."""
-    trial = graph.restarted()
-    before = _serialized(trial.module) if _resets(trial.module) else None
-    feeds = [np.full(port.single, 0.1, port.dtype) for port in graph.inputs]
-    answers = []
+    """Whether earlier steps change its answer or its attributes, or any step needs its reset."""
+    rng = np.random.default_rng(0)
+    *earlier, last = (
+        [rng.random(port.single).astype(port.dtype) for port in graph.inputs]
+        for _ in range(_TRIAL_STEPS)
+    )
+
+    def answer(trial: ModuleGraph, feeds: list[np.ndarray]) -> list[bytes]:
+        torch.default_generator.manual_seed(0)  # sampling is not memory
+        return [values.tobytes() for values in trial.run([x.copy() for x in feeds]).values()]
+
     with exported.naming_failures(setting), torch.random.fork_rng(devices=[]):
-        for _ in range(8):
-            torch.default_generator.manual_seed(0)  # sampling is not memory
-            answers.append(b"".join(own.tobytes() for own in trial.run(feeds).values()))
-    return len(set(answers)) > 1 or (before is not None and before != _serialized(trial.module))
+        new, used = graph.restarted(), graph.restarted()
+        at_start = _fingerprint(new)
+        for feeds in earlier:
+            answer(used, feeds)
+        if answer(new, last) != answer(used, last) or _fingerprint(new) != _fingerprint(used):
+            return True
+        return bool(_resets(new.module)) and _fingerprint(new) != at_start
 
 
-def _ways_to_call(
-    module: Any, method: str, space: Space, batch: tuple[None, ...]
-) -> Iterator[tuple[list[Port], tuple[Any, ...]]]:
-    """The observation with or without a `batch` axis, and each shape that a state may have."""
-    names = _argument_names(getattr(module, method))
-    doubles = any(own.dtype == torch.float64 for own in module.parameters())
-    dtype = "float64" if doubles else "float32"
-    parts = dict(zip(space.keys, space.parts, strict=False))
-    if parts:
-        ports = [Port(key, (*batch, *part.shape), dtype) for key, part in parts.items()]
-        if set(names) <= set(parts):
-            yield [ports[space.keys.index(own)] for own in names], tuple(range(len(names)))
-        elif len(names) == 1:
-            yield ports, ({key: index for index, key in enumerate(parts)},)
-    kinds = [dtype, "int64"] if space.discrete.all() else [dtype]
-    for first in (Port("obs", (*batch, *space.shape), own) for own in kinds):
-        if len(names) <= 1:
-            yield [first], (0,)
-        for shape in _state_shapes(module, space) if len(names) > 1 else ():
-            states = [Port(name, shape, dtype) for name in names[1:]]
-            yield [first, *states], tuple(range(len(names)))
-            if len(names) == 2:  # an LSTM's pair
-                yield [first, Port("h", shape, dtype), Port("c", shape, dtype)], (0, (1, 2))
+class _ValuePickler(pickle.Pickler):
+    """PyTorch's pickles hold addresses, which differ between equal tensors."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return _to_array(value).tobytes()
+        if isinstance(value, torch.jit.ScriptModule):
+            return value.save_to_buffer()
+        return value.__qualname__ if isinstance(value, type | FunctionType) else None
 
 
-def _argument_names(method: Any) -> list[str]:
-    """Those without a default, and a state even if it has one: to leave it out would lose it."""
-    method = method.forward if isinstance(method, torch.nn.Module) else method
-    if hasattr(method, "schema"):
-        known = [(own.name, own.has_default_value()) for own in method.schema.arguments[1:]]
-    else:
-        known = [
-            (own.name, own.default is not own.empty)
-            for own in inspect.signature(method).parameters.values()
-            if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)
-        ]
-    return [name for name, optional in known if not optional or _STATE_ARGUMENT.search(name)]
+def _fingerprint(graph: ModuleGraph) -> bytes:
+    """Equal for modules that hold equal values, as far as those can be pickled."""
+    buffer = io.BytesIO()
+    with suppress(TypeError, pickle.PicklingError):
+        _ValuePickler(buffer).dump([graph.module, graph.state])
+    return buffer.getvalue()
 
 
-def _state_shapes(module: Any, space: Space) -> list[tuple[int, ...]]:
-    shapes: list[tuple[int, ...]] = []
-    for name, weight in module.named_parameters():
-        if match := _RECURRENT_WEIGHT.fullmatch(name):
-            layers = () if match[2] is None else (int(match[2]) + 1,)
-            shapes.insert(0, (*layers, 1, weight.shape[1]))
-    widths = {length for own in module.state_dict().values() for length in own.shape}
-    return [*shapes, *((1, width) for width in sorted({1, space.size, *widths}))]
+def _saved_arrays(module: torch.nn.Module) -> Iterator[np.ndarray]:
+    for value in every_value(module.state_dict()):
+        if isinstance(value, torch.Tensor):
+            yield _to_array(value)
+        elif isinstance(value, np.ndarray | np.generic | float | int | str):
+            yield np.asarray(value)
 
 
-def _has(module: Any, name: str) -> bool:
-    method = getattr(module, name, None)
-    return callable(method) and getattr(method, "__name__", "") != "_forward_unimplemented"
+def _to_array(tensor: torch.Tensor) -> np.ndarray:
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return dense.cpu().float().numpy()
 
 
 def _resets(module: Any) -> list[Any]:
-    return [getattr(module, name) for name in _RESETS if _has(module, name)]
-
-
-def _filled(nest: Any, tensors: Sequence[torch.Tensor]) -> Any:
-    if isinstance(nest, dict):
-        return {key: _filled(own, tensors) for key, own in nest.items()}
-    return (
-        tuple(_filled(own, tensors) for own in nest) if isinstance(nest, tuple) else tensors[nest]
-    )
+    return [getattr(module, name) for name in _RESETS if has_method(module, name)]
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
@@ -253,17 +260,11 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic | int | float):
         yield name, torch.as_tensor(value)
     elif isinstance(value, Mapping) or hasattr(value, "_asdict"):
-        for key, own in (value if isinstance(value, Mapping) else value._asdict()).items():
-            yield from _leaves(own, str(key) if name == "output" else f"{name}_{key}")
+        for key, member in (value if isinstance(value, Mapping) else value._asdict()).items():
+            yield from _leaves(member, str(key) if name == "output" else f"{name}_{key}")
     elif isinstance(value, list | tuple):
-        for index, own in enumerate(value):
-            yield from _leaves(own, f"{name}_{index}")
-
-
-def _serialized(module: Any) -> bytes:
-    if not isinstance(module, torch.jit.ScriptModule):
-        return cloudpickle.dumps(module)
-    return module.save_to_buffer()
+        for index, member in enumerate(value):
+            yield from _leaves(member, f"{name}_{index}")
 
 
 def _load_script(content: bytes) -> Any:

@@ -287,7 +287,7 @@ def test_names_of_groups_and_of_joints_are_not_taken(saved):
     ("env", "cause"),
     [
         ("CartPole-v1", "observations are 3 wide, and CartPole-v1 gives 4"),
-        ("Pendulum-v1", r"\(2 wide\), and Pendulum-v1 takes 1 continuous action"),
+        (Noise(SMALL, SMALL), r"\(2 wide\), and .* takes 3 continuous actions"),
         (Noise(SMALL, spaces.Discrete(3)), "takes 1 whole number or 3 scores"),
     ],
 )
