@@ -218,7 +218,7 @@ def _driver(header: str, name: str, compiler: Sequence[str]) -> Iterator[Path]:
             complaint = " ".join(complaint.split())[:500] or f"exit status {error.returncode}"
             raise _DriverError(f"{what} ({complaint})") from error
         except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-            cause = str(error).replace(folder + os.sep, "")
+            cause = error.strerror if isinstance(error, OSError) else error
             raise _DriverError(f"did not run to its end ({cause})") from error
 
 
