@@ -131,7 +131,7 @@ def _members(holder: Any) -> list[tuple[Any, Any]]:
         return [("func", holder.func), ("args", holder.args), ("keywords", holder.keywords)]
     if isinstance(holder, MethodType) or _is_generator(getattr(holder, "__self__", None)):
         return [("self", holder.__self__), ("func", getattr(holder, "__func__", None))]
-    if isinstance(holder, FunctionType | type) and _is_library(holder):
+    if isinstance(holder, FunctionType | type) and is_library(holder):
         return []
     if isinstance(holder, FunctionType):
         return _used_by(holder)
@@ -159,7 +159,7 @@ def _used_by(function: FunctionType) -> list[tuple[str, Any]]:
     return [*used, ("defaults", function.__defaults__)]
 
 
-def _is_library(code: Any) -> bool:
+def is_library(code: Any) -> bool:
     module = getattr(code, "__module__", None) or "builtins"
     return module.partition(".")[0] in _LIBRARIES or module.startswith(_SPACES_AND_BASES)
 

@@ -15,7 +15,9 @@ import numpy as np
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.tasks.actors import Actor, as_actor, at_random
 from fuzzy_gym.tasks.arena import Arena, Job, Way
-from fuzzy_gym.tasks.conditions import Condition, Site
+from fuzzy_gym.tasks.conditions import AS_TRAINED, Condition
+from fuzzy_gym.tasks.conditions.plant import OverwrittenError
+from fuzzy_gym.tasks.effects import EffectCheck
 from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.insides import changed, global_generators, kept_as_they_are, numbers_in
 from fuzzy_gym.tasks.seeds import Seeds
@@ -26,7 +28,6 @@ from fuzzy_gym.tasks.task import ON_OWN, Player, Task
 _WAYS = (Way(), Way(in_workers=False), Way(width=1), Way(width=1, in_workers=False))
 _ON_NEW_COPIES = replace(_WAYS[-1], fresh=True)
 _TAPED_STEPS, _LEAST_EPISODES, _MOST_EPISODES = 1000, 3, 32
-_EPISODES_TO_FIND_AN_EFFECT = (2, 16, 256)
 # Box2D keeps the order of its contacts through a reset. Many episodes then part by no more than
 # rounding, and none by more than the second share. Hidden randomness would move them all.
 _ROUNDING, _SOLVER_NOISE = 1e-5, 0.05
@@ -65,32 +66,34 @@ class ReplayCheck:
 
         A change in `info` alone is an effect only for the keys that are `limited`.
         """
-        route, bound = self._task.route, self.bind(conditions, spread)
-        if bound and not route.repeats:
-            route.notes.append("So it could not be checked that each condition has an effect.")
-            return bound
-        before = route.way, route.teachers_way
+        route, effects = self._task.route, self._effects(spread, limited)
+        bound, before = list(map(effects.bind, conditions)), (route.way, route.teachers_way)
         for condition in bound:
-            view = self._short.under(condition)
-            self._choose_ways(view, [self._record(view, self._player, 2, self._adviser)])
-            for setting in condition.settings:
-                others = tuple(one for one in condition.settings if one is not setting)
-                if not self._differ(condition, replace(condition, settings=others), limited):
-                    raise condition.error(
-                        setting,
-                        "it has no effect on the episodes. It may be the value that is there "
-                        "already, or one that the environment overwrites, or reads only when it is "
-                        "built (then use env_kwargs)",
-                    )
+            effects.require_playable(condition)
+            if route.repeats:
+                # Beside episodes as trained, it shows whether copies share an attribute.
+                mixed = (condition, AS_TRAINED) if condition.edit else (condition,)
+                view = self._short.under(*mixed)
+                tape = self._record(view, self._player, 2 * len(mixed), self._adviser)
+                self._choose_ways(view, [tape])
+            effects.require_effects(condition)
+            if condition.edit and condition.edit.recomputed:
+                route.notes.append(
+                    f"In the condition {condition.name!r}, {', '.join(condition.edit.recomputed)} "
+                    "changed too, as the environment's constructor computes that from what is set."
+                )
         if before != (route.way, route.teachers_way):
             route.notes.append("Under the conditions its copies disturb each other: fewer played.")
         return bound
 
     def bind(self, conditions: Sequence[Condition], spread: np.ndarray) -> list[Condition]:
-        task = self._task
-        with task.arena.lend(task.route.way) as instance:
-            site = Site(instance.env, task.observation_space, spread, task.masked)
-            return [condition.bound(site) for condition in conditions]
+        """The conditions, ready to be played, without the check that they have an effect."""
+        return list(map(self._effects(spread).bind, conditions))
+
+    def _effects(self, spread: np.ndarray, limited: Collection[str] = ()) -> EffectCheck:
+        players = self._task, self._player, self._short, self._random
+        keys = set(limited) - self._unsteady
+        return EffectCheck(*players, self._seeds, self.played, spread, keys)
 
     def _repeatable_tapes(self) -> list[Episodes]:
         """Episodes that their seeds decide. If there are none, no copy can be checked or used."""
@@ -165,6 +168,8 @@ class ReplayCheck:
                 return False
             else:
                 results = workers.run_everywhere(message)
+        except OverwrittenError:  # by another copy, with which it is shared
+            return False
         except Exception as error:
             if workers and workers.is_remote and adviser is None:
                 raise FuzzyGymError(
@@ -246,18 +251,6 @@ class ReplayCheck:
     def _varies_unseeded(self) -> bool:
         job = self._task.job(self._player, self._seeds.take(self._count))
         return not replace(job, way=replace(ON_OWN, seeded=False))(self._task.arena).all_alike
-
-    def _differ(self, first: Condition, second: Condition, keys: Collection[str]) -> bool:
-        """Whether any episode tells them apart. More are played while none does."""
-        for count in _EPISODES_TO_FIND_AN_EFFECT:
-            for view, actor in ((self._task, self._player), (self._short, self._random)):
-                tape = view.under(first).play(actor, self._seeds.take(count), record=True)
-                other = view.under(second).play(Tape.of(tape), tape.seeds, record=True)
-                if not same_episodes(tape, other, set(keys) - self._unsteady):
-                    return True
-            if tape.lengths.sum() > 10 * _TAPED_STEPS:
-                break
-        return False
 
     def _record(
         self, view: Task, actor: Actor, count: int, adviser: Actor | None = None

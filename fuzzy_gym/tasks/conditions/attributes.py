@@ -1,7 +1,8 @@
 """Reading and writing an environment's attributes by paths such as `model.body_mass[2]`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ import numpy as np
 from fuzzy_gym.runtime.errors import FuzzyGymError, require, unknown
 
 Step = str | int | tuple[int | slice, ...]
+Steps = tuple[Step, ...]
 
 _STEP = re.compile(r"\.\s*([\w-]+)\s*|[\[(]\s*([^\])]+?)\s*[\])]\s*")
+_being_edited: set[Hashable] = set()
 
 
-def steps_of(path: str) -> tuple[Step, ...]:
+def steps_of(path: str) -> Steps:
     matches = list(_STEP.finditer(f".{path}"))
     require(
         "".join(match[0] for match in matches) == f".{path}",
@@ -24,13 +27,23 @@ def steps_of(path: str) -> tuple[Step, ...]:
     return steps
 
 
-def read(holder: Any, steps: tuple[Step, ...]) -> Any:
+def read(holder: Any, steps: Steps) -> Any:
     for step in steps:
         holder = _member(holder, step)
     return holder
 
 
-def write(holder: Any, steps: tuple[Step, ...], value: Any) -> None:
+def text_of(holder: Any, steps: Steps, first: str = "") -> str:
+    """The path as Python writes it. `first` goes before the first attribute's name."""
+    text = ""
+    for step in steps:
+        is_attribute = isinstance(step, str) and not isinstance(holder, Mapping)
+        text += f"{'.' if text else first}{step}" if is_attribute else f"[{step!r}]"
+        holder = _member(holder, step)
+    return text
+
+
+def write(holder: Any, steps: Steps, value: Any) -> None:
     """An array is filled in place, since a simulator may hold a pointer to it."""
     owner, last = read(holder, steps[:-1]), steps[-1]
     usual = _member(owner, last)
@@ -43,8 +56,34 @@ def write(holder: Any, steps: tuple[Step, ...], value: Any) -> None:
             owner[last] = np.array(value).astype(owner.dtype, casting="same_kind")
         else:
             owner[last] = value
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise FuzzyGymError(f"cannot be set: {error}") from error
+
+
+def restore_later(holder: Any, steps: Steps, undo: ExitStack) -> None:
+    """Puts back what is there now, or the whole array that it is part of."""
+    arrays = (
+        end for end in range(1, len(steps)) if isinstance(read(holder, steps[:end]), np.ndarray)
+    )
+    steps = steps[: next(arrays, len(steps))]
+    owner, value = read(holder, steps[:-1]), read(holder, steps)
+    is_array = isinstance(value, np.ndarray)
+    place = (value.ctypes.data, value.shape) if is_array else (id(owner), str(steps[-1]))
+    original = value.copy() if is_array else value
+
+    def restore() -> None:
+        with suppress(FuzzyGymError):  # what is read-only has not been changed either
+            write(owner, steps[-1:], original)
+
+    first_edit(place, restore, undo)
+
+
+def first_edit(place: Hashable, restore: Callable[[], None], undo: ExitStack) -> None:
+    """Copies of an environment may share a value. Only the first to edit it sees the original."""
+    if place not in _being_edited:
+        _being_edited.add(place)
+        undo.callback(_being_edited.discard, place)
+        undo.callback(restore)
 
 
 def _step(text: str) -> Step:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require, unknown
-from fuzzy_gym.tasks.conditions.settings import AS_TRAINED, KINDS, Condition, Setting
+from fuzzy_gym.tasks.conditions.condition import AS_TRAINED, Condition
+from fuzzy_gym.tasks.conditions.settings import KINDS, Setting
 from fuzzy_gym.yaml_files import read_yaml
 
 ConditionsLike = Mapping[str, Mapping[str, Any]] | str | os.PathLike[str]

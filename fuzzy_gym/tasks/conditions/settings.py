@@ -1,8 +1,7 @@
-"""Each kind of change that a condition can make, and the condition that combines them."""
+"""Each kind of change that a condition can make."""
 
 import copy
 import inspect
-import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -13,11 +12,18 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from gymnasium import wrappers
 
-from fuzzy_gym.runtime.errors import FuzzyGymError, require, unknown
+from fuzzy_gym.runtime.errors import require, unknown
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.tasks.conditions import attributes
-from fuzzy_gym.tasks.conditions.values import drawn, like, number, ranges_in, shown, with_ranges
-from fuzzy_gym.tasks.copying import Borrowed
+from fuzzy_gym.tasks.conditions.values import (
+    drawn,
+    ends_of,
+    like,
+    number,
+    require_same_type,
+    shown,
+    with_ranges,
+)
 from fuzzy_gym.tasks.insides import layers_of
 from fuzzy_gym.tasks.recipe import Env
 from fuzzy_gym.tasks.spaces import features_of
@@ -54,20 +60,27 @@ class Setting:
     def of(cls, target: Any, value: Any) -> Self:
         return cls(str(target), with_ranges(value))
 
+    @property
+    def time_limit(self) -> int:
+        """The most steps that it asks for, or 0. `gym.make` takes the limit as an argument too."""
+        steps = ends_of(self.value)[1] if Length.key in (self.key, self.target) else 0
+        return max(steps, 0) if isinstance(steps, int) else 0
+
     def bound(self, site: Site) -> Self:
         """Checked against the environment, with whatever it needs from there."""
         return self
 
     def apply(self, env: Env, rng: Rng, undo: ExitStack) -> Env:
         """The environment for one episode, before its reset."""
-        raise NotImplementedError
+        return env
 
     def __str__(self) -> str:
-        return f"{self.key if self.target is None else self.target} = {shown(self.value)}"
+        name = self.key if self.target is None else self.target
+        return f"{name} = {shown(self.value, name)}"
 
 
 @dataclass(frozen=True)
-class _Sensor(Setting):
+class Sensor(Setting):
     """In a feature's own units or, for all features, as a share of each one's spread."""
 
     least: ClassVar[float]
@@ -100,14 +113,29 @@ class _Sensor(Setting):
         return replace(self, space=space, units=1.0 * chosen)
 
     def apply(self, env: Env, rng: Rng, undo: ExitStack) -> Env:
-        space, sizes = self.space, drawn(self.value, rng) * self.units
+        space, value = self.space, drawn(self.value, rng)
         assert space is not None
 
         def measured(observation: Any) -> Any:
-            features = features_of(space, [observation])[0] + self._error(sizes, rng)
+            features = self.disturbed(features_of(space, [observation])[0], value, rng)
             return _shaped_as(observation, space.unflatten(features))
 
         return wrappers.TransformObservation(env, measured, None)
+
+    def disturbed(self, features: np.ndarray, value: float, rng: Rng) -> np.ndarray:
+        """Integers are rounded, and saturate at their bounds as a converter's counts do."""
+        measured = features + self._error(value * self.units, rng)
+        is_integer, low, high = self._integers
+        if not is_integer.any():
+            return measured
+        counts = np.clip(np.rint(measured), np.minimum(low, features), np.maximum(high, features))
+        return np.where(is_integer, counts, measured)
+
+    @cached_property
+    def _integers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        assert self.space is not None
+        # As a float64, the largest int64 is out of range.
+        return _is_integer(self.space), self.space.low, np.minimum(self.space.high, 2**63 - 1024)
 
     def _error(self, sizes: np.ndarray, rng: Rng) -> np.ndarray:
         raise NotImplementedError
@@ -117,14 +145,14 @@ class _Sensor(Setting):
         return f"{self.key} {shown(self.value)} {where}"
 
 
-class Noise(_Sensor):
+class Noise(Sensor):
     key, least = "noise", 0
 
     def _error(self, sizes: np.ndarray, rng: Rng) -> np.ndarray:
         return sizes * rng.standard_normal(len(sizes))
 
 
-class Bias(_Sensor):
+class Bias(Sensor):
     key, least = "bias", -np.inf
 
     def _error(self, sizes: np.ndarray, rng: Rng) -> np.ndarray:
@@ -144,26 +172,25 @@ class _Steps(Setting):
 
 
 class Delay(_Steps):
-    """Until the first action arrives, a Box action is zero and any other is that first one."""
+    """The controller was already running: until its first action arrives, the plant gets the same.
+
+    Zero would be no resting action for a quadrotor or a valve.
+    """
 
     key, least = "delay", 0
 
     def bound(self, site: Site) -> Self:
         require(not site.masked, "a late action could be one that its mask forbids")
-        longest = getattr(self.value, "high", self.value)
+        longest = ends_of(self.value)[1]
         require(longest <= MAX_DELAY, f"{longest:,} steps are past the limit of {MAX_DELAY:,}")
         return self
 
     def apply(self, env: Env, rng: Rng, undo: ExitStack) -> Env:
-        space: Any = env.action_space
         steps, queue = drawn(self.value, rng), deque[Any]()
 
         def late(action: Any) -> Any:
             if not queue:
-                idle = (
-                    np.clip(0 * action, space.low, space.high) if hasattr(space, "low") else action
-                )
-                queue.extend(copy.copy(idle) for _ in range(steps))
+                queue.extend(copy.copy(action) for _ in range(steps))
             queue.append(action)
             return queue.popleft()
 
@@ -182,28 +209,17 @@ class Length(_Steps):
         return env if limits else wrappers.TimeLimit(env, steps)
 
 
-@dataclass(frozen=True)
 class Attribute(Setting):
+    """A condition's attributes are written together, by its `PlantEdit`."""
+
     key = "set"
-    usual: Any = field(default=None, compare=False)
 
     def bound(self, site: Site) -> Self:
-        usual = attributes.read(site.env.unwrapped, self._steps)
+        usual = attributes.read(site.env.unwrapped, attributes.steps_of(self.target))
         require(not inspect.isroutine(usual), "is a method, not a setting")
-        bound = replace(self, value=like(self.value, usual), usual=copy.copy(usual))
-        with ExitStack() as undo:
-            bound.apply(site.env, np.random.default_rng(0), undo)
-        return bound
-
-    def apply(self, env: Env, rng: Rng, undo: ExitStack) -> Env:
-        attributes.write(env.unwrapped, self._steps, copy.copy(drawn(self.value, rng)))
-        # Not the value found there, which may be another episode's if copies share it.
-        undo.callback(attributes.write, env.unwrapped, self._steps, copy.copy(self.usual))
-        return env
-
-    @cached_property
-    def _steps(self) -> tuple[attributes.Step, ...]:
-        return attributes.steps_of(self.target)
+        value = like(self.value, usual)
+        require_same_type(value, usual)
+        return replace(self, value=value)
 
 
 class Argument(Setting):
@@ -219,74 +235,16 @@ class Argument(Setting):
             usual = getattr(base, self.target, None)
         return replace(self, value=like(self.value, usual))
 
-    def apply(self, env: Env, rng: Rng, undo: ExitStack) -> Env:
-        return env
-
 
 KINDS: dict[str, type[Setting]] = {
     kind.key: kind for kind in (Argument, Attribute, Length, Delay, Bias, Noise)
 }
 
 
-@dataclass(frozen=True)
-class Condition:
-    """Settings that hold together. A seed decides every draw, whoever plays the episode.
-
-    `definition` is what the user wrote, from which `read_conditions` makes it again.
-    """
-
-    name: str
-    settings: tuple[Setting, ...] = ()
-    definition: Mapping[str, Any] = field(default_factory=dict, compare=False)
-
-    def bound(self, site: Site) -> "Condition":
-        settings = []
-        for setting in self.settings:
-            try:
-                settings.append(setting.bound(site))
-            except FuzzyGymError as error:
-                raise self.error(setting, str(error)) from None
-        return replace(self, settings=tuple(settings))
-
-    def error(self, setting: Setting, problem: str) -> FuzzyGymError:
-        target = "" if setting.target is None else f" {setting.target}"
-        return FuzzyGymError(f"condition {self.name!r}, {setting.key}{target}: {problem}")
-
-    def arguments(self, seed: int) -> dict[str, Any]:
-        """What the environment's constructor gets for this episode."""
-        return {one.target: drawn(one.value, _rng(seed, one)) for one in self._arguments}
-
-    @cached_property
-    def instances(self) -> str | None:
-        """Episodes with the same such text can share an environment; with None, none can."""
-        values = {one.target: one.value for one in self._arguments}
-        return None if ranges_in(values) else repr(values)
-
-    @property
-    def longest(self) -> int:
-        """The most steps that it asks for, or 0."""
-        lengths = [one.value for one in self.settings if isinstance(one, Length)]
-        return max((getattr(value, "high", value) for value in lengths), default=0)
-
-    def apply(self, env: Env, seed: int, undo: ExitStack) -> Env:
-        env = Borrowed(env) if self.settings else env
-        for setting in self.settings:
-            env = setting.apply(env, _rng(seed, setting), undo)
-        return env
-
-    def __str__(self) -> str:
-        return ", ".join(map(str, self.settings))
-
-    @cached_property
-    def _arguments(self) -> list[Setting]:
-        return [one for one in self.settings if isinstance(one, Argument)]
-
-
-AS_TRAINED = Condition("as trained")
-
-
-def _rng(seed: int, setting: Setting) -> Rng:
-    return np.random.default_rng([seed, zlib.crc32(f"{setting.key} {setting.target}".encode())])
+def _is_integer(space: Space) -> np.ndarray:
+    if space.parts:
+        return np.concatenate([_is_integer(part) for part in space.parts])
+    return np.full(space.size, np.dtype(space.dtype).kind != "f")
 
 
 def _shaped_as(original: Any, value: Any) -> Any:

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.tasks import arguments
+from fuzzy_gym.tasks.secrets import is_secret_name
 from fuzzy_gym.yaml_files import as_kind, meaning
 
 
@@ -30,7 +33,7 @@ def with_ranges(value: Any) -> Any:
     if isinstance(value, Mapping) and value and set(value) <= {"low", "high"}:
         require(len(value) == 2, f"a range needs both low and high, not only {min(value)}")
         low, high = (_end(value[end]) for end in ("low", "high"))
-        require(np.shape(low) == np.shape(high), "a range's low and high differ in length")
+        require(is_numeric([low, high]), "a range's low and high must be numbers, as many of each")
         require(np.isfinite([low, high]).all(), "a range's low and high must be finite")
         require(np.all(np.less_equal(low, high)), f"a range's low {low} is above its high {high}")
         return Range(low, high, np.array([low, high]).dtype.kind == "i")
@@ -62,9 +65,59 @@ def like(value: Any, usual: Any) -> Any:
     if isinstance(value, str) and kind in ("i", "u", "b", "f"):
         require(isinstance(meaning(value), int | float), f"must be a number, not {value!r:.60}")
         return meaning(value)
+    require(kind != "f" or not isinstance(value, bool), f"must be a number, not {value}")
     if isinstance(value, list) and isinstance(usual, tuple):
         value = tuple(value)
     return _mapped(lambda member: like(member, usual if kind else None), value)
+
+
+def require_same_type(value: Any, usual: Any) -> None:
+    """Nothing else checks what is put in an attribute, and Python computes with `True` as 1."""
+    for end in ends_of(value):
+        if isinstance(usual, str):
+            require(isinstance(end, str), f"must be text, not {end!r:.60}")
+        elif isinstance(usual, bool | np.bool_):
+            require(np.isscalar(end) and end in (0, 1), f"must be true or false, not {end!r:.60}")
+        elif is_numeric(usual) and np.size(usual):
+            is_flag = np.asarray(usual).dtype.kind == "b"
+            fits = is_numeric(end) and (is_flag or np.asarray(end).dtype.kind != "b")
+            what = "numbers" if np.ndim(usual) else "a number"
+            fits = fits and not np.isnan(end).any() and (np.ndim(usual) > 0 or np.ndim(end) == 0)
+            require(fits, f"must be {what}, not {end!r:.60}")
+
+
+def ends_of(value: Any) -> list[Any]:
+    """The value with every range in it at its low end, and at its high end."""
+
+    def at(end: str, part: Any) -> Any:
+        if not isinstance(part, Range):
+            return _mapped(partial(at, end), part)
+        return getattr(part, end) if part.whole else np.add(getattr(part, end), 0.0).tolist()
+
+    return [at("low", value), at("high", value)]
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether it is a number, or an array or a regular list of them."""
+    if not isinstance(value, Number | np.generic | np.ndarray | list | tuple):
+        return False
+    try:
+        return np.asarray(value).dtype.kind in "biufc"
+    except (RuntimeError, TypeError, ValueError):
+        return False
+
+
+def same_value(first: Any, second: Any) -> bool:
+    """Whether they are equal but for rounding to float32. Other objects are taken to be."""
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return all(key in second and same_value(first[key], second[key]) for key in first)
+    if not (is_numeric(first) and is_numeric(second)):
+        is_plain = any(is_numeric(one) or isinstance(one, str) for one in (first, second))
+        return not is_plain or (isinstance(first, str) and first == second)
+    try:
+        return bool(np.allclose(first, second, rtol=2e-7, atol=0, equal_nan=True))
+    except ValueError:
+        return False
 
 
 def number(value: Any, kind: type, least: float = -np.inf) -> Any:
@@ -77,14 +130,16 @@ def number(value: Any, kind: type, least: float = -np.inf) -> Any:
     return Range(numbers[0], numbers[1], kind is int) if len(numbers) == 2 else numbers[0]
 
 
-def shown(value: Any) -> str:
-    """For reports, which are passed around: text may be a secret, so it is left out."""
+def shown(value: Any, name: str = "") -> str:
+    """For reports, which are passed around: without secrets, or text, which may hide one."""
     if isinstance(value, Range):
-        return f"{shown(value.low)} to {shown(value.high)}" + " in whole steps" * value.whole
-    if not ranges_in(value):
-        return arguments.shown(value)
+        ends = f"{shown(value.low, name)} to {shown(value.high, name)}"
+        return ends + " in whole steps" * value.whole
+    if is_secret_name(name) or not ranges_in(value):
+        return arguments.shown(value, name)
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key}: {shown(own)}" for key, own in value.items()) + "}"
+        items = (f"{key}: {shown(member, str(key))}" for key, member in value.items())
+        return "{" + ", ".join(items) + "}"
     return f"[{', '.join(map(shown, value))}]"
 
 
