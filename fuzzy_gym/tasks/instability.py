@@ -7,11 +7,14 @@ uses zero. It then goes on with finite numbers, and only a counter in `data.warn
 import math
 import sys
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
+
+import numpy as np
 
 from fuzzy_gym.tasks.insides import reachable
 from fuzzy_gym.tasks.recipe import Env
+from fuzzy_gym.tasks.remote import Remote, call_on
 
 Step = Callable[[Any], Any]
 
@@ -24,16 +27,13 @@ class InstabilityWatch:
 
     def watched(self, step: Step) -> Step:
         """For the episode that was just reset: a `step` whose reward is NaN after a blow-up."""
-        if not self._found:
+        if not self._has_simulation:
             return step
+        if isinstance(self._env.unwrapped, Remote):
+            call_on(self._env, _clear)
+            return partial(self._remote_step, step)
         # A reset may build a new simulation, so those that the instance holds are looked up again.
-        simulations = [data for data, in_code in self._found if in_code]
-        simulations += [data for data, _ in _simulations(self._env, code=False)]
-        warnings = sys.modules["mujoco"].mjtWarning
-        bad_numbers = slice(int(warnings.mjWARN_BADQPOS), int(warnings.mjWARN_BADCTRL) + 1)
-        counters = [data.warning.number[bad_numbers] for data in simulations]
-        for counts in counters:
-            counts[:] = 0  # not every environment's reset clears them
+        counters = _clear(self._env, code=self._is_held_by_code)
 
         def watched_step(action: Any) -> Any:
             result = step(action)
@@ -44,13 +44,34 @@ class InstabilityWatch:
 
         return watched_step
 
+    def _remote_step(self, step: Step, action: Any) -> Any:
+        """The counters keep their count, so another process is asked only at the end."""
+        result = step(action)
+        if (result[2] or result[3]) and np.any(call_on(self._env, _counters)):
+            return result[0], math.nan, *result[2:]
+        return result
+
     @cached_property
-    def _found(self) -> list[tuple[Any, bool]]:
-        return _simulations(self._env, code=True) if "mujoco" in sys.modules else []
+    def _has_simulation(self) -> bool:
+        return bool(call_on(self._env, _counters))
+
+    @cached_property
+    def _is_held_by_code(self) -> bool:
+        return len(_counters(self._env)) > len(_counters(self._env, code=False))
 
 
-def _simulations(env: Env, code: bool) -> list[tuple[Any, bool]]:
-    """Each `MjData`, and whether a class or a module holds it."""
-    kind = sys.modules["mujoco"].MjData
-    found = reachable(env, code)
-    return [(value, in_code) for _, value, in_code in found if isinstance(value, kind)]
+def _counters(env: Env, code: bool = True) -> list[np.ndarray]:
+    """For each `MjData`, a view of its counts of bad numbers."""
+    if (mujoco := sys.modules.get("mujoco")) is None:
+        return []
+    first, last = mujoco.mjtWarning.mjWARN_BADQPOS, mujoco.mjtWarning.mjWARN_BADCTRL
+    found = (value for _, value, _ in reachable(env, code) if isinstance(value, mujoco.MjData))
+    return [data.warning.number[int(first) : int(last) + 1] for data in found]
+
+
+def _clear(env: Env, code: bool = True) -> list[np.ndarray]:
+    """Not every environment's reset sets the counters to zero."""
+    counters = _counters(env, code)
+    for counts in counters:
+        counts[:] = 0
+    return counters

@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import gymnasium as gym
 import mujoco
 import numpy as np
@@ -41,14 +43,25 @@ class Rebuilt(Slider):
         return super().reset()
 
 
+def controller(gain):
+    return Reflex(lambda x: np.float32(-gain * x @ [[10], [5]]))
+
+
 @pytest.mark.parametrize("plant", [Slider, Rebuilt])
 def test_a_blow_up_is_a_diverged_episode_and_the_next_episode_starts_clean(plant):
     def endings(gain):
-        controller = Reflex(lambda x: np.float32(-gain * x @ [[10], [5]]))
-        return task.play(controller, range(3)).endings.tolist()
+        return task.play(controller(gain), range(3)).endings.tolist()
 
     with Task(plant) as task:
         task.route.way = ON_OWN
         assert endings(1) == [Ending.TRUNCATED] * 3
         assert endings(3000) == [Ending.DIVERGED] * 3
         assert endings(1) == [Ending.TRUNCATED] * 3
+
+
+def test_a_blow_up_in_another_process_is_seen_too():
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    with closing(SubprocVecEnv([Slider], start_method="fork")) as vector, Task(vector) as task:
+        for gain, ending in ((3000, Ending.DIVERGED), (1, Ending.TRUNCATED)):
+            assert task.play(controller(gain), range(2)).endings.tolist() == [ending] * 2

@@ -8,14 +8,14 @@ import sys
 from typing import Any
 
 import numpy as np
-from scipy.optimize import nnls
-from scipy.spatial.transform import Rotation
 
 _SOLIDS = ("sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh")
 _ROUNDING = 1e-5  # a mesh's vertices are kept in float32
 
 
 def inertia_follows_geoms(model: Any, body: int) -> bool:
+    from scipy.optimize import nnls  # slow to import, and seldom needed
+
     mujoco = sys.modules["mujoco"]
     assets, bodies = [], []
     for geom in np.flatnonzero(model.geom_bodyid == body):
@@ -42,7 +42,8 @@ def inertia_follows_geoms(model: Any, body: int) -> bool:
 
 def _moments(model: Any, body: int, centre: np.ndarray, length: float) -> np.ndarray:
     """For a unit of mass: 1, and the first and second moments about `centre`, in such lengths."""
-    axes = Rotation.from_quat(np.roll(model.body_iquat[body], -1)).as_matrix()
+    axes = np.empty((3, 3))
+    sys.modules["mujoco"].mju_quat2Mat(axes.ravel(), model.body_iquat[body])
     principal = model.body_inertia[body] / model.body_mass[body] / length**2
     offset = (model.body_ipos[body] - centre) / length
     inertia = (axes * principal) @ axes.T + offset @ offset * np.eye(3) - np.outer(offset, offset)
