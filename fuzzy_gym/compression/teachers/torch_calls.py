@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves
 
-from fuzzy_gym.compression.teachers.damage import every_value
 from fuzzy_gym.compression.teachers.graphs import Port
 from fuzzy_gym.runtime.spaces import Space
 
@@ -52,7 +53,9 @@ class Call:
         """Whether an argument that could be a state is left at None."""
         return any(self.arguments.get(p.name, p.default) is None for p in self.parameters)
 
-    def __call__(self, method: Any, tensors: Mapping[str, torch.Tensor], state: dict) -> Any:
+    def __call__(
+        self, method: Any, tensors: Mapping[str, torch.Tensor], state: dict[str, Any]
+    ) -> Any:
         keywords = {name: _filled(nest, tensors) for name, nest in self.arguments.items()} | state
         leading = []  # forward hooks see only the arguments that are passed by position
         for parameter in self.parameters:
@@ -111,9 +114,18 @@ def ways_to_call(module: Any, method: str, space: Space, batch: tuple[None, ...]
             yield Call(parameters, arguments) if is_known else carrying
 
 
-def state_tensors(module: Any) -> list[torch.Tensor]:
-    """A `state_dict` may also hold tuples of quantised weights, and any extra state."""
-    return [value for value in every_value(module.state_dict()) if isinstance(value, torch.Tensor)]
+def saved_values(module: Any) -> list[Any]:
+    """A `state_dict` may also hold tuples of quantised weights, and extra state of any type."""
+    return [value for value in tree_leaves(module.state_dict()) if not is_lazy(value)]
+
+
+def saved_tensors(module: Any) -> list[torch.Tensor]:
+    return [value for value in saved_values(module) if isinstance(value, torch.Tensor)]
+
+
+def weights_of(module: Any) -> dict[str, torch.Tensor]:
+    """Its parameters, less those of lazy layers that have never run."""
+    return {name: weight for name, weight in module.named_parameters() if not is_lazy(weight)}
 
 
 def has_method(module: Any, name: str) -> bool:
@@ -192,11 +204,11 @@ def _initial_state(module: Any) -> Any:
 
 def _state_shapes(module: Any, space: Space) -> list[tuple[int, ...]]:
     shapes: list[tuple[int, ...]] = []
-    for name, weight in module.named_parameters():
+    for name, weight in weights_of(module).items():
         if match := _RECURRENT_WEIGHT.fullmatch(name):
             layers = () if match[2] is None else (int(match[2]) + 1,)
             shapes.insert(0, (*layers, 1, weight.shape[1]))
-    widths = {length for tensor in state_tensors(module) for length in tensor.shape}
+    widths = {length for tensor in saved_tensors(module) for length in tensor.shape}
     return [*shapes, *((1, width) for width in sorted({1, space.size, *widths}))]
 
 

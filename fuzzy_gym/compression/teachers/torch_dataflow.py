@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from fuzzy_gym.compression.teachers.damage import every_value
 from fuzzy_gym.compression.teachers.dataflow import CONTROL, RANDOM, Dataflow, Source
 
 _RECURRENT = re.compile(r"(lstm|gru|rnn_tanh|rnn_relu)(_cell)?")
@@ -53,7 +53,7 @@ class _Recorder(TorchDispatchMode):
 
     def keys(self, nested: Any) -> list[Hashable]:
         """Tensors are known by their memory, so that a write through a view reaches them all."""
-        tensors = [value for value in every_value(nested) if isinstance(value, torch.Tensor)]
+        tensors = [value for value in tree_leaves(nested) if isinstance(value, torch.Tensor)]
         self._seen += tensors
         return [
             tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)

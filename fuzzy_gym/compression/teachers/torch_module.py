@@ -5,6 +5,7 @@ import io
 import pickle
 import re
 import warnings
+import weakref
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,17 +17,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from fuzzy_gym.compression.teachers import exported, function
+from fuzzy_gym.compression.teachers import exported, function, torch_calls
 from fuzzy_gym.compression.teachers.base import Teacher
-from fuzzy_gym.compression.teachers.damage import every_value, reading
+from fuzzy_gym.compression.teachers.damage import reading
 from fuzzy_gym.compression.teachers.found import Found, Setting
 from fuzzy_gym.compression.teachers.graphs import Graph
 from fuzzy_gym.compression.teachers.normalization import Normalizer
 from fuzzy_gym.compression.teachers.probing import made_up_features
 from fuzzy_gym.compression.teachers.records import Provenance
-from fuzzy_gym.compression.teachers.torch_calls import Call, has_method, state_tensors, ways_to_call
+from fuzzy_gym.compression.teachers.torch_calls import Call, has_method, weights_of
 from fuzzy_gym.compression.teachers.torch_running import MAX_TORCH_BYTES, OUTSIDE, TorchGraph
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.tasks.actors import Sight
@@ -79,7 +81,7 @@ class ModuleGraph(TorchGraph):
         self.is_original = not is_export and (self.inside or not call.may_omit_state)
         acting = getattr(module, self.method)
         acting = acting if isinstance(acting, torch.nn.Module) else module
-        weights = list(acting.parameters()) or state_tensors(acting)  # as when it is quantised
+        weights = weights_of(acting).values() or torch_calls.saved_tensors(acting)  # if quantised
         self.n_parameters = sum(weight.numel() for weight in weights)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -101,7 +103,7 @@ class ModuleGraph(TorchGraph):
         return dict(_leaves(result, "output"))
 
     def named_weights(self) -> Iterable[tuple[str, torch.Tensor]]:
-        return self.module.named_parameters()
+        return weights_of(self.module).items()
 
     def fresh(self) -> Graph:
         return self.restarted() if self.inside else self
@@ -118,7 +120,7 @@ def _build_live(module: torch.nn.Module, setting: Setting) -> Teacher:
     """A module that takes no tensors may still be a function of one raw observation."""
     try:
         return _build(_copied(module).cpu(), None, setting)
-    except (FuzzyGymError, RuntimeError, TypeError) as error:  # the last two: it cannot be copied
+    except FuzzyGymError as error:
         plain = function.build(module, setting)
         features = made_up_features(Normalizer(setting.observations), 1)
         observation = setting.observations.unflatten(features[0])
@@ -140,8 +142,14 @@ class _Detaching(TorchFunctionMode):
 
 
 def _copied(value: Any) -> Any:
-    with _Detaching():
-        return copy.deepcopy(value)
+    try:
+        with _Detaching():
+            return copy.deepcopy(value)
+    except Exception as error:  # its attributes may be of any kind
+        raise FuzzyGymError(
+            f"the teacher cannot be copied ({error}). Pass a function that calls it on one "
+            "observation and returns the action"
+        ) from error
 
 
 def _build(module: Any, path: Path | None, setting: Setting) -> Teacher:
@@ -151,7 +159,7 @@ def _build(module: Any, path: Path | None, setting: Setting) -> Teacher:
         raise FuzzyGymError("the teacher has no forward(). Pass the part of it that acts")
     space, errors = setting.observations, []
 
-    def working(calls: Iterable[Call]) -> Iterator[tuple[Call, Teacher]]:
+    def working(calls: Iterable[Call]) -> Iterator[tuple[Call, exported.GraphTeacher]]:
         for call in calls:
             trial = replace(setting, notes=list(setting.notes))
             try:
@@ -162,13 +170,16 @@ def _build(module: Any, path: Path | None, setting: Setting) -> Teacher:
                 errors.append(error)
 
     def attempt(batch: tuple[None, ...]) -> Teacher | None:
-        found = working(ways_to_call(module, method, space, batch))
-        for call, teacher in found:
-            # A state of tensors that starts at zero can be run in batches.
-            if call.carried and teacher.has_memory and (other := next(found, None)):
-                return other[1] if _act_alike(teacher, other[1]) else teacher
+        found = working(torch_calls.ways_to_call(module, method, space, batch))
+        call, teacher = next(found, (None, None))
+        if not (call and teacher and call.carried):
             return teacher
-        return None
+        # The same state may also be wired as tensors that start at zero, and then run in batches.
+        _, wired = next(found, (None, None))
+        if not (wired and wired.has_memory):
+            return teacher
+        is_quicker = wired.runner.at_once and _act_alike(teacher, wired)
+        return wired if is_quicker or not teacher.has_memory else teacher
 
     in_rows, alone = attempt((None,)), attempt(())
     # Code for one vector, such as softmax(dim=0), may run on a batch and mean something else.
@@ -176,7 +187,7 @@ def _build(module: Any, path: Path | None, setting: Setting) -> Teacher:
         return alone
     if teacher := in_rows or alone:
         return teacher
-    widths = [weight.shape[1] for weight in module.parameters() if weight.ndim == 2]
+    widths = [weight.shape[1] for weight in weights_of(module).values() if weight.ndim == 2]
     if widths and setting.observations.size not in widths and "shapes" in str(errors[0]):
         setting.refuse_width(widths[0])
     raise errors[0]
@@ -220,22 +231,26 @@ class _ValuePickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return _to_array(value).tobytes()
+            return b"" if is_lazy(value) else _to_array(value).tobytes()
         if isinstance(value, torch.jit.ScriptModule):
             return value.save_to_buffer()
-        return value.__qualname__ if isinstance(value, type | FunctionType) else None
+        return "code" if isinstance(value, type | FunctionType | weakref.ref) else None
+
+    def reducer_override(self, value: Any) -> Any:
+        """A module with a parametrisation refuses to be pickled."""
+        return (dict, (), vars(value)) if isinstance(value, torch.nn.Module) else NotImplemented
 
 
 def _fingerprint(graph: ModuleGraph) -> bytes:
     """Equal for modules that hold equal values, as far as those can be pickled."""
     buffer = io.BytesIO()
-    with suppress(TypeError, pickle.PicklingError):
+    with suppress(TypeError, RuntimeError, pickle.PicklingError):
         _ValuePickler(buffer).dump([graph.module, graph.state])
     return buffer.getvalue()
 
 
 def _saved_arrays(module: torch.nn.Module) -> Iterator[np.ndarray]:
-    for value in every_value(module.state_dict()):
+    for value in torch_calls.saved_values(module):
         if isinstance(value, torch.Tensor):
             yield _to_array(value)
         elif isinstance(value, np.ndarray | np.generic | float | int | str):

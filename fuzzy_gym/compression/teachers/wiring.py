@@ -19,7 +19,9 @@ _SIGNALS = {
     "time": re.compile(r"time_?step"),
     "true": re.compile(r"deterministic"),
 }
-_STATE = re.compile(r"(^|_)([hc][x0]?|hidden|cell|carry|memory|lstm|gru|rnn|recurrent)(_|\d|$)")
+_STATE_WORDS = r"[hc]x?|hidden|cell|carry|memory|lstm|gru|rnn|recurrent"
+_STATE = re.compile(rf"(^|_)({_STATE_WORDS})(_|\d|$)")
+_ONLY_STATE = re.compile(rf"({_STATE_WORDS}|state|\d)+")
 _STATE_PREFIX = re.compile(rf"{_STATE.pattern}|(^|_)(prev|previous|last|initial)_")
 _DIRECTION = re.compile(r"(?<![a-z])(ins?|outs?|input|output|next|new|prev|last)(?![a-z])|[\W_]")
 # TensorFlow appends ":0" to a name, PyTorch ".1" and Keras "_input".
@@ -232,8 +234,9 @@ def _spare_outputs(port: Port, outputs: Sequence[Port], first: Port) -> list[Por
 
 
 def _is_state(port: Port, outputs: Sequence[Port]) -> bool:
-    """By its name, or by that of an output."""
-    return bool(_STATE.search(port.name.lower())) or _has_partner(port, outputs)
+    """By the name of an output, or by a name that says nothing else, as `cell_voltage` does."""
+    is_named = _STATE.search(port.name.lower()) and _ONLY_STATE.fullmatch(_stem(port.name))
+    return bool(is_named) or _has_partner(port, outputs)
 
 
 def _has_partner(port: Port, outputs: Sequence[Port]) -> bool:

@@ -300,9 +300,10 @@ def test_a_key_inside_an_inputs_name(form, saved):
     np.testing.assert_allclose(teacher.act(features(teacher)), net.truth(), atol=1e-5)
 
 
-def test_an_input_that_may_be_a_part_is_not_taken_for_a_state(saved):
+@pytest.mark.parametrize("name", ["target", "h_target"])
+def test_an_input_that_may_be_a_part_is_not_taken_for_a_state(name, saved):
     example = tuple(torch.zeros(1, 1) for _ in KEYS)
-    path = saved(ThreeInputs(), "onnx", example, input_names=["goal", "target", "cell"])
+    path = saved(ThreeInputs(), "onnx", example, input_names=["goal", name, "cell"])
     with pytest.raises(FuzzyGymError, match=r"target \(1, 1\) could be the observation's desired_"):
         load(path, space=PARTS)
 
@@ -418,6 +419,15 @@ def test_a_state_of_any_type_is_handed_back():
     np.testing.assert_allclose(first, 1 + 2 * sums[:, 0], atol=1e-5)
 
 
+def test_a_state_under_a_key_of_any_name_is_found_by_its_shape():
+    class Summing(nn.Module):
+        def forward(self, obs, state=None):
+            total = obs if state is None else state + obs
+            return {"action": total[:, :2], "total": total}
+
+    np.testing.assert_allclose(staggered(load(Summing())), EPISODES[..., :2].cumsum(1), atol=1e-5)
+
+
 class Differencing(nn.Module):
     def __init__(self):
         super().__init__()
@@ -459,11 +469,15 @@ class Extra(Net):
         return self.gain * self.layers(x)
 
 
-@pytest.mark.parametrize("kind", ["extra", "sparse", "quantised"])
+@pytest.mark.parametrize("kind", ["extra", "sparse", "quantised", "lazy", "parametrised"])
 def test_a_state_dict_that_holds_more_than_plain_tensors(kind):
     module = Extra() if kind == "extra" else Net()
     if kind == "sparse":
         module.register_buffer("links", torch.eye(3).to_sparse())
+    if kind == "lazy":
+        module.unused = nn.LazyLinear(1)
+    if kind == "parametrised":
+        nn.utils.parametrizations.weight_norm(module.layers[0])
     if kind == "quantised":
         module = torch.ao.quantization.quantize_dynamic(module, {nn.Linear})
     teacher, batch = load_teacher(module, Noise(SMALL, FREE)), observations(SMALL, 5)
