@@ -89,8 +89,9 @@ def ways_to_call(module: Any, method: str, space: Space, batch: tuple[None, ...]
     doubles = any(weight.dtype == torch.float64 for weight in module.parameters())
     dtype = "float64" if doubles else "float32"
     for arguments in _observations(module, parameters, space, batch, dtype):
-        if any(parameter.name == "deterministic" for parameter in parameters):
-            arguments["deterministic"] = True
+        for flag in (parameter for parameter in parameters if parameter.name == "deterministic"):
+            # A trace takes nothing but tensors, and has no defaults.
+            arguments[flag.name] = Port(flag.name, (), "bool") if flag.is_required else True
         states = [
             parameter
             for parameter in parameters
@@ -110,8 +111,8 @@ def ways_to_call(module: Any, method: str, space: Space, batch: tuple[None, ...]
             if len(names) == 1:  # an LSTM's pair
                 pair = (Port("h", shape, dtype), Port("c", shape, dtype))
                 yield Call(parameters, arguments | {names[0]: pair})
-        if names:
-            yield Call(parameters, arguments) if is_known else carrying
+        if not is_known:
+            yield carrying
 
 
 def saved_values(module: Any) -> list[Any]:

@@ -120,7 +120,7 @@ def _build_live(module: torch.nn.Module, setting: Setting) -> Teacher:
     """A module that takes no tensors may still be a function of one raw observation."""
     try:
         return _build(_copied(module).cpu(), None, setting)
-    except FuzzyGymError as error:
+    except (FuzzyGymError, RuntimeError, TypeError) as error:
         plain = function.build(module, setting)
         features = made_up_features(Normalizer(setting.observations), 1)
         observation = setting.observations.unflatten(features[0])

@@ -82,6 +82,17 @@ def test_a_module_is_asked_for_its_deterministic_action():
     np.testing.assert_allclose(load(actor).act(BATCH), actor.truth(), atol=1e-5)
 
 
+@pytest.mark.parametrize("form", [*FORMS, "scripted"])
+def test_an_input_that_switches_sampling_off(form, saved):
+    class Switched(nn.Module):
+        def forward(self, x, deterministic):
+            return torch.where(deterministic, x, x + torch.randn_like(x))[:, :2]
+
+    names = {"input_names": ["obs", "deterministic"]} if form == "onnx" else {}
+    teacher = load(saved(Switched(), form, (*ONE, torch.tensor(True)), **names))
+    np.testing.assert_array_equal(teacher.act(BATCH), BATCH[:, :2])
+
+
 def test_a_discrete_policy_in_the_form_of_ml_agents(saved):
     class Actor(Net):
         def forward(self, x, masks):
