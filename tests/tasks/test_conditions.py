@@ -283,3 +283,10 @@ def test_text_stays_out_of_a_conditions_description():
         {"lab": {"env_kwargs": {"token": "hunter2", "pin": 4711, "g": {"low": 8.0, "high": 9}}}}
     )
     assert str(own) == "token = <text>, pin = <text>, g = 8.0 to 9"
+
+
+@pytest.mark.parametrize("value", [None, [1, 2], 2.5])
+def test_an_argument_that_is_a_flag_must_be_true_or_false(value):
+    left = Reflex(lambda features: np.zeros(len(features), int))
+    with pytest.raises(FuzzyGymError, match="sutton_barto_reward: must be true or false"):
+        play({"env_kwargs": {"sutton_barto_reward": value}}, left, "CartPole-v1")

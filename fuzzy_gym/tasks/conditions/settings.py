@@ -233,7 +233,10 @@ class Argument(Setting):
         usual = taken[self.target].default if self.target in taken else None
         if not isinstance(usual, int | float | tuple):
             usual = getattr(base, self.target, None)
-        return replace(self, value=like(self.value, usual))
+        value = like(self.value, usual)
+        if isinstance(usual, bool):  # anything at all would pass for true or false
+            require_same_type(value, usual)
+        return replace(self, value=value)
 
 
 KINDS: dict[str, type[Setting]] = {
