@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -13,12 +14,15 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from fuzzy_gym.agents.base import POLICY_NAME, PolicyAgent, Tree
 from fuzzy_gym.agents.keywords import checked
 from fuzzy_gym.certification.criteria import Criteria
+from fuzzy_gym.certification.grounds import Grounds, is_bound_to, keeping_grounds, voided
 from fuzzy_gym.compression.readable import rule_table, rules_text
+from fuzzy_gym.runtime.archive import File
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Boxes
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.choosing import choose_env
 from fuzzy_gym.tasks.conditions import ConditionsLike
+from fuzzy_gym.tasks.recipe import recipe_in
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.source import EnvSource, env_source
 
@@ -31,7 +35,6 @@ class CompressedAgent(PolicyAgent):
     """A small policy that takes raw observations, with the evidence for it.
 
     Attributes:
-        report: What `report.json` holds.
         states: A sample of the states that teacher and student visited, and of their actions.
         traces: Both sides over time, in a typical episode and in the worst.
 
@@ -69,7 +72,8 @@ class CompressedAgent(PolicyAgent):
         )
         self._stored = policy
         self._source: EnvSource | None = None
-        self.report: dict[str, Any] = {}
+        self._report: Tree = {}
+        self._conditions: Tree = {}  # the definitions of those that the report names
         self.states: dict[str, np.ndarray] = {}
         self.traces: list[Trace] = []
         self._adopt_spaces(policy)
@@ -84,8 +88,20 @@ class CompressedAgent(PolicyAgent):
             result.states,
             result.traces,
         )
+        agent._conditions = result.conditions
         agent.recipe, agent._source = result.recipe, replace(source, recipe=result.recipe)
         return agent
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What `report.json` holds. It has no verdict once the policy has changed in any way."""
+        if not is_bound_to(self._report, self._stored):
+            self._void_certificate("set_parameters")
+        return self._report
+
+    @report.setter
+    def report(self, report: dict[str, Any]) -> None:
+        self._report = report
 
     def to_policy(self) -> Policy:
         return self._stored
@@ -149,6 +165,9 @@ class CompressedAgent(PolicyAgent):
     ) -> dict[str, Any]:
         """Compare with a teacher again, on seeds that no compression uses.
 
+        The conditions and limits of its last certificate are kept, and so is the worst that was
+        seen of this policy in the same task.
+
         Args:
             teacher: Anything that `compress` takes.
             env: By default, the environment that this agent was made in.
@@ -160,7 +179,9 @@ class CompressedAgent(PolicyAgent):
             tolerance: The loss of mean return that a pass allows, as for `compress`.
             return_tolerance: The same in the task's own units.
             conditions: A YAML file or a mapping of conditions, in each of which it must pass.
-            limit: One or more bounds on a figure from `info`, such as "fell<=0.01".
+                "none" drops the saved ones.
+            limit: One or more bounds on a figure from `info`, such as "fell<=0.01". "none", alone
+                or among them, drops the saved ones.
             confidence: How sure a verdict must be.
             max_episodes: The most pairs of episodes for a verdict, in each condition.
             time_limit: Seconds after which the verdict is what the episodes so far show.
@@ -182,7 +203,8 @@ class CompressedAgent(PolicyAgent):
         from fuzzy_gym.compression.pipeline import certify
         from fuzzy_gym.compression.teachers.loading import load_teacher_for
 
-        setup, own = Setup.of(keywords), self._own_env()
+        grounds, own = Grounds.of(self.report), self._own_env()
+        setup = keeping_grounds(Setup.of(keywords), grounds, self._conditions)
         loaded = load_teacher_for(
             self.policy,
             self.report,
@@ -194,7 +216,7 @@ class CompressedAgent(PolicyAgent):
             action_scaling=action_scaling,
             teacher_frames=teacher_frames,
         )
-        result = certify(self.policy, loaded, setup, seed)
+        result = certify(self.policy, loaded, setup, grounds, seed)
         if env is None and not env_kwargs:
             self.adopt(result)
         return asdict(result.findings)
@@ -208,8 +230,16 @@ class CompressedAgent(PolicyAgent):
         if dropped:
             line = f"Not tested again, and no longer claimed: {', '.join(dropped)}."
             found["summary"].insert(2, line)
-        facts = {"teacher": asdict(result.teacher), "environment": asdict(result.environment)}
-        self.report, self.traces, self.recipe = before | found | facts, result.traces, result.recipe
+        found |= {
+            name: asdict(getattr(result, name)) for name in ("grounds", "teacher", "environment")
+        }
+        # A table's stages were compared on one set of seeds, so their returns stay together.
+        if (certificate := found["certificate"]) and not before.get("errors"):
+            sides = {"teacher": "teacher_returns", "projected": "student_returns"}
+            means = {side: fmean(certificate[key]) for side, key in sides.items()}
+            found["returns"] = before.get("returns", {}) | means
+        self.report, self.traces, self.recipe = before | found, result.traces, result.recipe
+        self._conditions = result.conditions
         self._note_since("certify")
 
     def learn(
@@ -254,7 +284,7 @@ class CompressedAgent(PolicyAgent):
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         callback.on_training_start(locals(), globals())
-        self._void_certificate()
+        self._void_certificate("learn")
         try:
             with Task(source) as task:
                 seed = int(self._sampling_rng.integers(2**31))
@@ -262,6 +292,8 @@ class CompressedAgent(PolicyAgent):
                 seeds, counted = Seeds("refinement", seed), task.steps
                 refinement = Refinement(self._stored, task, None, seeds, seed)
                 for batch, self._stored in enumerate(refinement, 1):
+                    if not is_bound_to(self._report, self._stored):  # a callback may save it
+                        self._void_certificate("learn")
                     returns = refinement.ground.returns
                     self.logger.record("rollout/ep_rew_mean", float(returns.mean()))
                     goes_on, counted = self._count(task.steps - counted, callback), task.steps
@@ -274,7 +306,7 @@ class CompressedAgent(PolicyAgent):
                     visited = task.play(self._stored, seeds.take(8), record=True)
                     self.states = self.states | student_states(self._stored, visited)
         finally:
-            self._void_certificate()
+            self._void_certificate("learn")
         callback.on_training_end()
         return self
 
@@ -319,6 +351,22 @@ class CompressedAgent(PolicyAgent):
         )
         self._source = None
 
+    def set_parameters(
+        self, load_path_or_dict: File | Tree, exact_match: bool = True, device: Any = "auto"
+    ) -> None:
+        """Take the policy of a file or of `get_parameters()`, with its report and its task.
+
+        A verdict comes along only if it was earned by that very policy.
+        """
+        tree = (
+            load_path_or_dict
+            if isinstance(load_path_or_dict, dict)
+            else self._read(load_path_or_dict)
+        )
+        super().set_parameters(tree, exact_match, device)
+        if self.report.get("verdict"):
+            self.recipe = recipe_in(tree)
+
     def _own_env(self) -> Any:
         return self._source or self.env or self.recipe
 
@@ -326,23 +374,23 @@ class CompressedAgent(PolicyAgent):
         """What has changed the report since `compress` made it, the latest last."""
         self.report["since"] = [*(own for own in self.report.get("since", []) if own != call), call]
 
-    def _void_certificate(self) -> None:
-        from fuzzy_gym.certification.findings import Findings
-
-        report, self.traces = self.report, []
-        self.report = report | {
-            **asdict(Findings(["No verdict: the policy has been refined since it was certified."])),
-            "refined": True,
+    def _void_certificate(self, call: str) -> None:
+        """Also drops, or works out again, all else that the report says of the policy."""
+        report, policy, self.traces = self._report, self._stored, []
+        self._report = voided(report, policy) | {
+            "refined": call == "learn" or report.get("refined", False),
+            "integer": policy.is_integer,
+            "bytes": policy.nbytes,
+            "state_bytes": policy.state_nbytes,
             "w1": None,
             "errors": None,
             "bounds": [],
             "input_saturation": None,
             "returns": report.get("returns", {}) | {"projected": None},
-            "rules": rule_table(self.policy),
+            "rules": rule_table(policy),
             "candidates": [one | {"chosen": False} for one in report.get("candidates", [])],
         }
-        self.report.pop("c_check", None)
-        self._note_since("learn")
+        self._note_since(call)
         if self.states and self.policy.memory is None:
             actions = self.policy.act(self.states["teacher"])
             self.states = self.states | {"student_actions": actions}
@@ -351,11 +399,19 @@ class CompressedAgent(PolicyAgent):
         """The policy is given, so there is nothing to build."""
 
     def _contents(self) -> Tree:
-        return {"report": self.report, "states": self.states, "traces": self.traces}
+        return {
+            "report": self.report,
+            "conditions": self._conditions,
+            "states": self.states,
+            "traces": self.traces,
+        }
 
     def _set_contents(self, policy: Policy, contents: Tree) -> None:
         self._stored, self.report = policy, dict(contents["report"])
         self.states, self.traces = dict(contents["states"]), list(contents["traces"])
+        self._conditions = dict(contents["conditions"])
+        if not is_bound_to(self._report, policy):
+            self._void_certificate("set_parameters")
 
     @classmethod
     def _from_contents(

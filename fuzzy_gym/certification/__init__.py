@@ -1,1 +1,1 @@
-"""Whether a student keeps its teacher's return, endings and limits, with stated confidence."""
+"""Whether a student keeps its teacher's return, events and limits, with stated confidence."""

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +12,6 @@ from scipy.special import bdtrc, stdtr
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.tasks.actors import Actor, Uniform, at_random
 from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.figures import Figures
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.task import Task
 
@@ -19,6 +19,8 @@ EPISODES = 64
 RANDOM = "a random policy"
 # The default tolerance, 2% of the scale, is then 5% of the teacher's own return or cost.
 _OWN_RETURNS_IN_SCALE = 2.5
+# It is also at most half of the teacher's regret, which no constant in the reward changes.
+_REGRETS_IN_SCALE = 25
 _SCREENING_EPISODES = 8
 _MOST_CONSTANTS = 8
 _SIGNIFICANCE = 0.01
@@ -36,9 +38,9 @@ class Baseline:
 
     Attributes:
         demonstrations: The teacher's first episodes, with every step recorded.
+        screened: A few episodes of each trivial policy, the best or not.
         horizon: Where the episodes of anyone else are cut, if the environment never ends them.
-        figures: From every episode played, to show which keys `info` has.
-        first_losses: How large the trivial policy's first rewards are.
+        trivial_rewards: Step by step, in the best trivial policy's first episodes.
     """
 
     demonstrations: Episodes
@@ -46,9 +48,9 @@ class Baseline:
     random: Episodes
     trivial: Episodes
     trivial_name: str
+    screened: Sequence[Episodes]
     horizon: float
-    figures: Figures
-    first_losses: float
+    trivial_rewards: Sequence[np.ndarray]
 
     @classmethod
     def measure(
@@ -67,19 +69,22 @@ class Baseline:
         if horizon < math.inf:
             horizon = min(horizon, max(1000, 10 * int(shown.lengths.max())))
         short, trivial = task.cut_at(horizon), _trivial_policies(task.action_space, shown.actions)
-        screened = short.play_each(trivial, shown.seeds[:_SCREENING_EPISODES], record=True)
+        screened, rewards = [], []
+        for policy in trivial:  # one at a time, as only their rewards are kept of the steps
+            played = short.play(policy, shown.seeds[:_SCREENING_EPISODES], record=True)
+            screened.append(played.unrecorded())
+            rewards.append(np.split(played.rewards, played.starts[1:]))
         kept = [0, max(range(1, len(trivial)), key=lambda index: _strength(screened[index]))]
 
         def play_trivial(own: np.ndarray) -> list[Episodes]:
             return short.play_all([short.job(trivial[index], own) for index in kept])
 
-        theirs = shown.select(range(min(rollouts, EPISODES))).unrecorded()
+        theirs = shown.unrecorded().select(range(min(rollouts, EPISODES)))
         sides = [theirs, *play_trivial(theirs.seeds)]
         while True:
             index, best = max(zip(kept, sides[1:], strict=True), key=lambda own: _strength(own[1]))
-            figures = Figures.join([one.figures for one in (shown, *sides, *screened)])
-            name, losses = _name(trivial[index]), _first_losses(screened[index])
-            baseline = cls(shown, sides[0], sides[1], best, name, horizon, figures, losses)
+            name = _name(trivial[index])
+            baseline = cls(shown, sides[0], sides[1], best, name, screened, horizon, rewards[index])
             wanted = _LEAST_STEPS if baseline.beats_trivial else _MOST_STEPS
             is_enough = sides[0].lengths.sum() >= wanted or time.time() >= deadline
             if len(best) >= (EPISODES if is_enough else _MOST_EPISODES):
@@ -87,6 +92,16 @@ class Baseline:
             more = seeds.take(max(len(best), EPISODES - len(best)))
             further = [task.play(teacher, more), *play_trivial(more)]
             sides = [Episodes.join(pair) for pair in zip(sides, further, strict=True)]
+
+    @property
+    def trivials(self) -> list[Episodes]:
+        """The episodes of each trivial policy."""
+        return [self.random, self.trivial, *self.screened]
+
+    @cached_property
+    def every(self) -> Episodes:
+        """All that anyone played, to show what can happen in this task."""
+        return Episodes.join([self.demonstrations.unrecorded(), self.teacher, *self.trivials])
 
     @cached_property
     def lead(self) -> float:
@@ -114,20 +129,67 @@ class Baseline:
 
     @cached_property
     def scale(self) -> float:
-        """The lead, unless the teacher's own return or cost is much smaller.
+        """The lead, unless the teacher's own return, cost or regret is much smaller.
 
         Under a quadratic cost a trivial policy is arbitrarily bad, so a share of the lead alone
         could be many times all that the teacher pays.
         """
-        own = _calm_mean(np.abs(self.teacher.returns))
-        if own > _NO_COST * min(1, self.unit):
-            return min(self.unit, _OWN_RETURNS_IN_SCALE * own)
-        if np.abs(self.teacher.returns).max() > _NO_COST:  # it pays, or earns, only now and then
-            own = float(np.abs(self.teacher.returns).mean())
-        floor = _FLOOR_SHARE * min(
-            self.unit, self.first_losses * float(self.teacher.lengths.mean())
-        )
-        return min(self.unit, max(floor, own))
+        return min(self.scales.values())
+
+    @cached_property
+    def scales(self) -> dict[str, float]:
+        """What the scale is the least of."""
+        size = self._multiple(np.abs(self.teacher.returns), _OWN_RETURNS_IN_SCALE)
+        if self._counts_steps:  # there is no cost for a constant to hide
+            return {"lead": self.unit, "return": size}
+        regret = self._multiple(self.regrets, _REGRETS_IN_SCALE)
+        return {"lead": self.unit, "return": size, "regret": regret}
+
+    @property
+    def has_no_cost(self) -> bool:
+        """Whether the scale is the floor."""
+        costs = self.regrets if self.scale == self.scales.get("regret") else self.teacher.returns
+        return self.scale < self.unit and self._is_nothing(np.abs(costs))
+
+    @cached_property
+    def regrets(self) -> np.ndarray:
+        """How far each of the teacher's episodes falls short of the best reward in every step.
+
+        A last step, which may hold a bonus, is compared with last steps alone. An episode that
+        terminates early also misses the steps that were left or, where steps cost, pays for those
+        that it took.
+        """
+        teacher, best = self.teacher, self._best_reward
+        ideal = best * (teacher.lengths - 1) + self.every.last_rewards.max()
+        left = self.every.lengths.max() - teacher.lengths
+        timing = best * left if best > 0 else -best * (teacher.lengths - 1)
+        regrets = ideal - teacher.returns + timing * (teacher.terminated & (left > 0))
+        return np.where(regrets > _NO_COST * np.abs(ideal), regrets, 0)  # or else it is rounding
+
+    @cached_property
+    def _best_reward(self) -> float:
+        best = float(self.every.best_rewards.max())
+        return best if math.isfinite(best) else float(self.every.last_rewards.max())
+
+    @property
+    def _counts_steps(self) -> bool:
+        """Whether every step pays the same, as in CartPole."""
+        every = self.every
+        return bool(np.allclose(every.returns, self._best_reward * every.lengths, _NO_COST, 0))
+
+    def _is_nothing(self, costs: np.ndarray) -> bool:
+        return _calm_mean(costs) <= _NO_COST * min(1, self.unit)
+
+    def _multiple(self, costs: np.ndarray, times: float) -> float:
+        """So many times the teacher's usual cost. If it has none, a floor."""
+        if not self._is_nothing(costs):
+            return times * _calm_mean(costs)
+        # What a trivial policy loses at first, before an unstable plant has run away.
+        losses = (np.abs(self._best_reward - rewards) for rewards in self.trivial_rewards)
+        firsts = [steps[steps > _NO_COST][0] for steps in losses if np.any(steps > _NO_COST)]
+        lost = np.median(firsts) * self.teacher.lengths.mean() if firsts else math.inf
+        # It may pay, or earn, only now and then.
+        return float(max(_FLOOR_SHARE * min(self.unit, lost), costs.mean()))
 
     def score(self, mean_difference: float) -> float:
         """0 is the best trivial policy and 1 the teacher."""
@@ -177,10 +239,3 @@ def _is_better(teacher: Episodes, other: Episodes) -> bool:
     by_mean = stdtr(len(leads) - 1, -leads.mean() / error) if error else 0.0
     by_sign = bdtrc(int(np.sum(leads > 0)) - 1, int(np.sum(leads != 0)), 0.5)
     return bool(min(by_mean, by_sign) < _SIGNIFICANCE / 2)
-
-
-def _first_losses(played: Episodes) -> float:
-    """A usual size of the first reward that is not zero: before an unstable plant has run away."""
-    episodes = np.split(np.abs(played.rewards), played.starts[1:])
-    firsts = [own[own > _NO_COST][0] for own in episodes if np.any(own > _NO_COST)]
-    return float(np.median(firsts)) if firsts else math.inf

@@ -1,6 +1,7 @@
 """One kind of statement about episodes, which returns, endings and limits all reduce to."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -13,6 +14,7 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 # A bound lies about this many standard errors below the mean, and with no spread at all, this
 # many caps divided by the episodes.
 _BOUND_ERRORS, _BOUND_CAPS = 3.6, 5.5
+_MOST_FAIL_RUNGS = 6  # higher ones have too little of the error probability to show more
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,10 @@ class Claim:
     Attributes:
         bounded: No loss can exceed `first_cap`, so there is one rung.
         strict: Any loss at all refutes the claim.
-        needs_proof: Without this it passes on the measured mean alone, and can still fail.
         doubted: Something apart from these numbers forbids a pass.
+        needs_no_loss: Any loss at all forbids a pass, though it refutes nothing.
+        measured_allowance: A pass also needs the measured mean to be within this.
+        chance: How much of the measured loss may be chance, which an outlook overlooks.
         seen: The largest loss that this student made in other episodes.
     """
 
@@ -37,13 +41,20 @@ class Claim:
     first_cap: float
     bounded: bool = False
     strict: bool = False
-    needs_proof: bool = True
     doubted: bool = False
+    needs_no_loss: bool = False
+    measured_allowance: float = math.inf
+    chance: float = 0.0
     seen: float = 0.0
 
     @property
     def worst_loss(self) -> float:
         return max(self.seen, -float(self.gains.min(initial=0)))
+
+    @property
+    def is_barred(self) -> bool:
+        """Whether something that was seen forbids a pass, whatever the bound."""
+        return self.doubted or ((self.strict or self.needs_no_loss) and self.worst_loss > 0)
 
     @property
     def cap(self) -> float:
@@ -55,29 +66,28 @@ class Claim:
 
     def verdict(self, pass_delta: float, fail_delta: float) -> Verdict:
         """Each is wrong with at most its probability, however often this is asked."""
-        opposite = self._opposite
         is_refuted = self.strict and self.worst_loss > 0
-        if is_refuted or rejects(
-            -self.gains, self.allowance, opposite.cap, opposite._at(fail_delta)
+        if is_refuted or any(
+            rejects(losses, self.allowance, cap, delta)
+            for losses, cap, delta in self._capped_losses(fail_delta)
         ):
             return "fail"
         is_shown = rejects(self._capped, -self.allowance, self.cap, self._at(pass_delta))
-        is_shown = (is_shown or not self.needs_proof) and not self.doubted
-        return "pass" if is_shown and self.mean >= -self.allowance else "inconclusive"
+        is_within = self.mean >= -min(self.allowance, self.measured_allowance)
+        return "pass" if is_shown and is_within and not self.is_barred else "inconclusive"
 
     def exact_verdict(self) -> Verdict:
         """For episodes that are all alike."""
         is_refuted = self.strict and self.worst_loss > 0
         if is_refuted or self.mean < -self.allowance:
             return "fail"
-        return "inconclusive" if self.doubted else "pass"
+        return "inconclusive" if self.is_barred else "pass"
 
     def lower_bound(self, delta: float) -> float:
         return lower_confidence_bound(self._capped, self.cap, self._at(delta))
 
     def upper_bound(self, delta: float) -> float:
-        opposite = self._opposite
-        return -lower_confidence_bound(-self.gains, opposite.cap, opposite._at(delta))
+        return -max(lower_confidence_bound(*rung) for rung in self._capped_losses(delta))
 
     def unseen_bound(self, delta: float) -> float:
         """At most this share of episodes loses more than `cap`."""
@@ -85,7 +95,7 @@ class Claim:
 
     def outlook(self, episodes: int) -> tuple[float, float]:
         """How far a bound from that many episodes would clear the claim, and the error of that."""
-        if self.doubted or not len(self.gains) or (self.strict and self.worst_loss > 0):
+        if self.is_barred or not len(self.gains):
             return -math.inf, 0.0
         capped = self._capped
         spread, least = float(capped.std()), (_BOUND_CAPS + self._rung) * self.cap / episodes
@@ -93,8 +103,9 @@ class Claim:
             least = min(least, self.allowance / 2)  # no student could do anything about the rest
         width = math.hypot(_BOUND_ERRORS * spread / math.sqrt(episodes), least)
         error = max(spread / math.sqrt(len(capped)), self.bounded * 0.5 / len(capped))
-        width = width if self.needs_proof else -3 * error  # only a clear excess counts against it
-        return float(capped.mean()) + self.allowance - width, error
+        # Only a clear excess over what may be measured counts against it.
+        room = min(self.allowance - width, self.measured_allowance + 3 * error)
+        return float(capped.mean()) + self.chance + room, error
 
     @property
     def _rung(self) -> int:
@@ -110,9 +121,26 @@ class Claim:
         """Gains are capped too, which is only cautious: one lucky episode must not carry a pass."""
         return np.minimum(self.gains, self.cap)
 
-    @property
-    def _opposite(self) -> "Claim":
-        return replace(self, gains=-self.gains, seen=0.0)
+    def _capped_losses(self, delta: float) -> Iterator[tuple[np.ndarray, float, float]]:
+        """The losses, the cap and the error probability at each rung that holds every gain seen.
+
+        A fail needs a cap on losses too: the teacher may be ruined as often as the student, and
+        not have been yet.
+        """
+        lowest = replace(self, gains=-self.gains, seen=0.0)._rung
+        for rung in range(lowest, min(max(lowest, self._rung), lowest + _MOST_FAIL_RUNGS) + 1):
+            cap = self.first_cap * 2.0**rung
+            share = 1 if self.bounded else 2.0 ** -(rung + 1)
+            yield np.minimum(-self.gains, cap), cap, delta * share
+
+
+def telling_losses(claims: Mapping[str, Claim]) -> dict[str, float]:
+    """The worst losses that, even alone, bear on a later test of the same student."""
+    return {
+        name: claim.worst_loss
+        for name, claim in claims.items()
+        if claim.worst_loss > 0 and (not claim.bounded or claim.strict or claim.needs_no_loss)
+    }
 
 
 def worst_of(verdicts: list[Verdict]) -> Verdict:

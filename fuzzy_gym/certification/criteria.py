@@ -44,6 +44,15 @@ class Criteria:
             f"max_episodes is past the limit of {MOST_EPISODES:,}",
         )
 
+    def flags(self) -> list[str]:
+        """Those that ask for the same tolerance and confidence, where they are not the defaults."""
+        asked = "tolerance" if self.return_tolerance is None else "return_tolerance"
+        return [
+            f"--{name.replace('_', '-')} {float(value)}"
+            for name in (asked, "confidence")
+            if (value := getattr(self, name)) != getattr(Criteria, name)
+        ]
+
 
 def require_counts(least: int, **counts: object) -> None:
     for name, count in counts.items():

@@ -8,6 +8,7 @@ import numpy as np
 
 from fuzzy_gym.certification.baseline import EPISODES, Baseline
 from fuzzy_gym.certification.criteria import Criteria
+from fuzzy_gym.certification.events import MORE
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.certification.robustness import DELAY, NOISE, Probe, probe_episodes
 from fuzzy_gym.certification.terms import Terms
@@ -19,6 +20,8 @@ from fuzzy_gym.tasks.plants import distinct_slots
 from fuzzy_gym.tasks.replay import ReplayCheck
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.task import Player, Task
+
+_SELDOM = 0.05
 
 
 @dataclass(frozen=True)
@@ -79,18 +82,20 @@ class Examination:
         check.bind(conditions, check.played.features.std(axis=0))  # a misspelling is refused early
         baseline = Baseline.measure(task, self.teacher, seed, rollouts, adviser, self.deadline)
         self.spread = spread = baseline.demonstrations.whole().features.std(axis=0)
-        self.cases = [Case(AS_TRAINED, task, Terms(baseline, criteria, limits))]
         self.objection = doubt(baseline.teacher.returns) or self._weakness(baseline)
         in_plants = distinct_slots(task, baseline.demonstrations, conditions)
-        for condition in check.admit(
-            [*conditions, *in_plants], spread, {limit.key for limit in limits}
-        ):
-            view = task.under(condition)
-            own = Baseline.measure(view, self.teacher, seed, EPISODES, adviser, self.deadline)
-            terms = Terms(own, criteria, limits)
-            self.cases.append(Case(condition, view, terms, self._failure(own)))
-        for limit in limits:
-            limit.require_testable(Figures.join([case.baseline.figures for case in self.cases]))
+        admitted = check.admit([*conditions, *in_plants], spread, {limit.key for limit in limits})
+        views = [task.under(condition) for condition in admitted]
+        baselines = [
+            Baseline.measure(view, self.teacher, seed, EPISODES, adviser, self.deadline)
+            for view in views
+        ]
+        seen = Figures.join([measured.every.figures for measured in (baseline, *baselines)])
+        limits = [limit.bound(seen) for limit in limits]
+        self.cases = [Case(AS_TRAINED, task, Terms(baseline, criteria, limits))]
+        for condition, view, measured in zip(admitted, views, baselines, strict=True):
+            terms = Terms(measured, criteria, limits)
+            self.cases.append(Case(condition, view, terms, self._failure(measured)))
         wanted = [NOISE] * bool(spread[~task.observation_space.discrete].any())
         wanted += [DELAY] * (not task.masked)
         self.probes = [] if conditions else check.bind(wanted, spread)
@@ -144,11 +149,15 @@ class Examination:
         if self._weakness(own):
             return f"it is no better than {own.trivial_name}"
         before, now = usual.baseline.teacher, own.teacher
-        # A condition may set a time limit of its own.
-        full_length = min(usual.habit.full_length, int(now.lengths.max()))
-        share = replace(usual.habit, full_length=full_length).broken_by(now).mean()
-        if usual.habit.is_settled and share > 0.5:
-            return f"{share:.0%} of its episodes do not end as they do as trained"
+        kinds = usual.events.ending_kinds
+        if kinds.time_limit:  # a condition may set one of its own
+            kinds = replace(kinds, time_limit=min(kinds.time_limit, int(now.lengths.max())))
+        endings = kinds.occurrences(now)
+        for event in usual.events.endings:
+            for direction in event.directions:
+                share = np.mean(endings[event.name] == (direction == MORE))
+                if event.bad_rate(direction) <= _SELDOM and share > 0.5:
+                    return f"{share:.0%} of its episodes do not end as they do as trained"
         is_cut_short = now.lengths.max() < before.lengths.max() and not now.terminated.any()
         drop = before.returns.mean() - now.returns.mean()
         if drop > usual.baseline.unit / 2 > own.unit and not is_cut_short:

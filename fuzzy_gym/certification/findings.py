@@ -48,6 +48,12 @@ class Findings:
     robustness: dict[str, Probe] = field(default_factory=dict)
     replay: list[str] = field(default_factory=list)
 
+    @property
+    def open_certificates(self) -> list[Certificate]:
+        """As trained, and in each condition in which the teacher holds up."""
+        others = [one.certificate for one in self.conditions.values() if not one.failure]
+        return [self.certificate, *others] if self.certificate else []
+
     @classmethod
     def of(cls, examination: Examination, sitting: Sitting) -> "Findings":
         certificates = {name: own.certificate() for name, own in sitting.evidence.items()}

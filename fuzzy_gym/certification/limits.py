@@ -3,40 +3,45 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
 from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.tasks.episodes import RUIN, Ending, Episodes
-from fuzzy_gym.tasks.figures import FLAG, NUMBER, STATISTICS, ZERO_OR_ONE, Figures
+from fuzzy_gym.tasks.figures import FLAG, NUMBER, STATISTICS, WHOLE, Figures
+
+Reading = Literal["flag", "peak", "mean", "last", "each episode"]
 
 # A limit on an extreme is met by no breach at all, in enough episodes to bound their share so.
 BREACH_SHARE = 0.02
 _FORM = re.compile(
     r"(?P<figure>.+?)\s*(?P<sign><=?|>=?|≤|≥)\s*(?P<value>[^<>=%]+?)\s*(?P<percent>%?)"
 )
-_STATISTIC = re.compile(rf"({'|'.join(STATISTICS)})\s*\(\s*(.+?)\s*\)")
+_STATISTIC = re.compile(rf"(any|{'|'.join(STATISTICS)})\s*\(\s*(.+?)\s*\)")
 # A number's first cap is at most so many times the room that the teacher leaves to the limit,
 # and at least so many of its deviations.
 _CAP_IN_SLACKS, _CAP_IN_DEVIATIONS = 50, 4
+_LEAST_SHARE = 1e-12
 
 
 @dataclass(frozen=True)
 class Limit:
-    """`key<=value` or `key>=value`, where the key may be wrapped as in `max(key)`.
+    """`key<=value`, or with `<`, `>=` or `>`. The key may be wrapped, as in `max(key)`.
 
-    A bare flag counts 1 in an episode that ever set it, a bare number is its mean over the
-    episode, and `last` is its final value. Those limit the mean over episodes. `max` and `min`
-    must hold in each episode.
+    Attributes:
+        kind: What the key holds. `bound` fixes it before any student plays, for all conditions.
     """
 
-    text: str
+    text: str = field(compare=False)
     key: str
     statistic: str | None
     at_most: bool
+    strict: bool
     value: float
+    kind: int = field(default=NUMBER, compare=False)
 
     @classmethod
     def parse(cls, text: str) -> "Limit":
@@ -53,66 +58,85 @@ class Limit:
         wrapped = _STATISTIC.fullmatch(form["figure"])
         statistic, key = wrapped.groups() if wrapped else (None, form["figure"])
         value /= 100 if form["percent"] else 1
-        return cls(text.strip(), key, statistic, form["sign"][0] in "<≤", value)
+        sign = form["sign"]
+        return cls(text.strip(), key, statistic, sign[0] in "<≤", sign in ("<", ">"), value)
 
-    def require_testable(self, seen: Figures) -> None:
+    def bound(self, seen: Figures) -> "Limit":
+        """The same limit on a key of that kind, or an error if no episodes could show it."""
         if self.key not in seen.table:
             raise FuzzyGymError(
                 f"the limit {self.text!r} is on {self.key!r}, which never appeared in `info`. "
                 f"The keys that did are {', '.join(sorted(seen.table))}"
             )
+        limit = replace(self, kind=seen.kind(self.key))
         extreme = f"{'max' if self.at_most else 'min'}({self.key})"
         require(
-            not (seen.kind(self.key) == FLAG and self.is_share(FLAG) and self.allowed_share <= 0),
+            not ((limit.is_share or limit.reading == "peak") and limit.allowed_share <= 0),
             f"no number of episodes can show {self.text!r}. Allow a share, such as 1% of episodes, "
             f"or put the limit on {extreme}, which no episode that is played may break",
         )
+        return limit
+
+    @property
+    def reading(self) -> Reading:
+        """A bare count that must stay below 1 could mean a rate or a mean; its peak bounds both."""
+        if self.statistic in ("max", "min"):
+            return "each episode"
+        if self.statistic == "any" or (self.statistic is None and self.kind == FLAG):
+            return "flag"
+        if self.statistic is None and self.kind == WHOLE and self.at_most and 0 <= self.value < 1:
+            return "peak"
+        return "last" if self.statistic == "last" else "mean"
 
     @property
     def in_each_episode(self) -> bool:
-        return self.statistic in ("max", "min")
+        return self.reading == "each episode"
 
-    def counts_as_flag(self, kind: int) -> bool:
-        """A number that is only ever 0 or 1 does, where that is the stricter reading."""
-        could_be = kind == ZERO_OR_ONE and self.at_most and 0 <= self.value < 1
-        return self.statistic is None and (kind == FLAG or could_be)
-
-    def is_share(self, kind: int) -> bool:
+    @property
+    def is_share(self) -> bool:
         """Whether each episode's figure lies from 0 to 1 by its nature."""
-        return not self.in_each_episode and (kind == FLAG or self.counts_as_flag(kind))
+        return self.reading == "flag" or (self.kind == FLAG and not self.in_each_episode)
 
     @property
     def allowed_share(self) -> float:
-        return self.value if self.at_most else 1 - self.value
+        return (self.value if self.at_most else 1 - self.value) - self.strict * _LEAST_SHARE
 
-    def figures(self, played: Episodes, kind: int) -> np.ndarray:
+    def figures(self, played: Episodes) -> np.ndarray:
         """One for each episode; NaN if it never gave the number, and the worst if it diverged."""
-        is_flag = self.counts_as_flag(kind)
-        values = played.figures.values(self.key, "max" if is_flag else self.statistic or "mean")
-        if kind != NUMBER:  # some environments give such a key only when it is set
-            values = np.nan_to_num(values, nan=0.0)
-        worst = float(self.at_most) if is_flag or kind == FLAG else self._sign * np.inf
+        if self.reading == "flag":
+            values = 1.0 * played.figures.was_set(self.key)
+        else:
+            statistic = "max" if self.reading == "peak" else self.statistic or "mean"
+            values = played.figures.values(self.key, statistic)
+        # Some environments give a flag or a count only when it is set. A whole number under any
+        # other upper limit may be a time to settle, which is not 0 where it is missing.
+        if self.kind == FLAG or self.reading == "peak" or (self.kind == WHOLE and not self.at_most):
+            values = np.where(np.isnan(values), 0.0, values)
+        is_flag = self.is_share or self.kind == FLAG
+        worst = float(self.at_most) if is_flag else self._sign * np.inf
         return np.where(played.endings == Ending.DIVERGED, worst, values)
 
-    def slack(self, played: Episodes, kind: int) -> np.ndarray:
+    def slack(self, played: Episodes) -> np.ndarray:
         """How far each episode's figure is on the right side of the limit."""
-        return (self._sign * (self.value - self.figures(played, kind))).clip(RUIN, -RUIN)
+        edge = np.nextafter(self.value, -self._sign * np.inf) if self.strict else self.value
+        return (self._sign * (edge - self.figures(played))).clip(RUIN, -RUIN)
 
-    def claim(self, played: Episodes, kind: int, teachers: np.ndarray) -> Claim:
-        """`teachers` are the teacher's figures, which set the cap before any student plays."""
-        slack = self.slack(played, kind)
-        given, doubted = slack[~np.isnan(slack)], _is_often_missing(slack, teachers)
-        if self.in_each_episode:
-            return Claim(-1.0 * (given < 0), BREACH_SHARE, 1, True, strict=True, doubted=doubted)
-        if self.is_share(kind):
-            allowed = self.allowed_share
-            gains = (slack - allowed).round(12)
-            return Claim(gains, allowed, 1, bounded=True, strict=allowed <= 0)
-        usual = teachers[np.isfinite(teachers)]
+    def claim(self, played: Episodes, reference: Episodes) -> Claim:
+        """`reference` is the teacher's episodes, which set the cap before any student plays."""
+        slack, theirs = self.slack(played), self.figures(reference)
+        doubted = _is_often_missing(slack, theirs)
+        if self.in_each_episode:  # an episode that never gave the number has not breached it
+            return Claim(-1.0 * (slack < 0), BREACH_SHARE, 1, True, strict=True, doubted=doubted)
+        if self.is_share:
+            figures = self.figures(played)
+            gains = -figures if self.at_most else figures - 1
+            return Claim(gains, self.allowed_share, 1, bounded=True)
+        usual = theirs[np.isfinite(theirs)]
         room = abs(self.value - usual.mean()) if len(usual) else abs(self.value)
         cap = min(abs(self.value) or math.inf, _CAP_IN_SLACKS * room)
         cap = max(cap, _CAP_IN_DEVIATIONS * float(usual.std()) if len(usual) else 0)
-        return Claim(given, 0, cap or abs(self.value) or 1.0, doubted=doubted)
+        cap = max(cap, self.reading == "peak")  # a count is at least 1 where it is not 0
+        return Claim(slack[~np.isnan(slack)], 0, cap or abs(self.value) or 1.0, doubted=doubted)
 
     def figure_at(self, claim: Claim, gain: float) -> float:
         """The mean figure, or share of breaches, that a mean gain of the claim stands for."""

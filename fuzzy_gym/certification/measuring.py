@@ -1,17 +1,18 @@
 """Measuring one policy with no teacher beside it: its return, its endings and its limits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
-from fuzzy_gym.certification.certificate import describe
+from fuzzy_gym.certification.certificate import LimitResult, describe
 from fuzzy_gym.certification.claims import Claim, Verdict, worst_of
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.certification.setup import Setup
-from fuzzy_gym.certification.wording import number, percent
+from fuzzy_gym.certification.spelling import number, percent
+from fuzzy_gym.certification.statements import limit_sentence
 from fuzzy_gym.tasks.actors import at_random
 from fuzzy_gym.tasks.conditions import AS_TRAINED, Condition
 from fuzzy_gym.tasks.episodes import Episodes
@@ -39,8 +40,20 @@ class Measurement:
         delta = 1 - self.confidence
         return {limit: claim.verdict(delta, delta / 4) for limit, claim in self.claims.items()}
 
+    @property
+    def limits(self) -> list[dict[str, Any]]:
+        delta, verdicts = 1 - self.confidence, self.verdicts
+        return [
+            asdict(
+                LimitResult.of(
+                    limit, claim, self.played, verdicts[limit], claim.lower_bound(delta), delta
+                )
+            )
+            for limit, claim in self.claims.items()
+        ]
+
     def as_json(self) -> dict[str, Any]:
-        played, figures, delta = self.played, self.played.figures, 1 - self.confidence
+        played, figures = self.played, self.played.figures
         return {
             "mean_return": float(played.returns.mean()),
             "interval": list(mean_interval(played.returns, self.confidence)),
@@ -50,15 +63,7 @@ class Measurement:
             "figures": {
                 key: describe(played, key, figures.kind(key) == FLAG) for key in figures.table
             },
-            "limits": [
-                {
-                    "text": limit.text,
-                    "verdict": self.verdicts[limit],
-                    "student": limit.figure_at(claim, claim.mean),
-                    "bound": limit.figure_at(claim, claim.lower_bound(delta)),
-                }
-                for limit, claim in self.claims.items()
-            ],
+            "limits": self.limits,
         } | ({"verdict": worst_of([*self.verdicts.values()])} if self.claims else {})
 
     def sentences(self) -> list[str]:
@@ -70,12 +75,7 @@ class Measurement:
             f"Standard deviation {number(returns.std(), 4)}; worst {number(returns[worst])} "
             f"(seed {played.seeds[worst]}); mean length {played.lengths.mean():.1f} steps.",
             f"{facts['terminated']} terminated and {len(played) - facts['terminated']} timed out.",
-            *(
-                f"Limit {own['text']}: {own['verdict']} ("
-                f"{'share of breaches' if limit.in_each_episode else 'mean'} "
-                f"{number(own['student'], 4)}, bound {number(own['bound'], 4)})."
-                for limit, own in zip(self.claims, facts["limits"], strict=True)
-            ),
+            *map(limit_sentence, facts["limits"]),
         ]
 
 
@@ -99,24 +99,25 @@ def checked_views(
 def measure(
     views: Sequence[Task], player: Player, setup: Setup, seed: int, episodes: int | None
 ) -> list[Measurement]:
-    """With no number of episodes it plays 100, and more while a limit is undecided."""
+    """With no number of episodes it plays 100 at a time, until the limits are decided.
+
+    It then stops at `max_episodes` in any case.
+    """
     pilots = [_pilot(view, player, seed) for view in views if setup.limits]
     seen = Figures.join([figures for _, figures in pilots])
-    for limit in setup.limits:
-        limit.require_testable(seen)
+    limits, most = [limit.bound(seen) for limit in setup.limits], setup.criteria.max_episodes
     measurements = []
     for index, view in enumerate(views):
-        seeds, batches = Seeds("evaluation", seed), []
+        seeds = Seeds("evaluation", seed)
+        batches: list[Episodes] = []
         while True:
-            job = view.job(player, seeds.take(EPISODES if episodes is None else episodes))
-            batches.append(view.play_for_verdict(job))
-            played, claims = Episodes.join(batches), {}
-            for limit in setup.limits:
-                kind = min(seen.kind(limit.key), played.figures.kind(limit.key))
-                claims[limit] = limit.claim(played, kind, limit.figures(pilots[index][0], kind))
+            count = min(EPISODES, most - sum(map(len, batches))) if episodes is None else episodes
+            batches.append(view.play_for_verdict(view.job(player, seeds.take(count))))
+            played = Episodes.join(batches)
+            claims = {limit: limit.claim(played, pilots[index][0]) for limit in limits}
             own = Measurement(view.conditions[0], played, claims, setup.criteria.confidence)
             is_open = worst_of([*own.verdicts.values()]) == "inconclusive"
-            if episodes or not is_open or len(played) >= setup.criteria.max_episodes:
+            if episodes or not is_open or len(played) >= most:
                 break
         measurements.append(own)
     measurements[0].played.whole()

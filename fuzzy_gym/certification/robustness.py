@@ -1,11 +1,12 @@
 """Comparing both sides under small disturbances that nobody asked for. It decides no verdict."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from fuzzy_gym.certification.certificate import EndingCounts, count_endings
+from fuzzy_gym.certification.certificate import EndingCounts, Figure
 from fuzzy_gym.certification.terms import Terms
 from fuzzy_gym.tasks.conditions import read_conditions
 from fuzzy_gym.tasks.episodes import Episodes
@@ -20,8 +21,20 @@ _CHATTER_RATIO, _LEAST_CHATTER = 2.0, 0.02
 
 
 @dataclass(frozen=True)
+class EventCounts:
+    """In how many episodes each side does what `description` says."""
+
+    description: str
+    teacher: int
+    student: int
+
+
+@dataclass(frozen=True)
 class Probe:
-    """Mean returns of both sides on the same seeds, under one disturbance."""
+    """Mean returns of both sides on the same seeds, under one disturbance.
+
+    `event` is the one in which the student falls furthest behind.
+    """
 
     description: str
     episodes: int
@@ -29,6 +42,7 @@ class Probe:
     student: float
     teacher_endings: EndingCounts
     student_endings: EndingCounts
+    event: EventCounts
     worse: bool
 
     @classmethod
@@ -37,16 +51,24 @@ class Probe:
         allowed = terms.tolerance + _SHARE_OF_DAMAGE * damage
         reach = max(terms.first_cap, 4 * allowed)
         gains = (student.returns - teacher.returns).clip(-reach, reach)
-        endings = 1.0 * terms.habit.broken_by(teacher) - terms.habit.broken_by(student)
+        event, event_gains = min(
+            (
+                (event, 1.0 * event.went_badly(teacher) - event.went_badly(student))
+                for event in terms.claimed_events([teacher, student])
+            ),
+            key=lambda pair: pair[1].mean(),
+        )
+        counts = (int(event.occurs(side).sum()) for side in (teacher, student))
         return cls(
             description=description,
             episodes=len(teacher),
             teacher=float(teacher.returns.mean()),
             student=float(student.returns.mean()),
-            teacher_endings=count_endings(terms, teacher),
-            student_endings=count_endings(terms, student),
+            teacher_endings=EndingCounts.of(teacher),
+            student_endings=EndingCounts.of(student),
+            event=EventCounts(event.description, *counts),
             worse=_is_below(gains, -allowed)
-            or _is_below(endings, -terms.ending_allowance)
+            or _is_below(event_gains, -event.allowance)
             or bool(student.returns.mean() < teacher.returns.mean() - reach),
         )
 
@@ -63,9 +85,14 @@ def chatters(teacher: float | None, student: float | None) -> bool:
     return student > max(_CHATTER_RATIO * teacher, teacher + _LEAST_CHATTER)
 
 
-def mean_chatter(played: Episodes) -> float | None:
-    values = played.figures.values(CHATTER, "mean")
-    return float(values[np.isfinite(values)].mean()) if np.isfinite(values).any() else None
+def chattering(figures: Mapping[str, Figure]) -> list[str]:
+    """The figures of chatter, for all actuators or for one, in which the student has much more."""
+    return [
+        key
+        for key, figure in figures.items()
+        if key.partition("[")[0] == CHATTER
+        and chatters(figure.teacher["mean"], figure.student["mean"])
+    ]
 
 
 def _is_below(values: np.ndarray, level: float) -> bool:

@@ -11,7 +11,10 @@ from fuzzy_gym.tasks.conditions import Condition, read_conditions
 
 @dataclass(frozen=True)
 class Setup:
-    """What must be shown, and where the episodes are played."""
+    """What must be shown, and where the episodes are played.
+
+    A saved student's limits and conditions are kept too, unless `none` drops them.
+    """
 
     criteria: Criteria
     conditions: Sequence[Condition]
@@ -19,23 +22,36 @@ class Setup:
     feature_names: Sequence[str] | None
     n_jobs: int | None
     scheduler: str | None
+    drops_limits: bool = False
+    drops_conditions: bool = False
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> "Setup":
         """From a function's keywords or a command's flags, among which are all of these."""
         require_counts(0, seed=keywords["seed"])
         require_counts(1, n_jobs=keywords["n_jobs"])
-        names = keywords["feature_names"]
+        names, conditions, texts = (
+            keywords[key] for key in ("feature_names", "conditions", "limit")
+        )
+        texts = [texts] if isinstance(texts, str) else texts
+        if drops_limits := isinstance(texts, list | tuple) and any(map(_is_none, texts)):
+            texts = [text for text in texts if not _is_none(text)]
         return cls(
             criteria=Criteria(**picked(Criteria, keywords)),
-            conditions=read_conditions(keywords["conditions"]),
-            limits=read_limits(keywords["limit"]),
+            conditions=read_conditions(None if _is_none(conditions) else conditions),
+            limits=read_limits(texts),
             feature_names=[own.strip() for own in names.split(",")]
             if isinstance(names, str)
             else names,
             n_jobs=keywords["n_jobs"],
             scheduler=keywords["scheduler"],
+            drops_limits=drops_limits,
+            drops_conditions=_is_none(conditions),
         )
+
+
+def _is_none(given: object) -> bool:
+    return isinstance(given, str) and given.strip().lower() == "none"
 
 
 def picked(kind: Any, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fuzzy_gym.certification.certificate import Attempt, Evidence
-from fuzzy_gym.certification.claims import Verdict, worst_of
+from fuzzy_gym.certification.claims import Verdict, telling_losses, worst_of
+from fuzzy_gym.certification.evidence import Attempt, Evidence
 from fuzzy_gym.certification.examination import Case, Examination
 from fuzzy_gym.tasks.conditions import AS_TRAINED
 from fuzzy_gym.tasks.episodes import Episodes
@@ -55,6 +55,11 @@ class Sitting:
     def passes_where_it_can(self) -> bool:
         cases = self._examination.open_cases
         return all(self.evidence[case.name].verdict == "pass" for case in cases)
+
+    @property
+    def seen(self) -> Seen:
+        """What a later test of this student must still count."""
+        return {name: telling_losses(evidence.claims) for name, evidence in self.evidence.items()}
 
     def run(self, deadline: float = math.inf, may_give_up: bool = False) -> None:
         """Play until each case is decided, or episodes or time (`time.time()`) run out.

@@ -1,6 +1,6 @@
 """What a student must show, fixed from the baseline before any student plays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,12 +9,13 @@ import numpy as np
 from fuzzy_gym.certification.baseline import Baseline
 from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.certification.criteria import Criteria
-from fuzzy_gym.certification.endings import Habit
+from fuzzy_gym.certification.events import Event, Events
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.tasks.figures import NUMBER
 
-RETURN, ENDINGS = "return", "endings"
-_LEAST_ENDING_ALLOWANCE = 0.02
+RETURN = "return"
+_LEAST_EVENT_ALLOWANCE = 0.02
 # The first cap is the scale, within these multiples of the tolerance. A bound needs about five
 # times that many episodes, and below the lower one it would say little.
 _CAP_IN_TOLERANCES = (10, 200)
@@ -23,7 +24,7 @@ _STEERING_MARGIN = 0.05  # a search is penalised from this share short of a limi
 
 @dataclass(frozen=True)
 class Terms:
-    """Returns are in the task's own units."""
+    """Returns are in the task's own units, and each limit is bound to its key's kind."""
 
     baseline: Baseline
     criteria: Criteria
@@ -44,45 +45,61 @@ class Terms:
         """An episode is much worse when it loses more than this."""
         return self.first_cap / 4
 
-    @property
-    def ending_allowance(self) -> float:
-        return max(self.criteria.tolerance, _LEAST_ENDING_ALLOWANCE)
+    @cached_property
+    def events(self) -> Events:
+        return Events(self.baseline, max(self.criteria.tolerance, _LEAST_EVENT_ALLOWANCE))
 
     @cached_property
-    def habit(self) -> Habit:
-        return Habit.of(self.baseline)
+    def replacing_limits(self) -> dict[str | None, Limit]:
+        """By key, the limits that take the place of a flag's events.
+
+        `any(key)` asks for that. A student must also be free to keep a limit that its teacher
+        breaks.
+        """
+        return {
+            limit.key: limit
+            for limit in self.limits
+            if limit.statistic == "any"
+            or (limit.kind != NUMBER and not self.keeps(limit, self.baseline.teacher))
+        }
+
+    def claimed_events(self, sides: Sequence[Episodes], seen: Iterable[str] = ()) -> list[Event]:
+        events = self.events.among(sides, seen)
+        return [event for event in events if event.key not in self.replacing_limits]
 
     def claims(
         self, teacher: Episodes, student: Episodes, seen: Mapping[str, float] | None = None
     ) -> dict[str, Claim]:
         """By name, all that a pass needs. `seen` has the student's worst losses elsewhere."""
+        seen = seen or {}
         claims = {RETURN: Claim(student.returns - teacher.returns, self.tolerance, self.first_cap)}
-        gains = 1.0 * self.habit.broken_by(teacher) - self.habit.broken_by(student)
-        # Where the teacher ends both ways, a proof would take tens of thousands of episodes.
-        needs_proof = self.habit.is_settled
-        claims[ENDINGS] = Claim(gains, self.ending_allowance, 1, True, needs_proof=needs_proof)
-        claims |= {limit.text: self.limit_claim(limit, student) for limit in self.limits}
-        return {name: replace(one, seen=(seen or {}).get(name, 0)) for name, one in claims.items()}
+        for event in self.claimed_events([teacher, student], seen):
+            claims |= event.claims(teacher, student)
+        claims |= {limit.text: limit.claim(student, self.baseline.teacher) for limit in self.limits}
+        return {name: replace(one, seen=seen.get(name, 0)) for name, one in claims.items()}
 
-    def kind(self, limit: Limit, played: Episodes) -> int:
-        return min(self.baseline.figures.kind(limit.key), played.figures.kind(limit.key))
-
-    def limit_claim(self, limit: Limit, played: Episodes) -> Claim:
-        kind = self.kind(limit, played)
-        return limit.claim(played, kind, limit.figures(self.baseline.teacher, kind))
+    def keeps(self, limit: Limit, played: Episodes) -> bool:
+        """As measured, with no bound."""
+        return limit.claim(played, self.baseline.teacher).exact_verdict() == "pass"
 
     def merit(self, played: Episodes) -> np.ndarray:
         """Each episode's return, less what it costs towards the other claims, for a search.
 
-        Using up any claim's allowance costs about as much as using up the return's tolerance.
+        Using up any claim's allowance costs about as much as using up the return's tolerance. An
+        episode with a bad event gains nothing from earning more than the teacher does.
         """
-        merit = played.returns - self.first_cap * self.habit.broken_by(played)
+        events = self.claimed_events([played])
+        went_badly = np.any([event.went_badly(played) for event in events], axis=0)
+        spoiled = np.minimum(played.returns, self.baseline.teacher.returns.mean()) - self.first_cap
+        return np.where(went_badly, spoiled, played.returns) - self.limit_costs(played)
+
+    def limit_costs(self, played: Episodes) -> np.ndarray:
+        costs = np.zeros(len(played))
         for limit in self.limits:
-            kind = self.kind(limit, played)
-            excess = np.nan_to_num(-limit.slack(played, kind), nan=-np.inf)
-            if limit.is_share(kind):
-                merit = merit - 2 * self.first_cap * (excess + limit.allowed_share).clip(0, 1)
+            excess = np.nan_to_num(-limit.slack(played), nan=-np.inf)
+            if limit.is_share:
+                costs += 2 * self.first_cap * (excess + limit.allowed_share).clip(0, 1)
             else:
-                size = abs(limit.value) or self.limit_claim(limit, played).first_cap
-                merit = merit - 4 * self.first_cap * (excess / size + _STEERING_MARGIN).clip(0, 1)
-        return merit
+                size = abs(limit.value) or limit.claim(played, self.baseline.teacher).first_cap
+                costs += 4 * self.first_cap * (excess / size + _STEERING_MARGIN).clip(0, 1)
+        return costs

@@ -1,19 +1,28 @@
 """What was shown and what was not, in plain sentences."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import asdict
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fuzzy_gym.certification.advice import advice, is_ruined
 from fuzzy_gym.certification.baseline import RANDOM, Baseline
 from fuzzy_gym.certification.certificate import Certificate, EndingCounts, LimitResult
 from fuzzy_gym.certification.criteria import Criteria
-from fuzzy_gym.certification.robustness import chatters
+from fuzzy_gym.certification.robustness import chattering
+from fuzzy_gym.certification.spelling import beside, number, percent
+from fuzzy_gym.certification.statements import (
+    READINGS,
+    event_counts,
+    event_sentences,
+    limit_sentence,
+    telling_events,
+)
 from fuzzy_gym.certification.terms import Terms
 from fuzzy_gym.tasks.episodes import RUIN
-from fuzzy_gym.tasks.figures import CHATTER, SATURATION
+from fuzzy_gym.tasks.figures import CHATTER, SATURATION, is_action_figure
 
 if TYPE_CHECKING:
     from fuzzy_gym.certification.findings import ConditionResult, Findings
@@ -27,11 +36,11 @@ def summary(findings: "Findings", criteria: Criteria) -> list[str]:
     lines = [_headline(findings, certificate)]
     if findings.verdict != "fail" or certificate.exact or certificate.endings.student.diverged:
         lines.append(_not_shown(findings, certificate))
-    lines += [_measured(certificate), _endings(certificate), *_losses(certificate)]
-    lines += [_limit(one) for one in findings.limits]
+    lines += [_measured(certificate), _endings(certificate), *event_sentences(asdict(certificate))]
+    lines += [*_losses(certificate), *(limit_sentence(asdict(one)) for one in findings.limits)]
     lines += [_condition(name, one, certificate) for name, one in findings.conditions.items()]
     lines += [*_robustness(findings), *_figures(findings), *findings.replay, str(findings.terms)]
-    return [*lines, *_advice(findings, criteria)]
+    return [*lines, *advice(findings, criteria)]
 
 
 def baseline(measured: Baseline) -> str:
@@ -41,47 +50,43 @@ def baseline(measured: Baseline) -> str:
     return f"The teacher returns {number(measured.teacher.returns.mean())} and {trivial}."
 
 
-def terms(own: Terms) -> str:
-    measured, share = own.baseline, own.criteria.tolerance
-    if own.criteria.return_tolerance is not None:
+def terms(asked: Terms) -> str:
+    """The teacher's return is left to the certificate, which measures it on other episodes."""
+    measured, tolerance = asked.baseline, asked.tolerance
+    source = min(measured.scales, key=measured.scales.__getitem__)
+    size = (measured.regrets if source == "regret" else np.abs(measured.teacher.returns)).mean()
+    if asked.criteria.return_tolerance is not None:
         origin = "was given in the task's units"
-    elif measured.scale == measured.unit:
-        origin = f"is {percent(share)} of the teacher's lead over {measured.trivial_name}"
-    elif (size := np.abs(measured.teacher.returns).mean()) >= 0.3 * measured.scale:
-        origin = f"is {percent(own.tolerance / size)} of the teacher's own return or cost"
-    else:
+    elif source == "lead":
+        origin = (
+            f"is {percent(asked.criteria.tolerance)} of the teacher's lead over "
+            f"{measured.trivial_name}, which is {number(measured.unit, 4)}"
+        )
+    elif measured.has_no_cost:
         origin = "is a small part of what a trivial policy loses, as the teacher has no cost"
-    return f"{baseline(measured)} The tolerance of {number(own.tolerance, 4)} {origin}."
-
-
-def number(value: float | None, digits: int = 5) -> str:
-    if value is None:
-        return "none"
-    if abs(value) > -RUIN * 1e-8:  # even averaged over many episodes
-        return "-inf" if value < 0 else "inf"
-    return (
-        f"{value + 0.0:.{digits}g}"
-        if abs(value) < 10**digits or abs(value) > 1e9
-        else f"{value:.0f}"
-    )
-
-
-def percent(share: float) -> str:
-    return f"{float(f'{100 * share:.3g}') + 0:g}%"
+    elif source == "return":
+        origin = f"is {percent(tolerance / size)} of the teacher's own return or cost"
+    else:
+        origin = (
+            f"is {percent(tolerance / size)} of the teacher's regret: the {number(size, 4)} by "
+            "which it falls short of the best reward in every step"
+        )
+    return f"The tolerance of {number(tolerance, 4)} {origin}."
 
 
 def _headline(findings: "Findings", certificate: Certificate) -> str:
     sure = f"with {percent(certificate.confidence)} confidence"
-    tolerance = f"the tolerance is {number(certificate.tolerance, 4)}"
+    tolerance = f"the tolerance is {beside(certificate.tolerance, -certificate.lower_bound)}"
     if findings.verdict == "pass":
-        claim = f"{sure} the student's mean return is {_at_least(certificate.lower_bound)}"
+        claim = f"{sure} the student's mean return is {_at_least(certificate)}"
         if certificate.exact:
             claim = _exactly(certificate)
         tail = f", {sure}" * certificate.exact
         also = [f"passes in {_count(len(findings.conditions), 'condition')}"] * bool(
             findings.conditions
         )
-        also += [f"keeps {', '.join(one.text for one in findings.limits)}"] * bool(findings.limits)
+        kept = (f"{one.text} ({_limit_scope(one)})" for one in findings.limits)
+        also += [f"keeps {', '.join(kept)}"] * bool(findings.limits)
         return f"PASS: {claim}; {tolerance}." + f" It also {' and '.join(also)}{tail}." * bool(also)
     causes = [*_causes(certificate, str(findings.verdict))]
     for name, one in findings.conditions.items():
@@ -100,26 +105,34 @@ def _headline(findings: "Findings", certificate: Certificate) -> str:
 
 def _causes(certificate: Certificate, verdict: str) -> Iterator[str]:
     """The claims that got this verdict, which is not a pass."""
-    fails, endings = verdict == "fail", certificate.endings
+    fails = verdict == "fail"
     tolerance = f"where the tolerance is {number(certificate.tolerance, 4)}"
     if certificate.return_verdict == verdict and certificate.exact:
         yield f"{_exactly(certificate)}, {tolerance}"
     elif certificate.return_verdict == verdict and fails:
-        below = number(-certificate.upper_bound, 4)
+        below = beside(-certificate.upper_bound, certificate.tolerance)
         yield f"the student's mean return is at least {below} below the teacher's, {tolerance}"
+    elif certificate.return_verdict == verdict and is_ruined(certificate):
+        loss = number(certificate.worst_loss, 4)
+        yield f"the student was seen to lose {loss} in one episode, {tolerance}"
     elif certificate.return_verdict == verdict:
         yield (
             f"the student's mean return less the teacher's lies between "
             f"{number(certificate.lower_bound, 4)} and {number(certificate.upper_bound, 4)}, "
             f"{tolerance}"
         )
-    if endings.verdict == verdict:
-        yield (
-            f"the student {_other_way(certificate)} in {endings.student.otherwise} of "
-            f"{certificate.episodes} episodes and the teacher in {endings.teacher.otherwise}, "
-            f"which is {'more than' if fails else 'not shown to be within'} the "
-            f"{percent(endings.allowance)} allowed"
-        )
+    for event in telling_events(asdict(certificate)).values():
+        if event["verdict"] == verdict and event["directions"]:
+            allowed = f"the {percent(event['allowance'])} allowed"
+            if fails:
+                why = f"which is further apart than {allowed}"
+            elif event["unmatched"]:
+                why = "and the student has had an outcome that the teacher never had"
+            elif event["bound"] <= event["allowance"]:
+                why = "which is further apart than chance explains"
+            else:
+                why = f"which is not shown to be within {allowed}"
+            yield f"{event_counts(event, certificate.episodes)}, {why}"
     for limit in certificate.limits:
         if limit.verdict == verdict:
             yield f"the limit {limit.text} is {'broken' if fails else 'not shown to hold'}"
@@ -127,10 +140,16 @@ def _causes(certificate: Certificate, verdict: str) -> Iterator[str]:
         yield "the teacher did far worse than when it was first measured, so it is no standard"
 
 
-def _at_least(bound: float) -> str:
-    if bound >= 0:
+def _limit_scope(limit: LimitResult) -> str:
+    if limit.reading == "each episode":
+        return f"in every episode played; up to {percent(limit.bound)} could breach it"
+    return f"as the {READINGS[limit.reading]}"
+
+
+def _at_least(certificate: Certificate) -> str:
+    if certificate.lower_bound >= 0:
         return "at least the teacher's"
-    return f"at most {number(-bound, 4)} below the teacher's"
+    return f"at most {beside(-certificate.lower_bound, certificate.tolerance)} below the teacher's"
 
 
 def _exactly(certificate: Certificate) -> str:
@@ -149,16 +168,14 @@ def _not_shown(findings: "Findings", certificate: Certificate) -> str:
         )
     if certificate.cap >= -RUIN / 2:
         return "With the student, numbers overflowed or the environment raised an error: a ruin."
-    every = [
-        certificate,
-        *(one.certificate for one in findings.conditions.values() if not one.failure),
-    ]
-    cap, unseen = certificate.cap, percent(max(one.unseen_bound for one in every))
+    every, cap = findings.open_certificates, number(certificate.cap, 4)
+    unseen = percent(max(one.unseen_bound for one in every))
+    worst = f"{number(certificate.worst_loss, 4)}{' as trained' * (len(every) > 1)}"
+    cap += ", or than the cap of their condition" * (len(every) > 1)
     return (
-        f"Not shown: that it never does far worse. No episode lost more than {number(cap, 4)}"
-        f"{' as trained, or than its own cap in a condition' * (len(every) > 1)}, but "
-        f"up to {unseen} of episodes could, and the bound does not count what they would lose "
-        f"beyond that. Nothing is claimed outside {where}."
+        f"Not shown: that it never does far worse. The most that it was seen to lose in an episode "
+        f"is {worst}. Up to {unseen} of episodes could lose more than {cap}, and the bound does "
+        f"not count what they would lose beyond that. Nothing is claimed outside {where}."
     )
 
 
@@ -171,13 +188,6 @@ def _measured(certificate: Certificate) -> str:
     )
 
 
-def _other_way(certificate: Certificate) -> str:
-    if certificate.endings.usual == "truncated":
-        return "falls or otherwise ends early"
-    endings = certificate.endings.student
-    return "times out" if 0 < endings.otherwise <= endings.truncated else "ends otherwise"
-
-
 def _ended(counts: EndingCounts) -> str:
     diverged = f", {counts.diverged} diverged" * bool(counts.diverged)
     return f"{counts.terminated} terminated, {counts.truncated} truncated{diverged}"
@@ -185,17 +195,9 @@ def _ended(counts: EndingCounts) -> str:
 
 def _endings(certificate: Certificate) -> str:
     endings = certificate.endings
-    counted = f"Endings for the student: {_ended(endings.student)}; for the teacher: "
-    counted += f"{_ended(endings.teacher)}."
-    other_way = f"The student {_other_way(certificate)}"
-    if endings.bound is None:
-        return (
-            f"{counted} {other_way} in {endings.student.otherwise} and the teacher in "
-            f"{endings.teacher.otherwise}. As the teacher ends both ways, no bound is claimed."
-        )
     return (
-        f"{counted} {other_way} in at most {percent(max(endings.bound, 0))} more of its episodes; "
-        f"{percent(endings.allowance)} is allowed."
+        f"Endings for the student: {_ended(endings.student)}; for the teacher: "
+        f"{_ended(endings.teacher)}."
     )
 
 
@@ -215,26 +217,6 @@ def _losses(certificate: Certificate) -> Iterator[str]:
         yield f"Worst seeds: {', '.join(worst)}."
 
 
-def _limit(limit: LimitResult) -> str:
-    sides = f"student {number(limit.student, 4)}, teacher {number(limit.teacher, 4)}"
-    if not limit.episodes:
-        shown = "the student's episodes never gave this key"
-    elif limit.reading == "each episode":
-        shown = f"worst of any episode: {sides}; breached in at most {percent(limit.bound)}"
-    else:
-        reading = "share of episodes that ever set it" if limit.reading == "flag" else "mean"
-        shown = f"{reading}: {sides}; the student's bound is {number(limit.bound, 4)}"
-    if 0 < limit.episodes < limit.played:
-        shown += f", counting only the {limit.episodes} of {limit.played} episodes that gave it"
-    if limit.unseen_bound is not None and limit.verdict == "pass":
-        shown += (
-            f", but up to {percent(limit.unseen_bound)} of episodes could be more than "
-            f"{number(limit.cap, 3)} past the limit"
-        )
-    broken = " The teacher itself breaks it." * (not limit.teacher_keeps_it)
-    return f"Limit {limit.text}: {limit.verdict} ({shown}).{broken}"
-
-
 def _condition(name: str, result: "ConditionResult", usual: Certificate) -> str:
     own, before = result.certificate, float(np.mean(usual.teacher_returns))
     sides = f"student {number(result.student)}, teacher {number(result.teacher)}"
@@ -242,9 +224,9 @@ def _condition(name: str, result: "ConditionResult", usual: Certificate) -> str:
     if result.failure:
         return f"{start}: the teacher itself fails, as {result.failure} ({sides})."
     line = f"{start}: {own.verdict} ({sides}; tolerance {number(own.tolerance, 4)}"
-    if (endings := own.endings).student.otherwise or endings.teacher.otherwise:
-        line += f"; the student {_other_way(own)} in {endings.student.otherwise} of {own.episodes}"
-        line += f" episodes and the teacher in {endings.teacher.otherwise}"
+    events = telling_events(asdict(own)).values()
+    if differing := [event for event in events if event["student"] != event["teacher"]]:
+        line += f"; {event_counts(differing[0], own.episodes)}"
     is_weaker = before - result.teacher > usual.margin
     return (
         f"{line})."
@@ -271,49 +253,18 @@ def _figures(findings: "Findings") -> Iterator[str]:
     figures = findings.figures
     shown = [
         f"{key} {number(one.student['mean'], 3)} and {number(one.teacher['mean'], 3)}"
-        for key, one in sorted(figures.items(), key=lambda item: item[0] in (CHATTER, SATURATION))
+        for key, one in sorted(figures.items(), key=lambda item: is_action_figure(item[0]))
+        if not (one.is_flag or is_action_figure(key)) or key in (CHATTER, SATURATION)
     ]
     if shown:
         if len(shown) > _MOST_FIGURES:
             shown[_MOST_FIGURES - 2 : -2] = [f"{len(shown) - _MOST_FIGURES} more in the report"]
         yield f"Means for the student and the teacher: {'; '.join(shown)}."
-    if CHATTER in figures and chatters(
-        figures[CHATTER].teacher["mean"], figures[CHATTER].student["mean"]
-    ):
+    if rough := chattering(figures):
         yield (
             "The student's actions chatter much more than its teacher's. To forbid that, add a "
-            f"limit on {CHATTER}."
+            f"limit on {rough[0]}."
         )
-
-
-def _advice(findings: "Findings", criteria: Criteria) -> Iterator[str]:
-    """After anything but a pass: what the same episodes do show, and what could show more."""
-    assert findings.certificate is not None
-    every = [findings.certificate]
-    every += [one.certificate for one in findings.conditions.values() if not one.failure]
-    if all(one.verdict == "pass" for one in every):
-        if findings.verdict != "pass":
-            yield "It passes wherever the teacher holds up. Drop or soften the other conditions."
-        return
-    shares = [-one.lower_bound / one.scale for one in every]
-    share = max(*shares, *(one.endings.bound or 0 for one in every))
-    loss = max(-one.lower_bound for one in every)
-    if criteria.tolerance < share < 1 and all(one.lower_bound > -one.cap / 2 for one in every):
-        in_units = f", a loss of {number(loss, 3)} in the task's units" * (loss > 0)
-        but = ", though not its limits" * any(one.verdict != "pass" for one in findings.limits)
-        yield f"The student does meet --tolerance {_rounded_up(share):g}{in_units}{but}."
-    if findings.verdict != "inconclusive":
-        return
-    undecided = [one for one in every if one.verdict == "inconclusive"]
-    if any(one.episodes < criteria.max_episodes for one in undecided):
-        yield "Time ran out before the episodes did: a longer --time-limit could decide it."
-    else:
-        yield f"More than {criteria.max_episodes:,} episodes (--max-episodes) could decide it."
-
-
-def _rounded_up(value: float) -> float:
-    step = 10 ** (math.floor(math.log10(value)) - 1)
-    return float(f"{math.ceil(value / step) * step:.2g}")
 
 
 def _count(count: int, noun: str) -> str:

@@ -33,6 +33,7 @@ def main(argv: list[str]) -> int:
 
 
 def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
+    from fuzzy_gym.certification.grounds import Grounds, keeping_grounds, standing
     from fuzzy_gym.certification.measuring import checked_views, measure
     from fuzzy_gym.certification.setup import Setup
     from fuzzy_gym.cli import replay
@@ -55,7 +56,7 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
 
         require_rewritable(arguments.file)
     source, _ = choose_env(arguments.env, dict(arguments.env_kwargs), recipe_in(tree))
-    report = tree.get("agent", {}).get("report", {})
+    report = standing(tree.get("agent", {}).get("report", {}), policy)
     if arguments.against:
         from fuzzy_gym.compression.pipeline import certify
         from fuzzy_gym.compression.teachers.loading import load_teacher_for
@@ -64,10 +65,12 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
             arguments.replay or not arguments.stochastic,
             "a certificate covers the deterministic action only",
         )
-        options = teacher_options(arguments)
+        grounds, options = Grounds.of(report), teacher_options(arguments)
+        if not arguments.replay:
+            setup = keeping_grounds(setup, grounds, tree.get("agent", {}).get("conditions", {}))
         teacher = load_teacher_for(policy, report, arguments.against, source, **options)
         if not arguments.replay:
-            certified = certify(policy, teacher, setup, arguments.seed)
+            certified = certify(policy, teacher, setup, grounds, arguments.seed)
             result = _printed(arguments, asdict(certified.findings))
             if arguments.save:
                 _save(arguments.file, certified)

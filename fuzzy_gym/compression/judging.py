@@ -7,16 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fuzzy_gym.certification.claims import Claim
+from fuzzy_gym.certification.certificate import compare_figures
+from fuzzy_gym.certification.claims import Claim, telling_losses
 from fuzzy_gym.certification.examination import Case, Examination
-from fuzzy_gym.certification.robustness import chatters, mean_chatter
-from fuzzy_gym.certification.sitting import Seen
+from fuzzy_gym.certification.robustness import chattering
+from fuzzy_gym.certification.sitting import Seen, Sitting
 from fuzzy_gym.certification.terms import RETURN
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.task import Task
+
+Setbacks = tuple[tuple[Task, np.ndarray], ...]  # seeds, each with their task
 
 
 class _Stage(NamedTuple):
@@ -78,7 +81,7 @@ class Trial:
         usual_loss: The part of the tolerance that its median episode lost.
         flaws: Of an accepted one: how it holds up worse than its teacher, or that it chatters.
         seen: Its worst losses, which its certificate must own up to.
-        setbacks: The seeds of the few episodes that went much worse, each with their task.
+        setbacks: The seeds of the few episodes that went much worse.
         is_erratic: Whether its better episodes match the teacher's, and many others go much worse.
     """
 
@@ -93,7 +96,7 @@ class Trial:
     accepted: bool
     flaws: tuple[str, ...] = ()
     seen: Seen = field(default_factory=dict)
-    setbacks: tuple[tuple[Task, np.ndarray], ...] = ()
+    setbacks: Setbacks = ()
     is_erratic: bool = False
 
     @property
@@ -126,13 +129,46 @@ class Judge:
         self._examination, seeds = examination, Seeds("selection", examination.seed)
         self._seeds = [seeds.take(stage.episodes) for stage in _STAGES]
         self._teacher: dict[str, list[Episodes]] = {case.name: [] for case in examination.cases}
+        # For each case, the teacher's episodes on seeds that alone cost a student its certificate.
+        self._counterexamples: dict[str, Episodes] = {}
         self.trials: list[Trial] = []
+
+    def learn_from(self, sitting: Sitting) -> Setbacks:
+        """Note where a student lost its certificate, and give the episodes to train on."""
+        setbacks = []
+        for case in self._examination.open_cases:
+            evidence = sitting.evidence[case.name]
+            fatal = _fatal(evidence.claims, len(evidence.student))[:_MOST_SETBACKS]
+            if len(fatal) and evidence.attempt.paired:
+                earlier = self._counterexamples.get(case.name)
+                found = [evidence.teacher.select(fatal), *([earlier] if earlier else [])]
+                self._counterexamples[case.name] = Episodes.join(found)
+            seeds = [
+                *evidence.student.seeds[fatal],
+                *_failures(case, evidence.teacher, evidence.student),
+            ]
+            if evidence.verdict != "pass" and seeds:
+                seeds = list(dict.fromkeys(seeds))[:_MOST_SETBACKS]
+                setbacks.append((case.task.cut_at(case.baseline.horizon), np.array(seeds)))
+        return tuple(setbacks)
+
+    def relapses(self, policy: Policy) -> Setbacks:
+        """The counterexamples in which this student goes wrong too."""
+        setbacks = []
+        for case in self._examination.open_cases:
+            if teacher := self._counterexamples.get(case.name):
+                view = case.task.cut_at(case.baseline.horizon)
+                claims = case.terms.claims(teacher, view.play(policy, teacher.seeds))
+                if len(fatal := _fatal(claims, len(teacher))):
+                    setbacks.append((view, teacher.seeds[fatal]))
+        return tuple(setbacks)
 
     def judge(self, candidate: Candidate, is_late: Callable[[], bool] = lambda: False) -> Trial:
         """Once it `is_late`, a candidate whose case is still open is not accepted."""
         cases = undecided = self._examination.open_cases
         played: dict[str, list[Episodes]] = {case.name: [] for case in cases}
         claims: dict[str, dict[str, Claim]] = {}
+        failures: dict[str, np.ndarray] = {}
         dropped = False
         for stage in range(len(_STAGES)):
             self._play(candidate.policy, undecided, stage, played)
@@ -141,6 +177,7 @@ class Judge:
                 teacher = Episodes.join(self._teacher[case.name][: stage + 1])
                 student = Episodes.join(played[case.name])
                 claims[case.name] = case.terms.claims(teacher, student)
+                failures[case.name] = _failures(case, teacher, student)
                 decisions.append(self._decide(case, stage, student, claims[case.name]))
             undecided = [
                 case for case, one in zip(undecided, decisions, strict=True) if one is None
@@ -150,12 +187,9 @@ class Judge:
         worst = min(cases, key=lambda case: case.baseline.score(claims[case.name][RETURN].mean))
         gains = claims[worst.name][RETURN].gains
         usual = Episodes.join(played[cases[0].name])
-        loss, loss_error = max(
-            _used(claim) for own in claims.values() for claim in own.values() if claim.needs_proof
-        )
-        failures = {
-            case.name: _failures(case, played[case.name], claims[case.name]) for case in cases
-        }
+        loss, loss_error = max(_used(claim) for own in claims.values() for claim in own.values())
+        relapses = () if dropped else self.relapses(candidate.policy)
+        dropped = dropped or bool(relapses)
         shares = {
             name: len(own) / len(claims[name][RETURN].gains) for name, own in failures.items()
         }
@@ -171,11 +205,9 @@ class Judge:
             usual_loss=max(_used_at(0.5, own) for own in returns),
             accepted=not dropped,
             flaws=() if dropped else self._flaws(candidate.policy, usual),
-            seen={
-                case: {name: claim.worst_loss for name, claim in own.items()}
-                for case, own in claims.items()
-            },
-            setbacks=tuple(
+            seen={name: telling_losses(own) for name, own in claims.items()},
+            setbacks=relapses
+            or tuple(
                 (case.task.cut_at(case.baseline.horizon), failures[case.name][:_MOST_SETBACKS])
                 for case in cases
                 if 0 < shares[case.name] <= _RARE
@@ -225,7 +257,7 @@ class Judge:
         examination = self._examination
         probes = examination.probe(policy, "selection")
         flaws = [f"worse under {name}" for name, probe in probes.items() if probe.worse]
-        if chatters(mean_chatter(examination.as_trained.baseline.teacher), mean_chatter(played)):
+        if chattering(compare_figures(examination.as_trained.baseline.teacher, played)):
             flaws.append("chatters")
         return tuple(flaws)
 
@@ -239,15 +271,22 @@ def _used(claim: Claim) -> tuple[float, float]:
         return float(claim.worst_loss > 0) * (1 - claim.mean / (claim.allowance or 0.01)), 0.0
     unit = claim.allowance or claim.first_cap / 50
     error = float(claim.gains.std()) / math.sqrt(len(claim.gains)) if len(claim.gains) else 0.0
-    return 1 - (claim.mean + claim.allowance) / unit, error / unit
+    return 1 - (claim.mean + claim.chance + claim.allowance) / unit, error / unit
 
 
 def _used_at(quantile: float, claim: Claim) -> float:
     return _used(replace(claim, gains=np.quantile(claim.gains, [quantile])))[0]
 
 
-def _failures(case: Case, played: list[Episodes], claims: dict[str, Claim]) -> np.ndarray:
+def _failures(case: Case, teacher: Episodes, student: Episodes) -> np.ndarray:
     """The seeds of the episodes that went much worse than the teacher's, the worst first."""
-    student = Episodes.join(played)
-    gains = claims[RETURN].gains + case.terms.merit(student) - student.returns
-    return student.seeds[np.argsort(gains, kind="stable")[: np.sum(gains < -case.terms.margin)]]
+    terms = case.terms
+    # Breaking a limit is a failure even where the teacher does so too.
+    gains = terms.merit(student) - terms.merit(teacher) - terms.limit_costs(teacher)
+    return student.seeds[np.argsort(gains, kind="stable")[: np.sum(gains < -terms.margin)]]
+
+
+def _fatal(claims: dict[str, Claim], episodes: int) -> np.ndarray:
+    """The positions of the episodes that each forbid a pass by themselves."""
+    losses = [claim.gains < 0 for claim in claims.values() if claim.strict or claim.needs_no_loss]
+    return np.flatnonzero(np.any([np.zeros(episodes, bool), *losses], axis=0))

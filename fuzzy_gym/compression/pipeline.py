@@ -3,11 +3,13 @@
 import time
 from collections.abc import Sequence
 
+from fuzzy_gym.certification.advice import tolerance_could_help
 from fuzzy_gym.certification.baseline import EPISODES
 from fuzzy_gym.certification.examination import Examination
 from fuzzy_gym.certification.findings import Findings
+from fuzzy_gym.certification.grounds import Grounds, encode_conditions
 from fuzzy_gym.certification.setup import Setup
-from fuzzy_gym.certification.sitting import Sitting
+from fuzzy_gym.certification.sitting import Seen, Sitting
 from fuzzy_gym.certification.wording import baseline
 from fuzzy_gym.compression.clock import Clock
 from fuzzy_gym.compression.judging import Candidate, Judge
@@ -52,41 +54,50 @@ def compress_teacher(
         judge = Judge(examination)
         search = Search(Workshop.of(examination, teacher, request), judge, clock, progress)
 
-        def report(chosen: Candidate, findings: Findings, interrupted: bool = False) -> Compressed:
+        def report(
+            chosen: Candidate, findings: Findings, seen: Seen, interrupted: bool = False
+        ) -> Compressed:
             run = Run(clock.seconds, task.steps, clock.stopped_early, interrupted, command)
-            return gather(examination, teacher, request, chosen, findings, judge.trials, run)
+            trials = judge.trials
+            return gather(examination, teacher, request, setup, chosen, findings, seen, trials, run)
 
         try:
             if examination.objection:
-                return report(search.first(), Findings.withheld(examination, examination.objection))
+                findings = Findings.withheld(examination, examination.objection)
+                return report(search.first(), findings, {})
             chosen, sitting = _find(examination, search, request, clock, progress)
             findings = Findings.of(examination, sitting)
             if not sitting.passes_where_it_can:
-                findings.summary.append(_what_to_try(request, clock))
-            return report(chosen, findings)
+                findings.summary.append(_what_to_try(findings, request, clock))
+            return report(chosen, findings, sitting.seen)
         except KeyboardInterrupt:
             task.abandon_workers()
             if (best := search.best()) is None:
                 raise
             reason = "the run was interrupted, and this is the best student so far"
-            return report(best.candidate, Findings.withheld(examination, reason), interrupted=True)
+            findings = Findings.withheld(examination, reason)
+            return report(best.candidate, findings, best.seen, interrupted=True)
 
 
-def certify(policy: Policy, teacher: Teacher, setup: Setup, seed: int) -> Certified:
-    """On seeds that no compression uses."""
+def certify(
+    policy: Policy, teacher: Teacher, setup: Setup, grounds: Grounds, seed: int
+) -> Certified:
+    """On seeds that no compression uses. The worst that `grounds` have seen of it still counts."""
     with _task(
         teacher, setup, setup.feature_names or policy.observation_space.labels or None
     ) as task:
         task.require_fit(policy)
         examination = _examine(task, teacher, setup, seed)
+        sitting = Sitting(examination, policy, "evaluation", seen=grounds.seen_in(examination))
         if examination.objection:
             findings = Findings.withheld(examination, examination.objection)
         else:
-            sitting = Sitting(examination, policy, "evaluation")
             sitting.run(examination.deadline)
             findings = Findings.of(examination, sitting)
         return Certified(
             findings,
+            grounds.renewed(policy, setup, examination, sitting.seen),
+            encode_conditions(setup.conditions),
             TeacherFacts.of(teacher),
             environment_facts(examination),
             chosen_traces(examination, policy, findings),
@@ -94,15 +105,21 @@ def certify(policy: Policy, teacher: Teacher, setup: Setup, seed: int) -> Certif
         )
 
 
-def _what_to_try(request: Request, clock: Clock) -> str:
+def _what_to_try(findings: Findings, request: Request, clock: Clock) -> str:
+    broken = [limit for limit in findings.limits if limit.verdict != "pass"]
     ideas = {
+        **{
+            f"a looser limit than {limit.text}"
+            + ", or a teacher that keeps it" * (not limit.teacher_keeps_it): True
+            for limit in broken
+        },
         "a longer --time-limit, as the search was cut short": clock.stopped_early,
         "a larger --max-bytes": request.max_bytes is not None,
         "more --components, or none so that the size is searched for": request.components,
         "--method auto": request.method != "auto",
         "leaving out --integer, to see if precision is the cause": request.integer,
         "more --rollouts if the teacher meets rare events": True,
-        "a looser tolerance": True,
+        "a looser tolerance": tolerance_could_help(findings),
     }
     return f"To get a pass, try {'; '.join(idea for idea, applies in ideas.items() if applies)}."
 
@@ -150,7 +167,8 @@ def _find(
         if sitting.passes_where_it_can or time.time() >= clock.final_deadline:
             break
         progress.say("It will not pass; looking for another candidate")
-        trial = search.run(rejecting=trial)
+        search.reject(trial, sitting)
+        trial = search.run()
         if trial.candidate is chosen or not trial.accepted:
             break
     sitting.run(clock.final_deadline)

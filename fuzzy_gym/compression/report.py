@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fuzzy_gym.certification.findings import Findings
+from fuzzy_gym.certification.grounds import Grounds
 from fuzzy_gym.compression.teachers import Teacher
 
 
@@ -35,12 +36,16 @@ class CandidateFacts(StudentFacts):
 
 @dataclass(frozen=True)
 class EnvironmentFacts:
-    """`kwargs` hold no text values. `spread` is what a condition's noise is a share of."""
+    """`kwargs` hold no text values. `spread` is what a condition's noise is a share of.
+
+    `input_wrappers` stand between the unwrapped environment and the student.
+    """
 
     name: str
     kwargs: dict[str, str]
     inputs: list[str]
     actions: list[str]
+    input_wrappers: list[str]
     spread: list[float]
     control_period: float | None
     control_period_from: str | None
@@ -103,6 +108,7 @@ class Report:
 
     student: StudentFacts
     findings: Findings
+    grounds: Grounds
     run: Run
     seed: int
     recipe: str | None

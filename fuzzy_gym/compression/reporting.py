@@ -6,12 +6,16 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
 from fuzzy_gym.certification.examination import Examination
 from fuzzy_gym.certification.findings import Findings
-from fuzzy_gym.certification.wording import percent
+from fuzzy_gym.certification.grounds import Grounds, encode_conditions
+from fuzzy_gym.certification.setup import Setup
+from fuzzy_gym.certification.sitting import Seen
+from fuzzy_gym.certification.spelling import percent
 from fuzzy_gym.compression import analysis, report
 from fuzzy_gym.compression.bounds import three_errors
 from fuzzy_gym.compression.judging import Candidate, Trial
@@ -44,10 +48,14 @@ _PACKAGES = {
 
 @dataclass(frozen=True)
 class Compressed:
-    """`states` samples what both sides visited, and their actions in the teacher's states."""
+    """`states` samples what both sides visited, and their actions in the teacher's states.
+
+    `conditions` has their definitions, as a file holds them.
+    """
 
     policy: Policy
     report: report.Report
+    conditions: dict[str, Any]
     states: dict[str, np.ndarray]
     traces: list[Trace]
     recipe: EnvRecipe | None
@@ -58,6 +66,8 @@ class Certified:
     """What certifying again replaces in an agent and its report."""
 
     findings: Findings
+    grounds: Grounds
+    conditions: dict[str, Any]
     teacher: report.TeacherFacts
     environment: report.EnvironmentFacts
     traces: list[Trace]
@@ -72,6 +82,7 @@ def environment_facts(examination: Examination) -> report.EnvironmentFacts:
         kwargs=task.source.recipe.shown_kwargs() if task.source.recipe else {},
         inputs=task.observation_space.names(),
         actions=task.action_space.names("action"),
+        input_wrappers=list(task.input_wrappers),
         spread=examination.spread.tolist(),
         control_period=period,
         control_period_from=period_from,
@@ -83,8 +94,10 @@ def gather(
     examination: Examination,
     teacher: Teacher,
     request: Request,
+    setup: Setup,
     chosen: Candidate,
     findings: Findings,
+    seen: Seen,
     trials: list[Trial],
     run: report.Run,
 ) -> Compressed:
@@ -95,6 +108,7 @@ def gather(
     built = report.Report(
         student=_facts(chosen),
         findings=findings,
+        grounds=Grounds().renewed(policy, setup, examination, seen),
         run=run,
         seed=int(request.seed),
         recipe=request.grid.recipe if table else None,
@@ -107,9 +121,10 @@ def gather(
         rules=rule_table(policy),
         candidates=[_candidate_facts(trial, chosen) for trial in trials],
     )
+    conditions, recipe = encode_conditions(setup.conditions), task.source.recipe
     if run.interrupted:
         shown = baseline.demonstrations
-        return Compressed(policy, built, _states(policy, shown, shown), [], task.source.recipe)
+        return Compressed(policy, built, conditions, _states(policy, shown, shown), [], recipe)
 
     seeds, original, projected = _paired_returns(examination, policy, findings)
     theirs = task.play(teacher, seeds[:_RECORDED_EPISODES], record=True)
@@ -129,7 +144,7 @@ def gather(
     if policy.is_integer:
         built = _with_saturation(built, policy, ours)
     traces = chosen_traces(examination, policy, findings)
-    return Compressed(policy, built, states, traces, task.source.recipe)
+    return Compressed(policy, built, conditions, states, traces, recipe)
 
 
 def _with_stages(

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from fuzzy_gym.certification.sitting import Sitting
 from fuzzy_gym.compression.clock import Clock
-from fuzzy_gym.compression.judging import Candidate, Judge, Trial
+from fuzzy_gym.compression.judging import Candidate, Judge, Setbacks, Trial
 from fuzzy_gym.compression.options import TABLE_METHODS
 from fuzzy_gym.compression.progress import Progress
 from fuzzy_gym.compression.selection import Standings
@@ -43,13 +44,11 @@ class Search:
         allowed = set(workshop.request.methods)
         self._families = [family(bench) for methods, family in FAMILIES if allowed & set(methods)]
 
-    def run(self, rejecting: Trial | None = None) -> Trial:
-        """The best trial, other than one that was rejected by its certificate."""
+    def run(self) -> Trial:
+        """The best trial, other than those that were rejected."""
         standings, task = self._standings, self._bench.workshop.task
         answer, last_step = None, math.inf
-        shrinking = self._bench.paced(_SHRINKING_STEPS) / (2 if rejecting else 1)
-        if rejecting:
-            standings.reject(rejecting)
+        shrinking = self._bench.paced(_SHRINKING_STEPS) / (2 if standings.trials else 1)
         with self._progress.searching(self._clock):
             while offer := self._cheapest():
                 before, answer = answer, standings.answer
@@ -62,6 +61,14 @@ class Search:
         if (choice := standings.choice()) is None:
             raise standings.nothing_fits()
         return choice
+
+    def reject(self, trial: Trial, sitting: Sitting) -> None:
+        """Train on where it lost its certificate, and reject the others that go wrong there too."""
+        self._standings.reject(trial)
+        self._revisit(trial.candidate, self._judge.learn_from(sitting))
+        for other in self._standings.trials:
+            if self._standings.stands(other) and self._judge.relapses(other.candidate.policy):
+                self._standings.reject(other)
 
     def best(self) -> Trial | None:
         """The choice so far."""
@@ -89,5 +96,8 @@ class Search:
                 return
             standings.add(trial := self._judge.judge(candidate, self._clock.is_late))
             self._progress.say(str(trial))
-            if not self._bench.workshop.request.needs_table and not self._clock.stopped_early:
-                self._bench.store.revisit(candidate.policy, trial.setbacks)
+            self._revisit(candidate, trial.setbacks)
+
+    def _revisit(self, candidate: Candidate, setbacks: Setbacks) -> None:
+        if not self._bench.workshop.request.needs_table and not self._clock.stopped_early:
+            self._bench.store.revisit(candidate.policy, setbacks)

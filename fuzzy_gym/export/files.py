@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fuzzy_gym.certification.grounds import standing
 from fuzzy_gym.export.header import render_header
 from fuzzy_gym.export.provenance import environment_notes, evidence_notes, verdict_of
 from fuzzy_gym.runtime.archive import read_archive
@@ -35,10 +36,10 @@ class _Saved:
         notes = [*environment_notes(recipe_in(tree)), f"SHA-256 of {source.name}: {digest}"]
         try:
             agent = tree.get("agent") or {}
-            report, states = agent.get("report") or {}, agent.get("states") or {}
+            report, states = standing(agent.get("report") or {}, policy), agent.get("states") or {}
             sides = [states[side] for side in ("student", "teacher") if side in states]
             visited = np.concatenate(sides) if sides else None
-            return cls(policy, report, visited, notes, evidence_notes(report))
+            return cls(policy, report, visited, notes, evidence_notes(report, policy))
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise FuzzyGymError(f"cannot load {source}: its report is damaged ({error})") from error
 
@@ -93,11 +94,12 @@ def export_file(
         "the example firmware needs a header called policy.h, with the default --name",
     )
     saved = _Saved.read(source)
-    verdict = verdict_of(saved.report)
+    verdict, options = verdict_of(saved.report), saved.report.get("grounds", {}).get("options", [])
+    command = " ".join(["fuzzy-gym evaluate FILE --against TEACHER --save", *options])
     require(
         force or not saved.report or verdict == "PASS",
         f"{file} has {'no verdict' if verdict == 'NONE' else f'the verdict {verdict}'}, and only "
-        "a PASS is exported. Certify it with `fuzzy-gym evaluate FILE --against TEACHER --save`, "
+        f"a PASS is exported. Certify it with `{command}`, which keeps its limits and conditions, "
         "or pass --force",
     )
     if target.suffix.lower() == ".onnx":

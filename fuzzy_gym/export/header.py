@@ -84,7 +84,7 @@ def render_header(
         "header",
         body=re.sub(r"\n{3,}", "\n\n", body),
         digest=hashlib.sha256(body.encode()).hexdigest()[:8].upper(),
-        notes=[*evidence_notes(report), *notes],
+        notes=[*evidence_notes(report, policy), *notes],
         seen=None if features is None else np.array([features.min(0), features.max(0)]),
     )
 

@@ -1,33 +1,48 @@
 """What an export says about where its policy came from, and what was shown of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fuzzy_gym.certification.grounds import standing
+from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.recipe import EnvRecipe
+
+_IN_HEADER = ("Over ", "Event", "Not tested again")
 
 
 def verdict_of(report: Mapping[str, Any] | None) -> str:
     return str((report or {}).get("verdict") or "none").upper()
 
 
-def evidence_notes(report: Mapping[str, Any] | None) -> list[str]:
-    """The verdict, and what it covers."""
+def evidence_notes(report: Mapping[str, Any] | None, policy: Policy) -> list[str]:
+    """The verdict, and what it covers, in the sentences of the report's summary."""
     if not report:
         return ["Verdict: NONE. No certificate came with this policy."]
-    notes = [f"Verdict: {verdict_of(report)}"]
-    sentences = [*report.get("summary", [])[:2], report.get("terms")]  # shown, and not shown
+    report = standing(report, policy)
+    summary = report.get("summary", [])
+    sentences = [*summary[:2], *(line for line in summary[2:] if line.startswith(_IN_HEADER))]
+    sentences.append(report.get("terms"))
     if (check := report.get("c_check")) and check["status"] == "mismatch":
         sentences.append(check["summary"])
-    notes += [f"    {sentence}" for sentence in sentences if sentence]
+    notes = [f"Verdict: {verdict_of(report)}", *(f"    {line}" for line in sentences if line)]
     for limit in report.get("limits") or []:
-        notes.append(f"Limit {limit['text']}: {verdict_of(limit)}")
+        start = f"Limit {limit['text']}: "
+        notes.append(start + verdict_of(limit) + _rest(summary, f"{start}{limit['verdict']}"))
     for name, condition in (report.get("conditions") or {}).items():
-        notes.append(f"Condition {name}: {verdict_of(condition)}")
+        setting = f" ({condition['description']})" if "description" in condition else ""
+        notes.append(f"Condition {name}: {verdict_of(condition)}{setting}")
     environment, timing = report.get("environment") or {}, "one step of the environment"
     if period := environment.get("control_period"):
         timing = f"{period:g} s ({1 / period:g} Hz)"
         timing += f", from {source}" if (source := environment.get("control_period_from")) else ""
-    return [*notes, f"Control period: {timing}"]
+    notes.append(f"Control period: {timing}")
+    if wrappers := environment.get("input_wrappers"):
+        notes.append(f"Not built in, so yours to apply: the wrappers {', '.join(wrappers)}")
+    return notes
+
+
+def _rest(sentences: Sequence[str], start: str) -> str:
+    return next((line.removeprefix(start) for line in sentences if line.startswith(start)), "")
 
 
 def environment_notes(recipe: EnvRecipe | None) -> list[str]:

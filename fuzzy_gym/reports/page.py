@@ -9,14 +9,14 @@ import numpy as np
 
 from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.robustness import chatters
-from fuzzy_gym.certification.wording import percent
+from fuzzy_gym.certification.spelling import percent
 from fuzzy_gym.compression.readable import description
 from fuzzy_gym.reports import evidence, phrases, scorecard
 from fuzzy_gym.reports.influence import Influence
 from fuzzy_gym.reports.style import data_url
 from fuzzy_gym.reports.traces import drawn, outcomes
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.figures import CHATTER, SATURATION
+from fuzzy_gym.tasks.figures import CHATTER, SATURATION, is_action_figure
 from fuzzy_gym.tasks.traces import Trace
 
 Tree = dict[str, Any]
@@ -31,10 +31,11 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.filters |= {"number": phrases.number, "percent": percent, "capital": phrases.capital}
 _TEMPLATES.globals |= {"apart": phrases.apart, "chatters": chatters}
 _TEMPLATES.globals |= {"CHATTER": CHATTER, "SATURATION": SATURATION}
+_TEMPLATES.tests["action_figure"] = is_action_figure
 
 _TRACE_PANELS, _TRACED_ACTIONS = 11, 3
 # How the summary's sentences begin where the page says the same. Any other stays at the top.
-_IN_SCORECARD = ("Over ", "Endings ", "Limit ", "Condition ", "Small disturbances ")
+_IN_SCORECARD = ("Over ", "Endings ", "Event", "Limit ", "Condition ", "Small disturbances ")
 _SAID_OTHERWISE = ("Worst seeds", "Means for ", "The student lost more ")
 _NOT_SHOWN = ("Not shown: ", "The task played out ")
 
@@ -52,6 +53,7 @@ def render_report(
         certificate=certificate,
         period=period,
         sentences=_sorted_summary(report),
+        events=scorecard.event_rows(certificate) if certificate else [],
         rows=scorecard.certified_rows(report),
         probes=scorecard.probe_rows(report),
         episodes=[_episode(trace, policy, period, influence) for trace in traces],

@@ -2,7 +2,7 @@
 
 import math
 
-from fuzzy_gym.certification import wording
+from fuzzy_gym.certification import spelling
 
 _MOST_LETTERS = 34
 
@@ -13,7 +13,7 @@ def number(value: float | None, digits: int = 4) -> str:
         return "not measured"
     if 1000 <= abs(value) < 1e9:
         return f"{round(value, max(digits - 1 - int(math.log10(abs(value))), 0)):,.15g}"
-    return wording.number(value, digits)
+    return spelling.number(value, digits)
 
 
 def apart(first: float | None, second: float | None, digits: int = 4) -> tuple[str, str]:

@@ -4,10 +4,13 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from fuzzy_gym.certification.wording import percent
+from fuzzy_gym.certification.spelling import beside, percent, share_beside
+from fuzzy_gym.certification.statements import READINGS, event_bound, limit_figure
 from fuzzy_gym.reports.phrases import apart, number
 
 Tree = dict[str, Any]
+
+_SEVERITY = ("pass", "inconclusive", "fail")
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Row:
-    """`cells` are for the return, the endings and each limit, as far as they were measured."""
+    """`cells` are for the return, the events and each limit, as far as they were measured."""
 
     name: str
     description: str
@@ -40,7 +43,7 @@ def certified_rows(report: Tree) -> list[Row]:
     rows = [_row("As trained", "", usual)]
     for name, one in report["conditions"].items():
         row = _row(name, one["description"], one["certificate"])
-        rows.append(_unjudged(row, one, usual["endings"]["usual"]) if one["failure"] else row)
+        rows.append(_unjudged(row, one) if one["failure"] else row)
     return rows
 
 
@@ -48,83 +51,97 @@ def probe_rows(report: Tree) -> list[Row]:
     """The small disturbances, which decide no verdict."""
     rows = []
     for name, probe in report["robustness"].items():
-        sides = probe["student_endings"], probe["teacher_endings"]
-        endings = _counted(*sides, report["certificate"]["endings"]["usual"])
-        cells = [Cell(*apart(probe["student"], probe["teacher"])), endings]
+        cells = [Cell(*apart(probe["student"], probe["teacher"])), _counted(probe["event"])]
         verdict = "worse" if probe["worse"] else "no clear gap"
         rows.append(Row(name.capitalize(), probe["description"], probe["episodes"], verdict, cells))
     return rows
 
 
+def event_rows(certificate: Tree) -> list[tuple[str, Cell]]:
+    """Each event by name."""
+    return [(name, _event(event)) for name, event in certificate.get("events", {}).items()]
+
+
 def _row(name: str, description: str, certificate: Tree) -> Row:
     cells = [_returns(certificate)]
-    if "endings" in certificate:  # format 1 compared returns alone
-        cells += [_endings(certificate), *map(_limit, certificate["limits"])]
+    if "events" in certificate:  # format 1 compared returns alone
+        cells += [_worst_event(certificate), *map(_limit, certificate["limits"])]
     slump = "The teacher did far worse than when it was first measured."
     remark = slump * certificate.get("teacher_slumped", False)
     return Row(name, description, certificate["episodes"], certificate["verdict"], cells, remark)
 
 
-def _unjudged(row: Row, condition: Tree, usual: str) -> Row:
-    """Matching a teacher that fails shows nothing, so no cell is marked.
-
-    Endings are counted by what is `usual` as trained, since here the usual one may be a fall.
-    """
+def _unjudged(row: Row, condition: Tree) -> Row:
+    """Matching a teacher that fails shows nothing, so no cell is marked."""
     cells = [replace(cell, remark="", verdict=None) for cell in row.cells]
-    sides = [condition["certificate"]["endings"][side] for side in ("student", "teacher")]
-    plain = "truncated" if usual == "terminated" else "terminated"
-    student, teacher = (own | {"otherwise": own[plain] + own["diverged"]} for own in sides)
-    cells[1] = _counted(student, teacher, usual)
+    endings = condition["certificate"]["endings"]
+    counts = {side: endings[side]["terminated"] for side in ("student", "teacher")}
+    cells[1] = _counted(counts | {"description": "terminates"})
     remark = f"The teacher itself fails here, as {condition['failure']}."
     return replace(row, verdict="teacher fails", cells=cells, remark=remark)
 
 
 def _returns(certificate: Tree) -> Cell:
     verdict = certificate.get("return_verdict", certificate["verdict"])
+    tolerance = certificate["tolerance"]
     least, most = -certificate["upper_bound"], -certificate["lower_bound"]
     if most <= 0:
         loss = "no loss"
     elif certificate["exact"]:
-        loss = f"loses {number(most)}"
+        loss = f"loses {beside(most, tolerance, number)}"
     elif verdict == "fail":
-        loss = f"loses at least {number(least)}"
+        loss = f"loses at least {beside(least, tolerance, number)}"
     else:
-        loss = f"{'loses at most' if verdict == 'pass' else 'could lose'} {number(most)}"
+        loss = "loses at most " if verdict == "pass" else "could lose "
+        loss += beside(most, tolerance, number)
     means = apart(fmean(certificate["student_returns"]), fmean(certificate["teacher_returns"]))
-    return Cell(*means, "", f"{loss}\n{number(certificate['tolerance'])} allowed", verdict)
+    return Cell(*means, "", f"{loss}\n{beside(tolerance, most, number)} allowed", verdict)
 
 
-def _endings(certificate: Tree) -> Cell:
-    own = certificate["endings"]
-    cell = _counted(own["student"], own["teacher"], own["usual"])
-    if own["bound"] is None:
-        verdict = None if own["verdict"] == "pass" else own["verdict"]
-        return replace(cell, remark="no bound: the teacher ends both ways", verdict=verdict)
-    excess = (
-        f"up to {percent(max(own['bound'], 0))} more often\n{percent(own['allowance'])} allowed"
+def _worst_event(certificate: Tree) -> Cell:
+    """The one that decided the verdict, or came nearest to. Of equals, the first."""
+    claimed = [event for event in certificate["events"].values() if event["directions"]]
+    return _event(
+        max(
+            claimed,
+            key=lambda event: (
+                _SEVERITY.index(event["verdict"]),
+                round((event["bound"] or 0) / event["allowance"], 9),
+            ),
+        )
     )
-    return replace(cell, remark=excess, verdict=own["verdict"])
 
 
-def _counted(student: Tree, teacher: Tree, usual: str) -> Cell:
-    """The episodes that did not end as the teacher's usually do."""
-    what = "did not finish" if usual == "terminated" else "ended early"
-    what += f", {student['diverged']:,} by overflow" * bool(student["diverged"])
-    return Cell(f"{student['otherwise']:,}", f"{teacher['otherwise']:,}", what)
+def _event(event: Tree) -> Cell:
+    is_marked = event["bound"] is not None or event["verdict"] != "pass"
+    remark = event_bound(event).replace("; ", "\n")
+    return replace(_counted(event), remark=remark, verdict=event["verdict"] if is_marked else None)
+
+
+def _counted(event: Tree) -> Cell:
+    return Cell(
+        f"{event['student']:,}", f"{event['teacher']:,}", f"where it {event['description']}"
+    )
 
 
 def _limit(limit: Tree) -> Cell:
-    sides, bound = apart(limit["student"], limit["teacher"], 3), limit["bound"]
-    if not limit["episodes"]:
-        unit, remark = "", "the student's episodes never gave it"
-    elif limit["reading"] == "each episode":
-        unit, remark = "at worst", f"up to {percent(bound)} of episodes could breach it"
-    elif limit["reading"] == "flag" and None not in (limit["student"], limit["teacher"]):
-        sides = percent(limit["student"]), percent(limit["teacher"])
-        unit, remark = "of episodes", f"could be {percent(bound)}"
-    else:
-        unit, remark = "mean", f"could be {number(bound)}"
-    if 0 < limit["episodes"] < limit["played"]:
-        remark += f"\nonly {limit['episodes']:,} episodes gave it"
-    remark += "\nthe teacher breaks it" * (not limit["teacher_keeps_it"])
-    return Cell(*sides, unit, remark, limit["verdict"])
+    sides = limit_figure(limit, "student"), limit_figure(limit, "teacher")
+    remarks = [READINGS[limit["reading"]]]
+    if limit["reading"] == "each episode":
+        if limit["breaches"]:
+            remarks.append(f"breached in {limit['breaches']:,} episodes")
+        remarks.append(f"up to {percent(limit['bound'])} of episodes could breach it")
+    elif limit["reading"] == "flag":
+        student, teacher, bound = (
+            share_beside(limit[figure], limit["value"])
+            for figure in ("student", "teacher", "bound")
+        )
+        sides = student, teacher
+        remarks.append(f"could be {bound}")
+    elif limit["episodes"]:
+        remarks.append(f"could be {limit_figure(limit, 'bound')}")
+    if limit["episodes"] < limit["played"]:
+        remarks.append(f"{limit['episodes']:,} episodes gave it")
+    if not limit["teacher_keeps_it"]:
+        remarks.append("the teacher breaks it")
+    return Cell(*sides, "", "\n".join(remarks), limit["verdict"])

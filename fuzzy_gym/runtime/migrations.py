@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.parts import digest
 
 Tree = dict[str, Any]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _NOT_TEXT = re.compile(r"True|False|None|inf|nan|array|np\.\w+|\de[-+]|[-\d.,\s()\[\]]")
+_LIMITS_VALUE = re.compile(r"[<>=≤≥]([^<>=%]+?)(%?)$")
 _ARGUMENTS_IN_NOTE = re.compile(
     r"^(The environment is made with |The teacher was trained in \S+ with )"
     r"(.*?)(?=( and acts here in \S+)?\.\Z)",
@@ -66,10 +68,92 @@ def _unless_text(found: re.Match[str]) -> str:
     return start + ("arguments that hold text" if _has_text(values) else listed)
 
 
+def _state_the_events(tree: Tree) -> None:
+    """A certificate of format 2 bounded one event at most, and must not pass for a new one."""
+    match tree.get("agent"):
+        case {"report": {"certificate": {"endings": dict(endings)}} as report}:
+            pass
+        case _:
+            return
+    report["terms"] = (
+        f"{report['terms']} Earned under earlier terms: no flag in `info` was compared with the "
+        "teacher's, one kind of ending at most was bounded, and a constant in the reward could "
+        "widen the tolerance. Certify it again with `fuzzy-gym evaluate FILE --against TEACHER "
+        "--save`."
+    )
+    certificates = [certificate for _, certificate in _certificates(report)]
+    for certificate in certificates:
+        own = certificate["endings"]
+        counts = _ended_otherwise(own["usual"], own["teacher"], own["student"])
+        claim = {"key": None, "directions": ["more"], "unmatched": False}
+        claim |= {key: own[key] for key in ("bound", "allowance", "verdict")}
+        certificate["events"] = {"ended otherwise": counts | claim}
+    for limit in (*report["limits"], *(one for own in certificates for one in own["limits"])):
+        value, percent = _LIMITS_VALUE.findall(limit["text"].replace("\N{MINUS SIGN}", "-"))[0]
+        limit |= {"value": float(value) / (100 if percent else 1), "breaches": None}
+        if re.match(r"last\s*\(", limit["text"]):
+            limit["reading"] = "last"
+    for probe in report["robustness"].values():
+        sides = probe["teacher_endings"], probe["student_endings"]
+        probe["event"] = _ended_otherwise(endings["usual"], *sides)
+
+
+def _ended_otherwise(usual: str, teacher: Tree, student: Tree) -> Tree:
+    description = "does not finish" if usual == "terminated" else "ends early"
+    return {
+        "description": description,
+        "teacher": teacher["otherwise"],
+        "student": student["otherwise"],
+    }
+
+
+def _bind_the_verdict(tree: Tree) -> None:
+    """Earlier files hold all of a verdict's grounds but its conditions' definitions."""
+    match tree.get("agent"):
+        case {"class": "CompressedAgent", "report": dict(report)}:
+            tree["agent"]["conditions"] = {}
+        case _:
+            return
+    if not report:
+        return
+    report["grounds"] = {
+        "policy": digest(tree["policy"]),
+        "limits": [limit["text"] for limit in report["limits"]],
+        "conditions": list(report["conditions"]),
+        "options": [],
+        "worst": [
+            {
+                "environment": report["environment"]["name"],
+                "env_class": None,
+                "kwargs": report["environment"]["kwargs"],
+                "condition": condition,
+                "losses": _worst_losses(certificate),
+            }
+            for condition, certificate in _certificates(report)
+        ],
+    }
+
+
+def _certificates(report: Tree) -> list[tuple[str, Tree]]:
+    """Each after the description of its condition, which is empty as trained."""
+    others = [(one["description"], one["certificate"]) for one in report["conditions"].values()]
+    return [("", report["certificate"]), *others] if report["certificate"] else []
+
+
+def _worst_losses(certificate: Tree) -> dict[str, float]:
+    pairs = zip(certificate["teacher_returns"], certificate["student_returns"], strict=True)
+    losses = {"return": max(teacher - student for teacher, student in pairs)}
+    for limit in certificate.get("limits", ()):
+        if limit["reading"] == "each episode" and limit["verdict"] == "fail":
+            losses[limit["text"]] = 1.0
+    return {name: loss for name, loss in losses.items() if loss > 0}
+
+
 # The steps from each version to the next. Each changes the tree in place, and meets every kind of
 # file: agents, wrappers, replay buffers and experiments' results.
 STEPS: dict[int, list[Callable[[Tree], None]]] = {
     1: [_state_the_terms, _withhold_text],
+    2: [_state_the_events, _bind_the_verdict],
 }
 
 

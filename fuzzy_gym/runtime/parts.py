@@ -1,7 +1,11 @@
 """The pieces of a policy are frozen dataclasses that turn into plain trees and back."""
 
+import hashlib
+import json
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 
@@ -33,6 +37,26 @@ class Part:
             raise FuzzyGymError(f"malformed {cls.__name__}: {error}") from error
         require(isinstance(part, cls), f"expected a {cls.__name__}, found {type(part).__name__}")
         return part
+
+
+def digest(tree: Any) -> str:
+    """The SHA-256 of a part's tree, which is the same before and after it is saved.
+
+    Fields that are None or empty do not count, so a new one with such a default changes no digest.
+    """
+
+    def canonical(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            data = value.astype(value.dtype.newbyteorder("<")).tobytes()
+            return [value.dtype.name, value.shape, hashlib.sha256(data).hexdigest()]
+        if isinstance(value, dict):
+            fields = {name: canonical(item) for name, item in value.items()}
+            return {name: item for name, item in fields.items() if item not in (None, [])}
+        if isinstance(value, list | tuple):
+            return [canonical(item) for item in value]
+        return value.item() if isinstance(value, np.generic) else value
+
+    return hashlib.sha256(json.dumps(canonical(tree), sort_keys=True).encode()).hexdigest()
 
 
 def _to_tree(value: Any) -> Any:

@@ -268,6 +268,8 @@ class _Play:
             lengths=lengths,
             endings=endings,
             ends=self._ends,
+            last_rewards=np.array([episode.rewards[-1] for episode in played]),
+            best_rewards=np.array([max(one.rewards[:-1], default=-math.inf) for one in played]),
             figures=Figures.of(figures),
             **(steps if self._job.record else {}),
         )

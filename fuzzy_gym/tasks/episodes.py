@@ -12,7 +12,7 @@ from fuzzy_gym.tasks.figures import Figures
 
 # The return of an episode whose numbers overflowed or became NaN.
 RUIN = -1e30
-_PER_EPISODE = ("seeds", "returns", "lengths", "endings", "ends")
+_PER_EPISODE = ("seeds", "returns", "lengths", "endings", "ends", "last_rewards", "best_rewards")
 _PER_STEP = ("features", "actions", "rewards", "masks", "advice")
 _nothing = partial(np.empty, 0)
 
@@ -36,6 +36,8 @@ class Episodes:
     lengths: np.ndarray
     endings: np.ndarray  # an `Ending` each
     ends: np.ndarray  # (episodes, 2, d): the first and last observation
+    last_rewards: np.ndarray
+    best_rewards: np.ndarray  # of the steps before the last; -inf if there were none
     figures: Figures
     features: np.ndarray = field(default_factory=_nothing)  # what the actor saw, in float64
     actions: np.ndarray = field(default_factory=_nothing)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from fuzzy_gym.certification.baseline import Baseline
-from fuzzy_gym.certification.certificate import Evidence
 from fuzzy_gym.certification.criteria import Criteria
+from fuzzy_gym.certification.evidence import Evidence
 from fuzzy_gym.certification.limits import read_limits
 from fuzzy_gym.certification.terms import Terms
 from fuzzy_gym.tasks.episodes import Ending, Episodes
@@ -20,21 +20,24 @@ JUST_OUTSIDE = 1.02
 
 
 def episodes(returns, fell=False, **info):
+    """Of 100 steps, one of which could pay so much that the teacher's regret sets no scale."""
     n = len(returns)
     endings = np.where(np.broadcast_to(fell, n), Ending.TERMINATED, Ending.TRUNCATED)
     table = {
-        key: np.column_stack([values] * 4 + [np.full(n, FLAG if values.dtype == bool else NUMBER)])
+        key: np.column_stack([values] * 5 + [np.full(n, FLAG if values.dtype == bool else NUMBER)])
         for key, values in info.items()
     }
-    ends = np.arange(2.0 * n).reshape(n, 2, 1)
-    return Episodes(np.arange(n), returns, np.full(n, 100), endings, ends, Figures(n, table))
+    ends, rewards = np.arange(2.0 * n).reshape(n, 2, 1), np.full(n, 1e12)
+    lengths = np.full(n, 100)
+    return Episodes(
+        np.arange(n), returns, lengths, endings, ends, rewards, rewards, Figures(n, table)
+    )
 
 
 def terms_for(teacher, trivial, limits=()):
-    baseline = Baseline(
-        teacher, teacher, trivial, trivial, "doing nothing", 1e3, teacher.figures, 1
-    )
-    return Terms(baseline, Criteria(confidence=CONFIDENCE), read_limits(limits))
+    baseline = Baseline(teacher, teacher, trivial, trivial, "doing nothing", [], 1e3, [])
+    bound = [limit.bound(teacher.figures) for limit in read_limits(limits)]
+    return Terms(baseline, Criteria(confidence=CONFIDENCE), bound)
 
 
 def sit(terms, teacher, student):
@@ -114,11 +117,14 @@ def test_where_ruin_goes_unseen_its_printed_share_holds(rate):
 
 
 def other_claims(rng, kind, size):
-    """Episodes that earn the teacher's return, and use `size` times another claim's allowance."""
+    """Episodes that earn the teacher's return, and use `size` times another claim's allowance.
+
+    Both sides fall in the same few episodes, so that a fall is nothing that the teacher never has.
+    """
     returns = TASKS["bounded"](rng, 2000)[0]
     return episodes(
         returns,
-        fell=rng.random(2000) < 0.02 * size * (kind == "endings"),
+        fell=(np.arange(2000) == 64) | (rng.random(2000) < 0.02 * size * (kind == "endings")),
         slipped=rng.random(2000) < 0.01 * size * (kind == "flag"),
         amps=rng.lognormal(-0.5, 1, 2000) * 3 * (size if kind == "number" else 0.3),
     )
@@ -133,9 +139,40 @@ def test_the_same_holds_for_endings_and_limits(kind, size, least, most):
     for _ in range(RUNS // 2):
         teacher, student = other_claims(rng, "none", 0), other_claims(rng, kind, size)
         trivial = episodes(np.zeros(64))
-        terms = terms_for(teacher.select(range(64)), trivial, ["slipped<=0.01", "amps<=3"])
+        terms = terms_for(teacher.select(range(64)), trivial, ["any(slipped)<=0.01", "amps<=3"])
         passes.append(sit(terms, teacher, student).verdict == "pass")
     assert least <= np.mean(passes) <= most
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
+@pytest.mark.parametrize("is_paired", [True, False])
+def test_a_chance_flag_is_bounded_and_blocks_no_equal_student(rate, is_paired):
+    rng, passes = np.random.default_rng(2), {"equal": [], "worse": []}
+    for _ in range(RUNS // 4):
+        returns, luck = TASKS["bounded"](rng, 2000)[0], rng.random(2000)
+        teacher = episodes(returns, lucky=luck < rate)
+        terms = terms_for(teacher.select(range(64)), episodes(np.zeros(64), lucky=luck[:64] < rate))
+        allowance = terms.events.among([])[-2].allowance
+        for name, shortfall in (("equal", 0), ("worse", JUST_OUTSIDE * allowance)):
+            draws = luck if is_paired else rng.random(2000)
+            student = episodes(returns, lucky=draws < rate - shortfall)
+            passes[name].append(sit(terms, teacher, student).verdict == "pass")
+    assert np.mean(passes["equal"]) >= 0.8
+    assert np.mean(passes["worse"]) <= 1 - CONFIDENCE
+
+
+@pytest.mark.parametrize("rate", [0.001, 0.01])
+def test_a_student_that_is_ruined_as_often_as_its_teacher_seldom_fails(rate):
+    rng, fails = np.random.default_rng(3), 0
+
+    def play(n, rate):
+        return episodes(TASKS["bounded"](rng, n)[0] - 1e7 * (rng.random(n) < rate))
+
+    for _ in range(RUNS // 2):
+        terms = terms_for(play(64, 0), episodes(np.zeros(64)))
+        fails += sit(terms, play(2000, rate), play(2000, rate)).verdict == "fail"
+    assert fails <= 0.2 * (1 - CONFIDENCE) * RUNS / 2
+    assert sit(terms, play(2000, 0), play(2000, 0.05)).verdict == "fail"
 
 
 def test_a_teacher_that_has_slumped_since_it_was_measured_is_no_standard():

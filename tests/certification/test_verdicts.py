@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fuzzy_gym import FuzzyGymError
+from fuzzy_gym import FuzzyGymError, compress
 from fuzzy_gym.agents import CompressedAgent
 from tests.plants import Servo, certify, linear, pd, plain_loop
 
@@ -58,6 +58,36 @@ def test_the_baseline_is_the_best_constant_where_that_beats_random_play():
     lead = plain_loop(Standing(), pd, SEEDS).mean() - idle
     assert "lead over the constant action" in result["terms"]
     assert result["certificate"]["tolerance"] == pytest.approx(0.02 * lead, rel=0.15)
+
+
+@pytest.mark.parametrize("constant", [1, -1, 1000])
+@pytest.mark.parametrize("bonus", [0, 50])
+def test_a_constant_in_the_reward_leaves_the_tolerance_within_half_the_teachers_cost(
+    constant, bonus
+):
+    class Shifted(Servo):
+        def start(self):
+            return super().start() / 10
+
+        def step(self, action):
+            observation, reward, tripped, timed_out, info = super().step(action)
+            reward += constant + bonus * timed_out - 1000 * tripped
+            return observation, reward, tripped, timed_out, info
+
+    result = certify(linear(offset=0.3), env=Shifted, env_kwargs={"stop": 1.0})
+    assert result["certificate"]["tolerance"] == pytest.approx(TEACHERS_COST / 200, rel=0.2)
+    assert "of the teacher's regret" in result["terms"]
+    assert result["verdict"] == "fail"
+
+
+def test_time_to_a_goal_is_a_cost_and_no_constant():
+    class Hurrying(Servo):
+        def step(self, action):
+            observation, reward, _, timed_out, info = super().step(action)
+            return observation, 1e-6 * reward - 1, abs(self.angle) < 0.1, timed_out, info
+
+    steps = -plain_loop(Hurrying(), pd, SEEDS).mean()
+    assert certify(linear(), env=Hurrying)["certificate"]["tolerance"] > 0.01 * steps
 
 
 def test_rare_huge_losses_of_random_play_do_not_hide_a_good_teacher():
@@ -255,6 +285,62 @@ def test_a_flag_counts_once_if_it_was_ever_set(kind):
 
     (limit,) = certify(linear(), env=Glitching, limit="glitch<=0.02")["limits"]
     assert (limit["verdict"], limit["student"]) == ("fail", pytest.approx(0.1, abs=0.06))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3.0])
+def test_more_contacts_never_make_a_limit_easier_to_keep(count):
+    class Touching(Servo):
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            return *outcome, {"contacts": count * (self.time == 3)}
+
+    result = certify(linear(), env=Touching, limit=["contacts<=0.2", "mean(contacts)<=0.2"])
+    shown = [(one["reading"], one["student"], one["verdict"]) for one in result["limits"]]
+    assert shown == [("peak", count, "fail"), ("mean", pytest.approx(count / 20), "pass")]
+    assert "Limit contacts<=0.2: fail (mean of each episode's largest value" in str(result)
+
+
+def test_a_strict_limit_is_broken_by_its_own_value_and_no_figure_is_rounded_to_it():
+    class Gauged(Servo):
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            return *outcome, {"level": 2.0, "near": 1.999996}
+
+    limits = ["max(level)<=2", "max(level)<2", "min(level)>2", "min(level)≥2", "max(near)<2"]
+    result = certify(linear(), env=Gauged, limit=limits)
+    assert [one["verdict"] for one in result["limits"]] == [
+        "inconclusive",
+        "fail",
+        "fail",
+        "inconclusive",
+        "inconclusive",
+    ]
+    assert "student 1.999996" in str(result["summary"])
+
+
+def test_an_extreme_of_a_key_that_comes_only_in_collisions_holds_where_there_are_none():
+    class Walled(Servo):
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            return *outcome, {"impact": abs(self.speed)} if abs(self.angle) > 1.5 else {}
+
+    result = certify(linear(), env=Walled, limit="max(impact)<=0.1")
+    assert (result["verdict"], result["limits"][0]["episodes"]) == ("pass", 0)
+    assert certify(linear((0, 0)), env=Walled, limit="max(impact)<=0.1")["limits"][0]["breaches"]
+
+
+def test_where_only_a_limit_fails_no_looser_tolerance_is_advised():
+    options = {
+        "method": "rules",
+        "components": 1,
+        "n_jobs": 1,
+        "max_episodes": 500,
+        "tolerance": 0.2,
+    }
+    env = type("Hot", (Servo,), {"step": lambda *own: (*Servo.step(*own)[:4], {"heat": 1.5})})
+    summary = compress(pd, env, limit="max(heat)<=1", **options).report["summary"]
+    assert "a looser limit than max(heat)<=1, or a teacher that keeps it" in summary[-1]
+    assert "tolerance" not in summary[-1]
 
 
 def test_a_flag_that_only_a_bad_policy_sets_is_known():

@@ -1,12 +1,13 @@
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.tasks.actors import Reflex, Student, Uniform, at_random
 from fuzzy_gym.tasks.episodes import RUIN, Ending
-from fuzzy_gym.tasks.figures import CHATTER, FLAG, NUMBER, SATURATION, ZERO_OR_ONE
+from fuzzy_gym.tasks.figures import CHATTER, FLAG, NUMBER, SATURATION, WHOLE
 from fuzzy_gym.tasks.seeds import PURPOSES, Seeds
 from fuzzy_gym.tasks.task import Task
 from tests.plants import Servo, linear, plain_loop
@@ -165,7 +166,9 @@ def test_info_is_summarised_for_each_episode():
         def step(self, action):
             *outcome, _ = super().step(action)
             t = self.time
-            info = {"t": t, "late": t > 2, "on": t % 2, "note": "text", "nothing": None}
+            info = {"t": t, "late": t > 2, "on": t % 2, "stage": "near dock", "nothing": None}
+            info |= {"id": f"run {t}", "password": "hunter", "state": Ending.CUT}
+            info |= {"gauges": pd.Series({"level": 0.5, "flow": 2.0})}
             info |= {"motor": {"amps": np.array([t, -t])}, "frame": np.zeros((9, 9))}
             return *outcome, info | ({"once": 7.5} if t == 2 and self.np_random_seed else {})
 
@@ -178,6 +181,10 @@ def test_info_is_summarised_for_each_episode():
         "motor.amps[0]",
         "motor.amps[1]",
         "once",
+        "stage=near dock",
+        "state=CUT",
+        "gauges.level",
+        "gauges.flow",
     }
     assert [figures.values("t", name)[0] for name in ("mean", "max", "min", "last")] == [
         2.5,
@@ -187,7 +194,13 @@ def test_info_is_summarised_for_each_episode():
     ]
     assert figures.values("motor.amps[1]", "mean").tolist() == [-2.5, -2.5]
     np.testing.assert_array_equal(figures.values("once", "mean"), [np.nan, 7.5])
-    assert [figures.kind(key) for key in ("t", "on", "late")] == [NUMBER, ZERO_OR_ONE, FLAG]
+    assert [figures.kind(key) for key in ("once", "t", "on", "late")] == [
+        NUMBER,
+        WHOLE,
+        WHOLE,
+        FLAG,
+    ]
+    assert figures.values("on", "changes").tolist() == [3, 3]
 
 
 def test_chatter_and_saturation_by_hand():
@@ -196,6 +209,16 @@ def test_chatter_and_saturation_by_hand():
     figures = play(lambda: Servo(steps=4), actor, [0]).figures
     assert figures.values(CHATTER, "mean") == pytest.approx((6 + 18 + 0) / 3 / 24)
     assert figures.values(SATURATION, "mean") == 3 / 4
+
+
+def test_one_actuator_of_many_that_chatters_is_not_averaged_away():
+    env = type("Wide", (Servo,), {"action_space": spaces.Box(-12, 12, (8,), np.float32)})
+    signs = iter([1, -1, 1, -1])
+    actor = Reflex(lambda _: 12.0 * next(signs) * np.eye(8)[[5]])
+    figures = play(lambda: env(steps=4), actor, [0]).figures
+    for key in (CHATTER, SATURATION):
+        assert figures.values(key, "mean") == 1
+        assert [figures.values(f"{key}[{i}]", "mean")[0] for i in range(8)] == [*np.eye(8)[5]]
 
 
 def test_a_student_can_answer_along_anothers_episodes():

@@ -1,0 +1,214 @@
+"""Events: the kinds of ending and the flags in `info`, each held to the teacher's rate."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from fuzzy_gym.certification.baseline import Baseline
+from fuzzy_gym.certification.claims import Claim
+from fuzzy_gym.certification.endings import DIVERGED, ENDINGS, EndingKinds
+from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.tasks.figures import NUMBER, is_action_figure
+
+MORE, LESS = "more", "less"
+_OPPOSITE = {MORE: LESS, LESS: MORE}
+_CLAIM_PREFIX = "event"
+# Where the teacher's own outcome varies, a bound may be this many of its deviations wide: Cohen's
+# small effect. A bound of 2% could then take tens of thousands of episodes.
+_SMALL_EFFECT = 0.2
+_CLEAR_DIFFERENCE = 3.0  # in standard errors
+_CHANCE = 2.0  # in standard errors
+# A flag that changes more often than this in an episode flickers, as a foot's contact does. Its
+# last value then means nothing, unless the teacher has the same one in this share of episodes.
+_MOST_CHANGES, _STEADY_SHARE = 4, 0.9
+
+Occurs = Callable[[Episodes], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happens in an episode or does not.
+
+    Attributes:
+        description: What a policy does in such an episode.
+        key: The key of `info` that it is read from, or None for an ending.
+        occurs: Gives a flag for each episode.
+        directions: Whether having it `MORE` often than the teacher is bad, or `LESS`, or both.
+        teacher_rate: In the baseline.
+        least_allowance: The excess over the teacher's rate that may be measured.
+    """
+
+    name: str
+    description: str
+    key: str | None
+    occurs: Occurs
+    directions: tuple[str, ...]
+    teacher_rate: float
+    least_allowance: float
+
+    @property
+    def allowance(self) -> float:
+        """What a pass bounds the excess by."""
+        deviation = math.sqrt(self.teacher_rate * (1 - self.teacher_rate))
+        return max(self.least_allowance, _SMALL_EFFECT * deviation)
+
+    def claim_name(self, direction: str) -> str:
+        return "\t".join([_CLAIM_PREFIX, direction, self.name, self.key or ""])
+
+    def claims(self, teacher: Episodes, student: Episodes) -> dict[str, Claim]:
+        """By name, one for each bad direction."""
+        sides = self.occurs(teacher), self.occurs(student)
+        claims = {}
+        for direction in self.directions:
+            theirs, ours = (side == (direction == MORE) for side in sides)
+            # Episodes that went badly for the teacher alone show how much of a difference is luck.
+            chance = _CHANCE * math.sqrt(2 * np.sum(theirs & ~ours)) / len(theirs)
+            claims[self.claim_name(direction)] = Claim(
+                gains=1.0 * theirs - ours,
+                allowance=self.allowance,
+                first_cap=1,
+                bounded=True,
+                needs_no_loss=self.bad_rate(direction) == 0 and not theirs.any(),
+                measured_allowance=self.least_allowance + chance,
+                chance=chance if len(self.directions) > 1 else 0,
+            )
+        return claims
+
+    def bad_rate(self, direction: str) -> float:
+        """How often the teacher itself has the outcome that the direction leads to."""
+        return self.teacher_rate if direction == MORE else 1 - self.teacher_rate
+
+    def went_badly(self, played: Episodes) -> np.ndarray:
+        """Episodes whose outcome is known to be the bad one, or is one that the teacher avoids."""
+        for direction in self.directions:
+            if len(self.directions) == 1 or self.bad_rate(direction) <= self.least_allowance:
+                return self.occurs(played) == (direction == MORE)
+        return np.zeros(len(played), bool)
+
+
+class Events:
+    """A task's events. The baseline alone decides what is claimed of each."""
+
+    def __init__(self, baseline: Baseline, least_allowance: float) -> None:
+        self._baseline, self._least_allowance = baseline, least_allowance
+        self.ending_kinds = kinds = EndingKinds.of(baseline)
+        trivials = [kinds.trivial_occurrences(played) for played in baseline.trivials]
+        self.endings = [
+            self._event(
+                name,
+                ENDINGS[name],
+                None,
+                partial(_ended, kinds, name),
+                [occurrences[name] for occurrences in trivials],
+            )
+            for name in trivials[0]
+        ]
+        self._flags: dict[str, list[Event]] = {}
+
+    def among(self, sides: Sequence[Episodes], claim_names: Iterable[str] = ()) -> list[Event]:
+        """The endings, and the flags of the baseline, of these episodes and of earlier claims."""
+        tables = [played.figures for played in (self._baseline.every, *sides)]
+        earlier = _keys_in(claim_names)
+        events = list(self.endings)
+        for key in dict.fromkeys([*(key for figures in tables for key in figures.table), *earlier]):
+            is_measurement = tables[0].kind(key) == NUMBER and all(
+                figures.gave(key).all() for figures in tables
+            )
+            if key in earlier or not (is_measurement or is_action_figure(key)):
+                if key not in self._flags:
+                    self._flags[key] = list(self._of_key(key))
+                events += self._flags[key]
+        return events
+
+    def _of_key(self, key: str) -> Iterator[Event]:
+        """A count is set when it is not 0, and any other number when it is given at all."""
+        figures, teacher = self._baseline.every.figures, self._baseline.teacher
+        name = f"info.{key}" if key in ENDINGS else key
+        if figures.kind(key) == NUMBER:
+            yield self._event(name, f"gives {key}", key, lambda played: played.figures.gave(key))
+            return
+        yield self._event(name, f"sets {key}", key, lambda played: played.figures.was_set(key))
+        if np.any(figures.values(key, "max") > 1) or np.any(figures.values(key, "min") < 0):
+            return
+        # For a flag such as `upright` it matters whether it was ever clear, and for one such as
+        # `is_success` whether it was set at the end.
+        always, last = partial(_is_set, key, "min"), partial(_is_set, key, "last")
+        yield self._event(f"min({key})", f"keeps {key} set throughout", key, always)
+        at_end = self._event(f"last({key})", f"ends with {key} set", key, last)
+        flickers = np.mean(teacher.figures.values(key, "changes") > _MOST_CHANGES) > 0.5
+        is_steady = max(at_end.teacher_rate, 1 - at_end.teacher_rate) >= _STEADY_SHARE
+        trivial_differs = any(_shift(last(teacher), last(one)) for one in self._baseline.trivials)
+        if trivial_differs and (is_steady or not flickers):
+            yield at_end
+
+    def _event(
+        self,
+        name: str,
+        description: str,
+        key: str | None,
+        occurs: Occurs,
+        trivials: Iterable[np.ndarray] | None = None,
+    ) -> Event:
+        teacher = self._baseline.teacher
+        outcomes = occurs(teacher)
+        trivials = map(occurs, self._baseline.trivials) if trivials is None else trivials
+        shifts = {_shift(outcomes, trivial) for trivial in trivials}
+        directions = tuple(
+            direction
+            for direction in (MORE, LESS)
+            if not _is_harmless(direction, outcomes, teacher.returns, shifts)
+        )
+        directions = (MORE,) if name == DIVERGED else directions
+        rate = float(outcomes.mean())
+        return Event(name, description, key, occurs, directions, rate, self._least_allowance)
+
+
+def is_event_claim(name: str) -> bool:
+    return name.startswith(f"{_CLAIM_PREFIX}\t")
+
+
+def _keys_in(claim_names: Iterable[str]) -> list[str]:
+    keys = (name.rpartition("\t")[2] for name in claim_names if is_event_claim(name))
+    return [key for key in keys if key]
+
+
+def _ended(kinds: EndingKinds, name: str, played: Episodes) -> np.ndarray:
+    return kinds.occurrences(played)[name]
+
+
+def _is_set(key: str, statistic: str, played: Episodes) -> np.ndarray:
+    return played.figures.values(key, statistic) > 0
+
+
+def _is_harmless(
+    direction: str, outcomes: np.ndarray, returns: np.ndarray, shifts: Collection[str | None]
+) -> bool:
+    """Whether the student may differ from the teacher that way without any bound.
+
+    Some trivial policy must differ the other way. That alone could mislead, since none may get near
+    enough to the goal to overshoot it, so two of three further signs must agree.
+    """
+    that_way = outcomes == (direction == MORE)
+    signs = (
+        direction not in shifts,
+        that_way.mean() > 0.5,
+        _standard_errors_above(returns[that_way], returns[~that_way]) > _CLEAR_DIFFERENCE,
+    )
+    return _OPPOSITE[direction] in shifts and sum(map(bool, signs)) >= 2
+
+
+def _shift(teacher: np.ndarray, trivial: np.ndarray) -> str | None:
+    """Whether the trivial policy clearly has the event `MORE` often than the teacher, or `LESS`."""
+    errors = _standard_errors_above(trivial, teacher)
+    return None if abs(errors) <= _CLEAR_DIFFERENCE else MORE if errors > 0 else LESS
+
+
+def _standard_errors_above(first: np.ndarray, second: np.ndarray) -> float:
+    """The two-sample z statistic, with the spread of both samples together."""
+    if not (len(first) and len(second) and (spread := np.hstack([first, second]).std())):
+        return 0.0
+    error = spread * math.sqrt(1 / len(first) + 1 / len(second))
+    return float((first.mean() - second.mean()) / error)

@@ -1,0 +1,206 @@
+"""`Evidence`: the paired episodes so far in one condition, and the verdict that they give."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtr
+
+from fuzzy_gym.certification.betting import share_bound
+from fuzzy_gym.certification.certificate import (
+    Certificate,
+    EndingCounts,
+    Endings,
+    EventResult,
+    LimitResult,
+    compare_figures,
+    limited_figure,
+)
+from fuzzy_gym.certification.claims import Claim, Verdict, worst_of
+from fuzzy_gym.certification.endings import DIVERGED, TERMINATED, TRUNCATED
+from fuzzy_gym.certification.events import Event, is_event_claim
+from fuzzy_gym.certification.limits import Limit
+from fuzzy_gym.certification.terms import RETURN, Terms
+from fuzzy_gym.tasks.episodes import Episodes
+
+LEAST_EXACT_EPISODES = 100
+# Of the error probability: for the claims that make a pass, and for each of the two printed shares.
+_PASS_SHARE, _SHARE_SHARE = 0.8, 0.1
+_FAIL_SHARE = 0.2
+_WORST_SHOWN = 5
+_SLUMP_SIGNIFICANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a certificate.
+
+    Attributes:
+        share: The part of 1 - confidence that it may spend.
+        cases: How many conditions are tried, any of which could fail by chance.
+    """
+
+    number: int = 1
+    share: float = 1.0
+    cases: int = 1
+    paired: bool = True
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Paired episodes so far. It may be asked for its verdict after every batch."""
+
+    terms: Terms
+    teacher: Episodes
+    student: Episodes
+    attempt: Attempt = Attempt()
+    seen: Mapping[str, float] | None = None
+
+    @cached_property
+    def claims(self) -> dict[str, Claim]:
+        return self.terms.claims(self.teacher, self.student, self.seen)
+
+    @cached_property
+    def exact(self) -> bool:
+        is_enough = self.attempt.paired and len(self.teacher) >= LEAST_EXACT_EPISODES
+        is_alike = is_enough and self.teacher.all_alike and self.student.all_alike
+        return is_alike and all(one.seen <= abs(one.mean) * 1.001 for one in self.claims.values())
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        verdict = worst_of(list(self._verdicts.values()))
+        return "inconclusive" if verdict == "pass" and self._teacher_slumped else verdict
+
+    def is_hopeless(self, episodes: int) -> bool:
+        """Whether that many episodes are unlikely to bring a pass."""
+        outlooks = (claim.outlook(episodes) for claim in self.claims.values())
+        return any(lead + 1.5 * error < 0 for lead, error in outlooks)
+
+    def certificate(self) -> Certificate:
+        terms, claim, delta = self.terms, self.claims[RETURN], self._delta
+        much_worse = claim.gains < -terms.margin
+        seeds, events = self.teacher.seeds.tolist(), dict(self._events())
+        ours, theirs = self.student.returns.tolist(), self.teacher.returns.tolist()
+        return Certificate(
+            verdict=self.verdict,
+            return_verdict=self._verdicts[RETURN],
+            exact=self.exact,
+            paired=self.attempt.paired,
+            attempt=self.attempt.number,
+            confidence=terms.criteria.confidence,
+            tolerance=terms.tolerance,
+            scale=terms.baseline.scale,
+            cap=claim.cap,
+            worst_loss=claim.worst_loss,
+            margin=terms.margin,
+            episodes=len(seeds),
+            mean_difference=claim.mean,
+            lower_bound=self._lower_bound(RETURN),
+            upper_bound=claim.mean if self.exact else claim.upper_bound(self._fail_delta),
+            unseen_bound=claim.unseen_bound(_SHARE_SHARE * delta),
+            much_worse=int(much_worse.sum()),
+            much_worse_bound=share_bound(much_worse, _SHARE_SHARE * delta),
+            teacher_slumped=self._teacher_slumped,
+            endings=self._endings(events),
+            events=events,
+            limits=[self._limit(limit) for limit in terms.limits],
+            figures=compare_figures(self.teacher, self.student),
+            worst=[
+                {"seed": seeds[i], "teacher": theirs[i], "student": ours[i]}
+                for i in np.argsort(claim.gains, kind="stable")[:_WORST_SHOWN]
+            ],
+            seeds=seeds,
+            teacher_returns=theirs,
+            student_returns=ours,
+        )
+
+    @property
+    def _delta(self) -> float:
+        return (1 - self.terms.criteria.confidence) * self.attempt.share
+
+    @property
+    def _fail_delta(self) -> float:
+        return _FAIL_SHARE * self._delta / (len(self.claims) * self.attempt.cases)
+
+    @cached_property
+    def _verdicts(self) -> dict[str, Verdict]:
+        deltas = _PASS_SHARE * self._delta, self._fail_delta
+        return {
+            name: claim.exact_verdict() if self._is_exact(name) else claim.verdict(*deltas)
+            for name, claim in self.claims.items()
+        }
+
+    def _lower_bound(self, name: str) -> float:
+        claim = self.claims[name]
+        return claim.mean if self._is_exact(name) else claim.lower_bound(_PASS_SHARE * self._delta)
+
+    def _is_exact(self, name: str) -> bool:
+        """Episodes that are all alike may hide a rare accident, which is what a limit counts."""
+        return self.exact and (is_event_claim(name) or not self.claims[name].bounded)
+
+    @cached_property
+    def _teacher_slumped(self) -> bool:
+        """A teacher with a wound-up integrator, or a worn rig, would make any student look good."""
+        before, now = self.terms.baseline.teacher.returns, self.teacher.returns
+        if np.median(before) - np.median(now) <= self.terms.tolerance:
+            return False
+        ranked, m, n = np.sort(before), len(before), len(now)
+        wins = (np.searchsorted(ranked, now) + np.searchsorted(ranked, now, "right")).sum() / 2
+        deviation = np.sqrt(m * n * (m + n + 1) / 12)  # Mann and Whitney's
+        return bool(ndtr((wins - m * n / 2) / deviation) < _SLUMP_SIGNIFICANCE)
+
+    def _endings(self, events: Mapping[str, EventResult]) -> Endings:
+        endings = [event for event in events.values() if event.key is None]
+        verdict = worst_of([event.verdict for event in endings])
+        decisive = max(
+            (event for event in endings if event.verdict == verdict),
+            key=lambda event: event.bound / event.allowance,
+        )
+        counts = EndingCounts.of(self.teacher), EndingCounts.of(self.student)
+        return Endings(*counts, decisive.allowance, decisive.bound, verdict)
+
+    def _events(self) -> Iterator[tuple[str, EventResult]]:
+        """Each ending and flag, and each finer event that adds to what those say."""
+        said: dict[str | None, set[tuple[bytes, Verdict]]] = {}
+        for event in self.terms.events.among([self.teacher, self.student], self.seen or ()):
+            result = self._event(event)
+            outcomes = np.hstack([event.occurs(self.teacher), event.occurs(self.student)])
+            is_idle = result.verdict == "pass" and (outcomes.all() or not outcomes.any())
+            is_finer = event.key in said and event.name not in (TERMINATED, TRUNCATED, DIVERGED)
+            known, statement = (
+                said.setdefault(event.key, set()),
+                (outcomes.tobytes(), result.verdict),
+            )
+            if not (is_finer and (is_idle or statement in known)):
+                yield event.name, result
+            known.add(statement)
+
+    def _event(self, event: Event) -> EventResult:
+        if limit := self.terms.replacing_limits.get(event.key):
+            claims, delta = event.claims(self.teacher, self.student), _PASS_SHARE * self._delta
+            bounds = [claim.lower_bound(delta) for claim in claims.values()]
+            names = [limit.text]
+        else:
+            names = [event.claim_name(direction) for direction in event.directions]
+            bounds = [self._lower_bound(name) for name in names]
+        return EventResult(
+            description=event.description,
+            key=event.key,
+            teacher=int(event.occurs(self.teacher).sum()),
+            student=int(event.occurs(self.student).sum()),
+            directions=[] if limit else list(event.directions),
+            bound=0.0 - min(bounds),
+            allowance=event.allowance,
+            unmatched=not limit and any(self.claims[name].is_barred for name in names),
+            verdict=worst_of([self._verdicts[name] for name in names]),
+        )
+
+    def _limit(self, limit: Limit) -> LimitResult:
+        name, unseen_delta = limit.text, _SHARE_SHARE * self._delta
+        verdict, bound = self._verdicts[name], self._lower_bound(name)
+        return replace(
+            LimitResult.of(limit, self.claims[name], self.student, verdict, bound, unseen_delta),
+            teacher=limited_figure(limit, self.teacher),
+            teacher_keeps_it=self.terms.keeps(limit, self.teacher),
+        )

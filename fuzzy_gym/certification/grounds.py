@@ -1,0 +1,159 @@
+"""What a verdict rests on, which a later certificate keeps and a changed policy voids."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.parts import digest
+from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks import arguments
+
+if TYPE_CHECKING:
+    from fuzzy_gym.certification.examination import Examination
+    from fuzzy_gym.certification.setup import Setup
+    from fuzzy_gym.certification.sitting import Seen
+    from fuzzy_gym.tasks.conditions import Condition
+
+Tree = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class WorstLosses:
+    """The most that the policy was seen to lose on each claim, in one task under one condition.
+
+    `env_class` is None where it was not recorded.
+    """
+
+    environment: str
+    env_class: str | None
+    kwargs: dict[str, str]
+    condition: str
+    losses: dict[str, float]
+
+    def is_in_place_of(self, other: "WorstLosses") -> bool:
+        """Where it cannot be told whether two tasks are the same, they count as the same."""
+        if None in (self.env_class, other.env_class):
+            is_same = self.environment == other.environment
+        else:
+            is_same = self.env_class == other.env_class
+        return is_same and (self.kwargs, self.condition) == (other.kwargs, other.condition)
+
+
+@dataclass(frozen=True)
+class Grounds:
+    """A report's `grounds`. The task is its `environment`, and the teacher its `teacher`.
+
+    Attributes:
+        policy: The SHA-256 of the policy that the verdict belongs to.
+        options: The flags that ask for the same tolerance and confidence, where not the defaults.
+        conditions: Their names. Their definitions may hold text, so only the policy file has those.
+    """
+
+    policy: str | None = None
+    limits: list[str] = field(default_factory=list)
+    conditions: list[str] = field(default_factory=list)
+    options: list[str] = field(default_factory=list)
+    worst: list[WorstLosses] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, report: Mapping[str, Any]) -> "Grounds":
+        saved = report.get("grounds", {})
+        return cls(**saved | {"worst": [WorstLosses(**one) for one in saved.get("worst", ())]})
+
+    def seen_in(self, examination: "Examination") -> "Seen":
+        """For each case, the worst losses that still count there."""
+        return {
+            name: next((one.losses for one in self.worst if one.is_in_place_of(place)), {})
+            for name, place in _places(examination).items()
+        }
+
+    def renewed(
+        self, policy: Policy, setup: "Setup", examination: "Examination", seen: "Seen"
+    ) -> "Grounds":
+        """After a test in which the policy was `seen` to lose so much."""
+        worst, earlier = self.worst, self.seen_in(examination)
+        for name, place in _places(examination).items():
+            both = [*earlier[name].items(), *seen.get(name, {}).items()]
+            if losses := dict(sorted(both, key=lambda pair: pair[1])):
+                worst = [one for one in worst if not one.is_in_place_of(place)]
+                worst.append(replace(place, losses=losses))
+        return Grounds(
+            policy=digest(policy.to_tree()),
+            limits=[limit.text for limit in setup.limits],
+            conditions=[condition.name for condition in setup.conditions],
+            options=setup.criteria.flags(),
+            worst=worst,
+        )
+
+
+def is_bound_to(report: Mapping[str, Any], policy: Policy) -> bool:
+    """The one check that a report speaks of this policy."""
+    return "grounds" not in report or report["grounds"]["policy"] == digest(policy.to_tree())
+
+
+def standing(report: Mapping[str, Any], policy: Policy) -> Tree:
+    """The report as far as it holds for this policy."""
+    return dict(report) if is_bound_to(report, policy) else voided(report, policy)
+
+
+def voided(report: Mapping[str, Any], policy: Policy) -> Tree:
+    """With no verdict. The limits and conditions remain for the next certificate."""
+    from fuzzy_gym.certification.findings import Findings
+
+    findings = Findings(["No verdict: the policy has been changed since it was certified."])
+    grounds = Grounds.of(report)
+    if not is_bound_to(report, policy):
+        grounds = replace(grounds, worst=[])
+    kept = {key: value for key, value in report.items() if key != "c_check"}
+    return (
+        kept
+        | asdict(findings)
+        | {"grounds": asdict(replace(grounds, policy=digest(policy.to_tree())))}
+    )
+
+
+def encode_conditions(conditions: Sequence["Condition"]) -> Tree:
+    """Their definitions by name, for a file. One that no file can hold is left out."""
+    encoded = {}
+    for condition in conditions:
+        with suppress(TypeError):
+            encoded[condition.name] = arguments.encode(dict(condition.definition))
+    return encoded
+
+
+def keeping_grounds(setup: "Setup", grounds: Grounds, definitions: Mapping[str, Any]) -> "Setup":
+    """With the saved limits and conditions before the new ones, unless `none` has dropped them.
+
+    A new condition replaces a saved one of the same name.
+    """
+    from fuzzy_gym.certification.limits import read_limits
+    from fuzzy_gym.tasks.conditions import read_conditions
+
+    limits = () if setup.drops_limits else read_limits(grounds.limits)
+    given = {condition.name for condition in setup.conditions}
+    names = [] if setup.drops_conditions else [n for n in grounds.conditions if n not in given]
+    kept = {name: arguments.decode(definitions.get(name)) for name in names}
+    lost = [name for name, one in kept.items() if one is None or arguments.is_withheld(one)]
+    require(
+        not lost,
+        f"the policy's file does not spell out the conditions {', '.join(map(repr, lost))}, "
+        "under which it was certified. Give them again with --conditions, or drop them with "
+        "--conditions none",
+    )
+    return replace(
+        setup,
+        limits=tuple(dict.fromkeys([*limits, *setup.limits])),
+        conditions=[*read_conditions(kept), *setup.conditions],
+    )
+
+
+def _places(examination: "Examination") -> dict[str, WorstLosses]:
+    """For each case, its task and condition."""
+    source, kind = examination.task.source, type(examination.task.arena.own.env.unwrapped)
+    kwargs = source.recipe.shown_kwargs() if source.recipe else {}
+    return {
+        case.name: WorstLosses(source.name, kind.__name__, kwargs, str(case.condition), {})
+        for case in examination.cases
+    }

@@ -1,0 +1,100 @@
+"""What a report's limits and events say, in the same words for the terminal, page and header."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fuzzy_gym.certification.spelling import beside, number, percent, share_beside
+
+Tree = Mapping[str, Any]
+
+READINGS = {
+    "flag": "share of episodes that ever set it",
+    "peak": "mean of each episode's largest value",
+    "mean": "mean of each episode's mean",
+    "last": "mean of each episode's last value",
+    "each episode": "worst of any episode",
+}
+_MOST_EVENTS = 6
+
+
+def limit_figure(limit: Tree, figure: str) -> str:
+    """One of a limit's figures, never rounded to the limit itself."""
+    return "none" if limit[figure] is None else beside(limit[figure], limit["value"])
+
+
+def limit_evidence(limit: Tree) -> str:
+    """What the limit was read as, what was measured, and the bound."""
+    has_teacher = limit["teacher_keeps_it"] is not None
+    shown = f"{READINGS[limit['reading']]}: "
+    shown += f"student {limit_figure(limit, 'student')}, teacher " * has_teacher
+    shown += limit_figure(limit, "teacher" if has_teacher else "student")
+    given = f"{limit['episodes']} of {limit['played']} episodes"
+    if limit["reading"] == "each episode":
+        shown += f"; {given} gave it" * (limit["episodes"] < limit["played"])
+        if limit["breaches"] is not None:
+            shown += f"; breached in {limit['breaches']} of {limit['played']} episodes"
+        return f"{shown}; the true share of breaches is at most {percent(limit['bound'])}"
+    if not limit["episodes"]:
+        return f"{shown}; none of its {limit['played']} episodes gave this key, so it has no mean"
+    shown += f"; the bound is {limit_figure(limit, 'bound')}"
+    shown += f", counting only the {given} that gave it" * (limit["episodes"] < limit["played"])
+    if limit["unseen_bound"] is not None and limit["verdict"] == "pass":
+        shown += (
+            f", but up to {percent(limit['unseen_bound'])} of episodes could be more than "
+            f"{number(limit['cap'], 3)} past the limit"
+        )
+    return shown
+
+
+def limit_sentence(limit: Tree) -> str:
+    broken = " The teacher itself breaks it." * (limit["teacher_keeps_it"] is False)
+    return f"Limit {limit['text']}: {limit['verdict']} ({limit_evidence(limit)}).{broken}"
+
+
+def event_counts(event: Tree, episodes: int) -> str:
+    return (
+        f"the student {event['description']} in {event['student']} of {episodes} episodes and the "
+        f"teacher in {event['teacher']}"
+    )
+
+
+def event_bound(event: Tree) -> str:
+    """How far the student's rate could be from the teacher's, and what is allowed."""
+    if not event["directions"]:
+        return "a limit takes the place of this event"
+    if event["unmatched"] and event["verdict"] != "fail":
+        return "no pass, as the student has had an outcome that the teacher never had"
+    if event["bound"] is None:
+        return "no bound was claimed"
+    bound = share_beside(max(event["bound"], 0), event["allowance"])
+    first, *others = event["directions"]
+    how = "apart either way" if others else f"{first} often"
+    return f"at most {bound} {how}; {percent(event['allowance'])} allowed"
+
+
+def telling_events(certificate: Tree) -> dict[str, Tree]:
+    """Those that did not pass, then the flags, then the endings.
+
+    An ending that passed is left out if it never happened, or if it is the other side of another.
+    """
+    events = certificate["events"]
+    kept = {name: event for name, event in events.items() if event["verdict"] != "pass"}
+    kept |= {name: event for name, event in events.items() if event["key"] is not None}
+    kept |= {
+        name: event
+        for name, event in events.items()
+        if name != "diverged" or event["teacher"] or event["student"]
+    }
+    if "truncated" in kept and kept["truncated"]["verdict"] == kept["terminated"]["verdict"]:
+        del kept["truncated"]
+    return kept
+
+
+def event_sentences(certificate: Tree) -> Iterator[str]:
+    events = [*telling_events(certificate).items()]
+    for name, event in events[:_MOST_EVENTS]:
+        counts = event_counts(event, certificate["episodes"])
+        yield f"Event {name}: {event['verdict']} ({counts}; {event_bound(event)})."
+    if others := events[_MOST_EVENTS:]:
+        passed = sum(event["verdict"] == "pass" for _, event in others)
+        yield f"Events in report.json alone: {len(others)}, of which {passed} pass."
