@@ -45,7 +45,6 @@ class EnvironmentFacts:
     kwargs: dict[str, str]
     inputs: list[str]
     actions: list[str]
-    input_wrappers: list[str]
     spread: list[float]
     control_period: float | None
     control_period_from: str | None

@@ -82,7 +82,6 @@ def environment_facts(examination: Examination) -> report.EnvironmentFacts:
         kwargs=task.source.recipe.shown_kwargs() if task.source.recipe else {},
         inputs=task.observation_space.names(),
         actions=task.action_space.names("action"),
-        input_wrappers=list(task.input_wrappers),
         spread=examination.spread.tolist(),
         control_period=period,
         control_period_from=period_from,

@@ -111,6 +111,6 @@ class Episodes:
             if ending == Ending.DIVERGED:
                 raise FuzzyGymError(
                     f"non-finite reward or observation at step {steps} of the episode with seed "
-                    f"{seed}"
+                    f"{seed}, or a MuJoCo simulation that blew up there"
                 )
         return self

@@ -176,7 +176,7 @@ class EnvRecipe:
 
     def shown_kwargs(self) -> dict[str, str]:
         """Each argument as `shown` gives it."""
-        return {name: arguments.shown(value) for name, value in self.kwargs.items()}
+        return {name: arguments.shown(value, name) for name, value in self.kwargs.items()}
 
     def spec(self) -> EnvSpec:
         """Imports the id's `module:` prefix."""
@@ -207,6 +207,11 @@ class EnvRecipe:
             not secrets,
             f"{self.id} was made with a password or key, which is never saved. Give it again: "
             f"--env-kwargs {' '.join(f'{name}:VALUE' for name in secrets)}",
+        )
+        require(
+            not arguments.is_withheld(self.wrappers),
+            f"a wrapper of {self.id} was made with a password or key, which is never saved. Build "
+            "the environment in Python and pass it as `env`",
         )
         try:
             env = gym.make(spec, **{"disable_env_checker": True, **kwargs})

@@ -14,6 +14,7 @@ from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.vec_env import VecNormalize
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require, unknown
+from fuzzy_gym.terminal import say
 from fuzzy_gym.yaml_files import YamlFile, as_kind, is_plain, meaning, python_value, read_yaml
 from fuzzy_gym.zoo import scripts
 from fuzzy_gym.zoo.registry import LEARNERS
@@ -112,7 +113,8 @@ def _entry_name(file: YamlFile, env_id: str) -> Any:
         f"Its entries are {', '.join(map(str, file.data))}.",
     )
     for close in difflib.get_close_matches(env_id, by_id, n=1, cutoff=0.8):
-        print(file.error(by_id[close], problem=f"{close} is not {env_id}, so {fallback} is used"))
+        problem = f"{close} is not {env_id}, so {fallback} is used"
+        say(str(file.error(by_id[close], problem=problem)))
     return fallback
 
 

@@ -24,6 +24,7 @@ from stable_baselines3.common.vec_env import (
 )
 from tqdm import trange
 
+from fuzzy_gym import terminal
 from fuzzy_gym.agents import load_agent
 from fuzzy_gym.agents.base import PolicyAgent
 from fuzzy_gym.agents.tidying import tidied
@@ -65,7 +66,7 @@ def play(
 ) -> None:
     """Print each episode's return, in a window or into a video in the folder `videos`."""
     require(flags.n_envs >= 1 and flags.seed >= 0, "--n-envs starts at 1, and --seed at 0")
-    print(f"Loading {model.file}")
+    terminal.say(f"Loading {model.file}")
     agent = load_agent(model.file)
     env = _environment(agent, model, options, flags, videos is not None)
     if videos:
@@ -155,7 +156,7 @@ def _has_window(env_id: str) -> bool:
     modes = metadata.get("render_modes", ()) if isinstance(metadata, dict) else ["human"]
     if {"human", "rgb_array"} & set(modes):
         return True
-    print(f"{env_id} declares no way to render, so there is no window")
+    terminal.say(f"{env_id} declares no way to render, so there is no window")
     return False
 
 

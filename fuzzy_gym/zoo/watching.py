@@ -31,6 +31,7 @@ from fuzzy_gym.runtime.locating import (
     find_model,
     numbered_runs,
 )
+from fuzzy_gym.terminal import say
 from fuzzy_gym.trained import shipped
 from fuzzy_gym.zoo import DEFAULT_ALGORITHM, DEFAULT_ENVIRONMENT, config, playing, registry, scripts
 
@@ -105,7 +106,7 @@ def _from_logs(options: argparse.Namespace, flags: argparse.Namespace) -> Found:
     if options.folder is None and not is_ours:
         return place, None  # the zoo fetches its published agent
     if options.folder is None and f"{algo}/{env_id}" in shipped():
-        print(f"No run in {logs / algo}, so this is the shipped agent {algo}/{env_id}")
+        say(f"No run in {logs / algo}, so this is the shipped agent {algo}/{env_id}")
         return None, _chosen(str(shipped()[f"{algo}/{env_id}"]), flags)
     if is_ours and algo not in registry.LEARNERS:
         fix = "Name the output folder of `compress`: fuzzy-gym enjoy DIR"
@@ -161,4 +162,4 @@ def _video_folder(folder: Path | None) -> Iterator[str | None]:
             while target.exists():
                 copies += 1
                 target = folder / f"{video.stem}-{copies}.mp4"
-            print(f"Wrote {shutil.move(video, target)}")
+            say(f"Wrote {shutil.move(video, target)}")

@@ -120,7 +120,8 @@ def test_output_that_a_full_disk_lost_is_an_error(tmp_path, capsys):
 
 
 def test_a_withheld_argument_is_asked_for(made, out, capsys):
-    assert "471147" not in made[1] + (out / "policy.h").read_text("utf-8")
+    written = [(out / name).read_text("utf-8") for name in FILES[1:]]
+    assert "471147" not in str([made[1], written, CompressedAgent.load(out).report])
     assert run("evaluate", out, "--episodes", 2, "--n-jobs", 1) == 2
     assert capsys.readouterr().err.endswith("--env-kwargs pin:VALUE\n")
     assert run("evaluate", out, "--episodes", 2, "--n-jobs", 1, "--env-kwargs", "pin:471147") == 0

@@ -5,8 +5,11 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
+from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.compression.repeating import command
 from fuzzy_gym.tasks.arguments import decode, encode, is_withheld, listed
+from fuzzy_gym.tasks.conditions import read_conditions
+from fuzzy_gym.tasks.recipe import EnvRecipe
 
 SECRET_NAMES = """password PASSWORD dbPassword passwd pwd db_pwd pw pin PIN pin2 door_pin simPIN
 pin_code pincode passcode pass db_pass key api_key APIKey X-Api-Key api_keys license_key token
@@ -53,3 +56,14 @@ def test_an_object_is_withheld_by_its_name_and_never_opened():
     assert is_withheld(decode(encode({"auth": login})))
     assert listed({"rig": login}) == "rig=<Login>"
     assert "4711" not in command("agent.zip", {"env_kwargs": {"rig": login}})
+
+
+def test_a_condition_shows_no_secret():
+    [condition] = read_conditions({"rig": {"env_kwargs": {"pin": 4711, "spin": 2}}})
+    assert str(condition) == "pin = <text>, spin = 2"
+
+
+def test_a_wrappers_secret_is_asked_for():
+    saved = EnvRecipe("Pendulum-v1", wrappers=(("rig.Link", {"pin": 4711}),)).to_tree()
+    with pytest.raises(FuzzyGymError, match="pass it as `env`"):
+        EnvRecipe.from_tree(saved).make()
