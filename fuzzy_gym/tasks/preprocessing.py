@@ -21,6 +21,10 @@ OUR_WRAPPERS = "fuzzy_gym.wrappers."
 _NORMALIZATION = "gymnasium.wrappers.NormalizeObservation"
 
 
+class PreprocessingError(FuzzyGymError):
+    """An environment's wrappers gave an observation that the raw one does not decide."""
+
+
 @dataclass(frozen=True, eq=False)
 class Preprocessing:
     """Copies of observation wrappers, innermost first, cut off from their environment.
@@ -77,6 +81,12 @@ class Preprocessing:
             if isinstance(wrapper, NormalizeObservation)
         )
 
+    @property
+    def keeps_features(self) -> bool:
+        """Whether each feature that it gives is still the raw one, on another scale."""
+        normalizes = any(isinstance(one, NormalizeObservation) for one in self.wrappers[:1])
+        return normalizes and self.output_space.shape == self.space.shape
+
     def layers(self) -> tuple[Layer, ...]:
         """As data for a recipe, with the statistics among the arguments."""
         return tuple(map(_as_layer, self.wrappers))
@@ -108,15 +118,21 @@ class RawObservations(gym.Wrapper[Any, Any, Any, Any]):
 
     def _raw(self, observation: Any) -> Any:
         raw = self._tap.latest
-        mapped = self._preprocessing(copy.deepcopy(raw))
-        given, expected = features_of(self._wrapped_space, [observation, mapped])
+        try:
+            mapped = self._preprocessing(copy.deepcopy(raw))
+            given, expected = features_of(self._wrapped_space, [observation, mapped])
+        except Exception as error:  # a wrapper needs its environment, or another changed the shape
+            raise self._error() from error
         if given.tobytes() != expected.tobytes():
-            name = self._preprocessing.names[0]
-            raise FuzzyGymError(
-                f"a wrapper around {name} changed an observation in a way that the raw observation "
-                f"does not decide. Put that wrapper inside {name}"
-            )
+            raise self._error()
         return raw
+
+    def _error(self) -> PreprocessingError:
+        name = self._preprocessing.names[0]
+        return PreprocessingError(
+            f"a wrapper around {name} changed an observation in a way that the raw observation "
+            f"does not decide. Put that wrapper inside {name}"
+        )
 
 
 class _Tap(gym.ObservationWrapper[Any, Any, Any]):

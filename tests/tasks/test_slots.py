@@ -10,6 +10,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
 
 from fuzzy_gym import FuzzyGymError, compress
+from fuzzy_gym.certification.criteria import Criteria
+from fuzzy_gym.certification.examination import Examination
+from fuzzy_gym.tasks.conditions import read_conditions
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.tasks.actors import Reflex
 from fuzzy_gym.tasks.plants import distinct_slots
@@ -190,3 +193,24 @@ def test_a_student_works_in_every_plant():
             for act in (lambda one: small.predict(one, deterministic=True)[0], helm)
         )
         assert student > 1.06 * teacher
+
+
+def examined(env, **options):
+    teacher = load_teacher(helm, env)
+    with Task(teacher.env, teacher) as task:
+        return Examination(task, Criteria(), 0, adviser=teacher.adviser, **options).cases
+
+
+def test_a_condition_is_met_in_each_plant_and_leaves_it_as_it_was():
+    env = DummyVecEnv([Boat, partial(Boat, 0.25)])
+    cases = examined(env, conditions=read_conditions({"tide": {"set": {"current": 0.25}}}))
+    met = {case.name: set(case.baseline.teacher.ends[:, 0, 1]) for case in cases}
+    assert met == {
+        "as trained": {0, 0.25},
+        "tide": {0.25},
+        "slot 0": {0},
+        "slot 1": {0.25},
+        "tide in slot 0": {0.25},
+        "tide in slot 1": {0.25},
+    }
+    assert env.get_attr("current") == [0, 0.25]

@@ -21,6 +21,7 @@ from fuzzy_gym.tasks.describing import input_wrappers
 from fuzzy_gym.tasks.preprocessing import (
     OUR_WRAPPERS,
     Preprocessing,
+    PreprocessingError,
     foldable_wrappers,
     visible_env,
     with_raw_observations,
@@ -108,9 +109,10 @@ def folded_teacher(reader: Teacher, setting: Setting) -> FoldedTeacher:
     """`reader` was built for `as_teacher_sees(setting.env)`."""
     preprocessing = tuple(slot.preprocessing for slot in setting.env.slots if slot.preprocessing)
     names = " and then ".join(next(one.names for one in preprocessing if one.wrappers))
-    setting.notes = [*reader.notes[:-1], f"The teacher's {names} is folded in, as it is now."]
+    setting.notes = [*reader.notes[:-1], f"The teacher applies {names} itself, so the student need not."]
     shared = {field.name: getattr(reader, field.name) for field in fields(Teacher)}
-    shared.update(setting.fields(), feature_names=None)
+    labels = reader.feature_names if preprocessing[0].keeps_features else None
+    shared.update(setting.fields(), feature_names=labels)
     return FoldedTeacher(reader=reader, preprocessing=preprocessing, **shared)
 
 
@@ -178,13 +180,14 @@ def _raw_slot(source: EnvSource) -> EnvSource | None:
     if not count:
         return replace(source, preprocessing=Preprocessing(_observation_space(source)))
     for start in range(count):
-        # A wrapper further out may add noise, keep a state or look into the environment.
-        with suppress(Exception):
+        try:
             preprocessing = source.inspected(partial(Preprocessing.of, start=start))
-            raw = source.wrapped(
-                partial(with_raw_observations, start=start, preprocessing=preprocessing)
-            )
-            _try_out(raw)
+        except Exception:  # a wrapper holds something that cannot be copied
+            continue
+        raw = source.wrapped(
+            partial(with_raw_observations, start=start, preprocessing=preprocessing)
+        )
+        if _decides_observations(raw):
             recipe = raw.inspected(_visible_recipe)
             if recipe and source.recipe:  # which may name the module that registers the id
                 recipe = replace(source.recipe, wrappers=recipe.wrappers)
@@ -192,13 +195,17 @@ def _raw_slot(source: EnvSource) -> EnvSource | None:
     return None
 
 
-def _try_out(raw: EnvSource) -> None:
-    """Raises if an observation is not what the preprocessing makes of the raw one."""
+def _decides_observations(raw: EnvSource) -> bool:
+    """False if a wrapper further out adds noise, keeps a state or looks into the environment."""
     with Task(raw) as task:
         space = task.action_space
         actor = at_random(space, np.outer([-0.1, 0.1], np.ones(space.size)))
         job = task.cut_at(_TRIAL_STEPS).job(actor, range(_TRIAL_EPISODES))
-        task.run([replace(job, may_crash=False)])
+        try:
+            task.run([replace(job, may_crash=False)])
+        except Exception as error:  # any other is the environment's answer to random actions
+            return not isinstance(error, PreprocessingError)
+    return True
 
 
 def _raw_training_source(saved: Any) -> EnvSource | None:

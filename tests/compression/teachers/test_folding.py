@@ -147,6 +147,11 @@ class Smoothed(gym.ObservationWrapper):
         return self.last
 
 
+class Peeking(gym.ObservationWrapper):
+    def observation(self, observation):
+        return observation + self.unwrapped.time
+
+
 def noisy(env):
     rng = np.random.default_rng(0)
     return wrappers.TransformObservation(env, lambda one: one + rng.normal(size=1), None)
@@ -157,6 +162,8 @@ def noisy(env):
     [
         (noisy, "TransformObservation"),
         (Smoothed, "Smoothed"),
+        (Peeking, "Peeking"),
+        (partial(wrappers.FrameStackObservation, stack_size=2), "FrameStackObservation"),
         (partial(wrappers.DelayObservation, delay=1), "DelayObservation"),
     ],
 )
@@ -171,6 +178,17 @@ def test_wrappers_further_in_and_action_wrappers_are_named():
     teacher = load_teacher(thermostat, wrappers.NormalizeReward(env))
     with Task(teacher.env) as task:
         assert task.input_wrappers == ("FlattenObservation", "ClipAction")
+
+
+def test_an_environment_that_random_actions_break_is_still_folded():
+    class Fragile(Kettle):
+        def step(self, action):
+            assert self.time == 0 or action[0] * (self.heat - 90) <= 0
+            return super().step(action)
+
+    assert_folded(
+        load_teacher(thermostat, normalized(Fragile())), plain_loop(normalized(), thermostat)
+    )
 
 
 def test_a_rare_change_outside_the_wrappers_is_an_error():
