@@ -12,9 +12,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 from fuzzy_gym import FuzzyGymError, compress
 from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.examination import Examination
-from fuzzy_gym.tasks.conditions import read_conditions
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.tasks.actors import Reflex
+from fuzzy_gym.tasks.conditions import read_conditions
 from fuzzy_gym.tasks.plants import distinct_slots
 from fuzzy_gym.tasks.recipe import EnvRecipe
 from fuzzy_gym.tasks.replay import ReplayCheck
@@ -203,14 +203,14 @@ def examined(env, **options):
 
 def test_a_condition_is_met_in_each_plant_and_leaves_it_as_it_was():
     env = DummyVecEnv([Boat, partial(Boat, 0.25)])
-    cases = examined(env, conditions=read_conditions({"tide": {"set": {"current": 0.25}}}))
+    cases = examined(env, conditions=read_conditions({"tide": {"set": {"current": 0.5}}}))
     met = {case.name: set(case.baseline.teacher.ends[:, 0, 1]) for case in cases}
     assert met == {
         "as trained": {0, 0.25},
-        "tide": {0.25},
+        "tide": {0.5},
         "slot 0": {0},
         "slot 1": {0.25},
-        "tide in slot 0": {0.25},
-        "tide in slot 1": {0.25},
+        "tide in slot 0": {0.5},
+        "tide in slot 1": {0.5},
     }
     assert env.get_attr("current") == [0, 0.25]

@@ -109,7 +109,10 @@ def folded_teacher(reader: Teacher, setting: Setting) -> FoldedTeacher:
     """`reader` was built for `as_teacher_sees(setting.env)`."""
     preprocessing = tuple(slot.preprocessing for slot in setting.env.slots if slot.preprocessing)
     names = " and then ".join(next(one.names for one in preprocessing if one.wrappers))
-    setting.notes = [*reader.notes[:-1], f"The teacher applies {names} itself, so the student need not."]
+    setting.notes = [
+        *reader.notes[:-1],
+        f"The teacher applies {names} itself, so the student need not.",
+    ]
     shared = {field.name: getattr(reader, field.name) for field in fields(Teacher)}
     labels = reader.feature_names if preprocessing[0].keeps_features else None
     shared.update(setting.fields(), feature_names=labels)
