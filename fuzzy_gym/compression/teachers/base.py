@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -188,6 +188,36 @@ class Teacher(Actor):
             f"give the Box actions to be valued, with shape (m, {size})",
         )
         return given.reshape(-1, size)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TeacherWrapper(Teacher):
+    """Turns what its environment gives into the input of another teacher, `reader`."""
+
+    reader: Teacher
+
+    @classmethod
+    def around(cls, reader: Teacher, **changed: Any) -> Self:
+        """With the reader's fields, but for those that are `changed`."""
+        kept = {field.name: getattr(reader, field.name) for field in fields(Teacher)}
+        return cls(reader=reader, **kept | changed)
+
+    @property
+    def n_parameters(self) -> int | None:
+        return self.reader.n_parameters
+
+    @property
+    def batched(self) -> bool:
+        return self.reader.batched
+
+    def step(self, sight: Sight) -> np.ndarray:
+        return self.reader.step(self._for_reader(sight))
+
+    def _rows(self, sight: Sight) -> np.ndarray:
+        return self.reader.advise(self._for_reader(sight))
+
+    @abstractmethod
+    def _for_reader(self, sight: Sight) -> Sight: ...
 
 
 @dataclass(frozen=True)

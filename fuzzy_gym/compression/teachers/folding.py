@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.compression.teachers.base import Teacher
+from fuzzy_gym.compression.teachers.base import Teacher, TeacherWrapper
 from fuzzy_gym.compression.teachers.found import Found, Setting
 from fuzzy_gym.compression.teachers.function import as_given
 from fuzzy_gym.compression.teachers.stacking import restacked
@@ -36,22 +36,13 @@ _TRIAL_EPISODES, _TRIAL_STEPS = 4, 25
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class FoldedTeacher(Teacher):
+class FoldedTeacher(TeacherWrapper):
     """Hands `reader` each raw observation as the wrappers of the episode's slot would give it.
 
     Outside an episode, those of the first slot serve.
     """
 
-    reader: Teacher
     preprocessing: tuple[Preprocessing, ...]  # for each slot
-
-    @property
-    def n_parameters(self) -> int | None:
-        return self.reader.n_parameters
-
-    @property
-    def batched(self) -> bool:
-        return self.reader.batched
 
     @property
     def has_memory(self) -> bool:
@@ -73,9 +64,6 @@ class FoldedTeacher(Teacher):
     def begin(self, seed: int) -> Any:
         return self.reader.begin(seed)
 
-    def step(self, sight: Sight) -> np.ndarray:
-        return self.reader.step(self._preprocessed(sight))
-
     def act(self, features: np.ndarray) -> np.ndarray:
         return self.reader.act(self._features(features))
 
@@ -90,13 +78,10 @@ class FoldedTeacher(Teacher):
     def critic_values(self, features: np.ndarray, actions: np.ndarray | None = None) -> np.ndarray:
         return self.reader.critic_values(self._features(features), actions)
 
-    def _rows(self, sight: Sight) -> np.ndarray:
-        return self.reader.advise(self._preprocessed(sight))
-
     def _features(self, features: np.ndarray) -> np.ndarray:
-        return self._preprocessed(self._glance(features)).features
+        return self._for_reader(self._glance(features)).features
 
-    def _preprocessed(self, sight: Sight) -> Sight:
+    def _for_reader(self, sight: Sight) -> Sight:
         unflatten = self.observation_space.unflatten
         slots = sight.slots or [0] * len(sight.features)
         raw = sight.observations or [as_given(unflatten(row)) for row in sight.features]
@@ -113,10 +98,9 @@ def folded_teacher(reader: Teacher, setting: Setting) -> FoldedTeacher:
         *reader.notes[:-1],
         f"The teacher applies {names} itself, so the student need not.",
     ]
-    shared = {field.name: getattr(reader, field.name) for field in fields(Teacher)}
     labels = reader.feature_names if preprocessing[0].keeps_features else None
-    shared.update(setting.fields(), feature_names=labels)
-    return FoldedTeacher(reader=reader, preprocessing=preprocessing, **shared)
+    changed = {**setting.fields(), "feature_names": labels}
+    return FoldedTeacher.around(reader, preprocessing=preprocessing, **changed)
 
 
 def folded_source(found: Found, source: EnvSource) -> EnvSource | None:

@@ -55,7 +55,8 @@ def load_teacher(
             `torch.export` file; an `nn.Module`; one of our agents, files or policies; or a
             function from one raw observation to an action.
         env: An id, an Env, a VecEnv, a factory or a recipe. By default, the environment that the
-            teacher was trained in.
+            teacher was trained in. Its `NormalizeObservation` and our wrappers become part of the
+            teacher, which then takes the observations from beneath them.
         env_kwargs: Arguments for `gym.make`.
         vec_normalize: A `VecNormalize` or its saved file, where the source does not bring its
             own. False or "none" says that observations were not normalised.

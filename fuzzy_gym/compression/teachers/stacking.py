@@ -1,12 +1,12 @@
 """A teacher that was trained on stacked frames, as one that is shown a frame at a time."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.compression.teachers.base import Teacher
+from fuzzy_gym.compression.teachers.base import TeacherWrapper
 from fuzzy_gym.compression.teachers.found import Setting
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.tasks.actors import Sight
@@ -21,18 +21,8 @@ class _Stack:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class StackingTeacher(Teacher):
+class StackingTeacher(TeacherWrapper):
     """Keeps each episode's last frames as `VecFrameStack` does, and hands them to `reader`."""
-
-    reader: Teacher
-
-    @property
-    def n_parameters(self) -> int | None:
-        return self.reader.n_parameters
-
-    @property
-    def batched(self) -> bool:
-        return self.reader.batched
 
     @property
     def has_memory(self) -> bool:
@@ -46,13 +36,7 @@ class StackingTeacher(Teacher):
         frames = np.zeros((self.kept_frames, self.observation_space.size))
         return _Stack(frames, self.reader.begin(seed))
 
-    def step(self, sight: Sight) -> np.ndarray:
-        return self.reader.step(self._stacked(sight))
-
-    def _rows(self, sight: Sight) -> np.ndarray:
-        return self.reader.advise(self._stacked(sight))
-
-    def _stacked(self, sight: Sight) -> Sight:
+    def _for_reader(self, sight: Sight) -> Sight:
         for own, frame in zip(sight.memories, sight.features, strict=True):
             own.frames[:-1], own.frames[-1] = own.frames[1:], frame
         features = np.array([own.frames.take(self._order) for own in sight.memories])
@@ -94,9 +78,7 @@ def build_stacking(setting: Setting, frames: int) -> StackingTeacher:
         *reader.notes[:-1],
         f"The teacher is given the last {frames} frames, oldest first and zero before the start.",
     ]
-    shared = {own.name: getattr(reader, own.name) for own in fields(Teacher)}
-    shared.update(single.fields(), feature_names=None)
-    return StackingTeacher(reader=reader, **shared)
+    return StackingTeacher.around(reader, **single.fields(), feature_names=None)
 
 
 def restacked(source: EnvSource, frames: int) -> EnvSource:
