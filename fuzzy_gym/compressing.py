@@ -96,7 +96,7 @@ def compress(
         max_episodes: The most pairs of episodes for a verdict, in each condition.
         time_limit: Seconds after which the best so far is kept.
         feature_names: A name for each feature, as a list or separated by commas.
-        rollouts: The teacher's recorded episodes: 64, or 200 for a table.
+        rollouts: The teacher's recorded episodes: 64 or 100,000 steps, or 200 for a table.
         recipe: For tables, "repaired" or "paper", which is Mazoure et al. to the letter.
         target: What a table holds: the "action", the "actor"'s distribution or the "critic"'s.
         n_bins: A table's bins for each feature.

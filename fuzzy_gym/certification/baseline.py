@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from scipy.special import bdtrc, stdtr
@@ -16,12 +16,13 @@ from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.task import Task
 
 EPISODES = 64
+MOST_SHOWN_STATES = 100_000  # as many as a student is trained on
 RANDOM = "a random policy"
 # The default tolerance, 2% of the scale, is then 5% of the teacher's own return or cost.
 _OWN_RETURNS_IN_SCALE = 2.5
 # It is also at most half of the teacher's regret, which no constant in the reward changes.
 _REGRETS_IN_SCALE = 25
-_SCREENING_EPISODES = 8
+_SCREENING_EPISODES, _FIRST_STEPS = 8, 100
 _MOST_CONSTANTS = 8
 _SIGNIFICANCE = 0.01
 # Cheap episodes are doubled up to the first number of steps; with an unclear lead, the second.
@@ -40,7 +41,7 @@ class Baseline:
         demonstrations: The teacher's first episodes, with every step recorded.
         screened: A few episodes of each trivial policy, the best or not.
         horizon: Where the episodes of anyone else are cut, if the environment never ends them.
-        trivial_rewards: Step by step, in the best trivial policy's first episodes.
+        trivial_rewards: Those of the first steps, in a few episodes of the best trivial policy.
     """
 
     demonstrations: Episodes
@@ -69,22 +70,23 @@ class Baseline:
         if horizon < math.inf:
             horizon = min(horizon, max(1000, 10 * int(shown.lengths.max())))
         short, trivial = task.cut_at(horizon), _trivial_policies(task.action_space, shown.actions)
-        screened, rewards = [], []
-        for policy in trivial:  # one at a time, as only their rewards are kept of the steps
-            played = short.play(policy, shown.seeds[:_SCREENING_EPISODES], record=True)
-            screened.append(played.unrecorded())
-            rewards.append(np.split(played.rewards, played.starts[1:]))
+        screened = short.play_each(trivial, shown.seeds[:_SCREENING_EPISODES])
         kept = [0, max(range(1, len(trivial)), key=lambda index: _strength(screened[index]))]
 
         def play_trivial(own: np.ndarray) -> list[Episodes]:
             return short.play_all([short.job(trivial[index], own) for index in kept])
 
+        @cache
+        def first_rewards(index: int) -> list[np.ndarray]:
+            start = task.cut_at(_FIRST_STEPS).play(trivial[index], screened[0].seeds, record=True)
+            return np.split(start.rewards, start.starts[1:])
+
         theirs = shown.unrecorded().select(range(min(rollouts, EPISODES)))
         sides = [theirs, *play_trivial(theirs.seeds)]
         while True:
             index, best = max(zip(kept, sides[1:], strict=True), key=lambda own: _strength(own[1]))
-            name = _name(trivial[index])
-            baseline = cls(shown, sides[0], sides[1], best, name, screened, horizon, rewards[index])
+            name, rewards = _name(trivial[index]), first_rewards(index)
+            baseline = cls(shown, sides[0], sides[1], best, name, screened, horizon, rewards)
             wanted = _LEAST_STEPS if baseline.beats_trivial else _MOST_STEPS
             is_enough = sides[0].lengths.sum() >= wanted or time.time() >= deadline
             if len(best) >= (EPISODES if is_enough else _MOST_EPISODES):

@@ -1,12 +1,13 @@
 """A teacher measured in every condition, against which any number of students can be tried."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fuzzy_gym.certification.baseline import EPISODES, Baseline
+from fuzzy_gym.certification.baseline import EPISODES, MOST_SHOWN_STATES, Baseline
 from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.events import MORE
 from fuzzy_gym.certification.limits import Limit
@@ -22,6 +23,7 @@ from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.task import Player, Task
 
 _SELDOM = 0.05
+_LEAST_ROLLOUTS = 8
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ class Examination:
     Args:
         task: Whose `teacher` is the standard.
         adviser: The teacher's answers, which are checked and recorded with its demonstrations.
-        rollouts: How many of its episodes to record as trained.
+        rollouts: How many of its episodes to record as trained. By default 64, or fewer if they
+            are so long that a student would not be trained on them all.
         doubt: Given its returns, says why it may not be the agent that was trained.
 
     Attributes:
@@ -72,7 +75,7 @@ class Examination:
         conditions: Sequence[Condition] = (),
         limits: Sequence[Limit] = (),
         adviser: Actor | None = None,
-        rollouts: int = EPISODES,
+        rollouts: int | None = None,
         doubt: Callable[[np.ndarray], str | None] = lambda _: None,
     ) -> None:
         assert task.teacher is not None
@@ -80,6 +83,9 @@ class Examination:
         self.deadline = time.time() + criteria.time_limit
         check = ReplayCheck(task, self.teacher, seed, adviser)
         check.bind(conditions, check.played.features.std(axis=0))  # a misspelling is refused early
+        useful = math.ceil(MOST_SHOWN_STATES / check.played.lengths.mean())
+        usual = min(EPISODES, max(useful, _LEAST_ROLLOUTS, 2 * len(conditions) + 2))
+        rollouts = rollouts or usual
         baseline = Baseline.measure(task, self.teacher, seed, rollouts, adviser, self.deadline)
         self.spread = spread = baseline.demonstrations.whole().features.std(axis=0)
         self.objection = doubt(baseline.teacher.returns) or self._weakness(baseline)
@@ -87,7 +93,7 @@ class Examination:
         admitted = check.admit([*conditions, *in_plants], spread, {limit.key for limit in limits})
         views = [task.under(condition) for condition in admitted]
         baselines = [
-            Baseline.measure(view, self.teacher, seed, EPISODES, adviser, self.deadline)
+            Baseline.measure(view, self.teacher, seed, usual, adviser, self.deadline)
             for view in views
         ]
         seen = Figures.join([measured.every.figures for measured in (baseline, *baselines)])

@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 
 from fuzzy_gym.certification.advice import tolerance_could_help
-from fuzzy_gym.certification.baseline import EPISODES
 from fuzzy_gym.certification.examination import Examination
 from fuzzy_gym.certification.findings import Findings
 from fuzzy_gym.certification.grounds import Grounds, encode_conditions
@@ -47,7 +46,7 @@ def compress_teacher(
     if request.needs_table:
         counts = planned_counts(teacher.observation_space, request.grid.n_bins)
         require_few_cells(counts, MAX_TABULATED_CELLS)
-    rollouts = request.rollouts or (_GRID_ROLLOUTS if request.needs_table else EPISODES)
+    rollouts = request.rollouts or (_GRID_ROLLOUTS if request.needs_table else None)
     with _task(teacher, setup, setup.feature_names) as task:
         examination = _examine(task, teacher, setup, request.seed, rollouts)
         progress.say(baseline(examination.as_trained.baseline))
@@ -136,7 +135,7 @@ def _task(teacher: Teacher, setup: Setup, feature_names: Sequence[str] | None) -
 
 
 def _examine(
-    task: Task, teacher: Teacher, setup: Setup, seed: int, rollouts: int = EPISODES
+    task: Task, teacher: Teacher, setup: Setup, seed: int, rollouts: int | None = None
 ) -> Examination:
     return Examination(
         task,

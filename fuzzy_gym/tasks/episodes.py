@@ -47,6 +47,8 @@ class Episodes:
 
     @classmethod
     def join(cls, parts: Sequence["Episodes"]) -> "Episodes":
+        if len(parts) == 1:  # recorded steps can be large, so they are not copied
+            return parts[0]
         arrays = {
             name: np.concatenate([getattr(part, name) for part in parts])
             for name in (*_PER_EPISODE, *_PER_STEP)
@@ -59,6 +61,8 @@ class Episodes:
     def select(self, positions: Sequence[int] | np.ndarray) -> "Episodes":
         """The episodes at these positions, in that order."""
         chosen = np.asarray(positions, dtype=np.int64)
+        if np.array_equal(chosen, np.arange(len(self))):
+            return self
         arrays = {name: getattr(self, name)[chosen] for name in _PER_EPISODE}
         if len(self.features):
             steps = np.concatenate([self.starts[i] + np.arange(self.lengths[i]) for i in chosen])

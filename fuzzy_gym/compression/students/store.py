@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from fuzzy_gym.certification.baseline import MOST_SHOWN_STATES
 from fuzzy_gym.compression.students.losses import Loss, loss_for
 from fuzzy_gym.compression.students.model import Frame
 from fuzzy_gym.compression.workshop import Workshop
@@ -22,7 +23,6 @@ from fuzzy_gym.tasks.task import Task
 _SETBACKS = 0.1  # their share of the training
 _KEPT_LESSONS, _KEPT_SETBACKS = 24, 8
 _FADING = 0.9  # of a lesson's weight, with each newer one
-_MOST_SHOWN_STATES = 100_000
 # In deviations from the teacher's mean. A runaway plant must not decide the fit.
 _NEAR, _FARTHEST = 4.0, 40.0
 _MEASURED_STATES = 4000
@@ -62,8 +62,8 @@ class Store:
 
     def __init__(self, workshop: Workshop) -> None:
         self._workshop, shown = workshop, workshop.demonstrations
-        kept = np.flatnonzero(shown.starts < _MOST_SHOWN_STATES)
-        self.shown = shown if len(kept) == len(shown) else shown.select(kept)
+        kept = np.flatnonzero(shown.starts < MOST_SHOWN_STATES)
+        self.shown = shown.select(kept)
         self.lessons: deque[Episodes] = deque(maxlen=_KEPT_LESSONS)
         self.setbacks: deque[Episodes] = deque(maxlen=_KEPT_SETBACKS)
         self.seeds = Seeds("imitation", workshop.request.seed)

@@ -1,0 +1,35 @@
+import tracemalloc
+
+import gymnasium as gym
+import numpy as np
+
+from fuzzy_gym.certification import examination
+from fuzzy_gym.certification.criteria import Criteria
+from fuzzy_gym.tasks.actors import Reflex
+from fuzzy_gym.tasks.task import Task
+
+
+class Wide(gym.Env):
+    observation_space = gym.spaces.Box(-99, 99, (400,), np.float32)
+    action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.time = self.np_random.uniform(-1, 1, 400).astype(np.float32), 0
+        return self.x.copy(), {}
+
+    def step(self, action):
+        self.x[0] += 0.1 * action[0]
+        self.time += 1
+        return self.x.copy(), -abs(float(self.x[0])), False, self.time == 150, {}
+
+
+def test_a_baseline_records_only_the_steps_that_a_student_is_trained_on(monkeypatch):
+    monkeypatch.setattr(examination, "MOST_SHOWN_STATES", 3000)
+    with Task(Wide, Reflex(lambda features: -features[:, :1])) as task:
+        tracemalloc.start()
+        baseline = examination.Examination(task, Criteria(), 0).as_trained.baseline
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert (len(baseline.demonstrations.features), len(baseline.teacher)) == (3000, 64)
+    assert peak < 5 * baseline.demonstrations.features.nbytes
