@@ -42,6 +42,7 @@ nav:
       - teachers.md
       - conditions.md
       - limits.md
+      - Events: events.md
       - certificate.md
       - report.md
       - deployment.md

@@ -54,7 +54,7 @@ def add_criteria(parser: argparse.ArgumentParser) -> None:
         default=usual.tolerance,
         metavar="SHARE",
         help="allowed loss. The default, %(default)s, is at most 2%% of the teacher's lead over a "
-        "trivial policy and at most 5%% of its own return or cost",
+        "trivial policy, 5%% of its own return or cost, and half of its regret",
     )
     tolerance.add_argument(
         "--return-tolerance", type=float, metavar="RETURN", help="allowed loss, in return units"

@@ -10,7 +10,7 @@ import numpy as np
 
 from fuzzy_gym.certification.grounds import standing
 from fuzzy_gym.export.header import render_header
-from fuzzy_gym.export.provenance import environment_notes, evidence_notes, verdict_of
+from fuzzy_gym.export.provenance import environment_notes, evidence_notes, verdict_of, wrappers_in
 from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.files import atomic_write
@@ -33,12 +33,14 @@ class _Saved:
     def read(cls, source: Path) -> "_Saved":
         tree = read_archive(source)
         policy, digest = policy_in(tree, source), hashlib.sha256(source.read_bytes()).hexdigest()
-        notes = [*environment_notes(recipe_in(tree)), f"SHA-256 of {source.name}: {digest}"]
+        recipe = recipe_in(tree)
         try:
             agent = tree.get("agent") or {}
             report, states = standing(agent.get("report") or {}, policy), agent.get("states") or {}
             sides = [states[side] for side in ("student", "teacher") if side in states]
             visited = np.concatenate(sides) if sides else None
+            notes = environment_notes(recipe, wrappers_in(report))
+            notes.append(f"SHA-256 of {source.name}: {digest}")
             return cls(policy, report, visited, notes, evidence_notes(report, policy))
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise FuzzyGymError(f"cannot load {source}: its report is damaged ({error})") from error

@@ -12,7 +12,7 @@ import numpy as np
 
 from fuzzy_gym.export import syntax
 from fuzzy_gym.export.layout import Layout
-from fuzzy_gym.export.provenance import evidence_notes
+from fuzzy_gym.export.provenance import evidence_notes, wrappers_in
 from fuzzy_gym.export.vectors import choose_vectors
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.policy import Policy
@@ -85,6 +85,7 @@ def render_header(
         body=re.sub(r"\n{3,}", "\n\n", body),
         digest=hashlib.sha256(body.encode()).hexdigest()[:8].upper(),
         notes=[*evidence_notes(report, policy), *notes],
+        is_unwrapped=wrappers_in(report) == [],
         seen=None if features is None else np.array([features.min(0), features.max(0)]),
     )
 

@@ -35,24 +35,26 @@ def evidence_notes(report: Mapping[str, Any] | None, policy: Policy) -> list[str
     if period := environment.get("control_period"):
         timing = f"{period:g} s ({1 / period:g} Hz)"
         timing += f", from {source}" if (source := environment.get("control_period_from")) else ""
-    notes.append(f"Control period: {timing}")
-    if wrappers := environment.get("input_wrappers"):
-        notes.append(f"Not built in, so yours to apply: the wrappers {', '.join(wrappers)}")
-    return notes
+    return [*notes, f"Control period: {timing}"]
 
 
 def _rest(sentences: Sequence[str], start: str) -> str:
     return next((line.removeprefix(start) for line in sentences if line.startswith(start)), "")
 
 
-def environment_notes(recipe: EnvRecipe | None) -> list[str]:
+def wrappers_in(report: Mapping[str, Any] | None) -> list[str] | None:
+    """Those between the unwrapped environment and a student; None if its report does not say."""
+    return ((report or {}).get("environment") or {}).get("input_wrappers")
+
+
+def environment_notes(recipe: EnvRecipe | None, wrappers: Sequence[str] | None) -> list[str]:
     """What it was made for, and what its caller must do."""
-    if recipe is None:
+    if recipe is None and wrappers is None:
         return ["Environment: not recorded. Give it what the agent was given, wrappers included."]
-    notes = [f"Environment: {recipe.shown()}"]
-    for path, _ in recipe.wrappers:
-        notes.append(f"Not in this file, so yours to apply: the wrapper {path}")
-    if recipe.frame_stack > 1:
+    notes = [f"Environment: {recipe.shown() if recipe else 'not recorded'}"]
+    paths = [path for path, _ in recipe.wrappers] if recipe else wrappers or []
+    notes += [f"Not in this file, so yours to apply: the wrapper {path}" for path in paths]
+    if recipe and recipe.frame_stack > 1:
         notes.append(
             f"The input stacks the last {recipe.frame_stack} observations along their last axis: "
             "oldest first, with zeros before the episode began."

@@ -22,6 +22,7 @@ from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.insides import changed, global_generators, kept_as_they_are, numbers_in
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.source import env_source
+from fuzzy_gym.tasks.slots import InSlots
 from fuzzy_gym.tasks.tapes import Tape, differing_keys, first_departures, same_advice, same_episodes
 from fuzzy_gym.tasks.task import ON_OWN, Player, Task
 
@@ -76,7 +77,8 @@ class ReplayCheck:
                 view = self._short.under(*mixed)
                 tape = self._record(view, self._player, 2 * len(mixed), self._adviser)
                 self._choose_ways(view, [tape])
-            effects.require_effects(condition)
+            if not isinstance(condition, InSlots):  # one plant may already have what is set
+                effects.require_effects(condition)
             if condition.edit and condition.edit.recomputed:
                 route.notes.append(
                     f"In the condition {condition.name!r}, {', '.join(condition.edit.recomputed)} "
