@@ -24,6 +24,7 @@ class LearningAgent(OnlineAgent):
     """
 
     settings_class: ClassVar[type[Settings]] = Settings
+    usual_steps = 200_000
     head: Scores
 
     @abstractmethod
@@ -88,7 +89,7 @@ class LearningAgent(OnlineAgent):
 
     def _follow_schedules(self) -> None:
         super()._follow_schedules()
-        self.exploration_rate = self.settings.exploration_rate(self._current_progress_remaining)
+        self.exploration_rate = self.settings.exploration_rate(self._exploration_remaining)
 
     def _take_generator(self, rng: np.random.Generator) -> None:
         self.rng, self.random_state = rng, new_random_state(rng)

@@ -13,6 +13,7 @@ from fuzzy_gym.agents.base import PolicyAgent, Tree, saved_array
 from fuzzy_gym.agents.hastening import hasty_steps, stepper_for
 from fuzzy_gym.agents.masking import mask_evaluations
 from fuzzy_gym.agents.normalization import mean_and_deviation
+from fuzzy_gym.agents.progress import Progress
 from fuzzy_gym.agents.settings import BaseSettings
 from fuzzy_gym.agents.stepping import batch_features
 from fuzzy_gym.agents.tidying import tidy_steps
@@ -39,6 +40,8 @@ class OnlineAgent(PolicyAgent):
     """
 
     settings_class: ClassVar[type[BaseSettings]]
+    usual_steps: ClassVar[int]  # of a run: what exploration is paced for if there are several calls
+    buffer_name: ClassVar[str | None] = None  # what `save` calls the remembered steps, if any
     settings: Any
     head: Any
 
@@ -53,9 +56,11 @@ class OnlineAgent(PolicyAgent):
         common = {name: keywords.pop(name) for name in _COMMON_KEYWORDS if name in keywords}
         self.settings = self.settings_class.from_keywords(keywords)
         super().__init__(policy, env, **common)
+        self._progress = Progress()
         self._adopt_settings()
         self.uses_masks = False
         self._has_episodes = False
+        self._was_loaded = False
         self._policy: Policy | None = None
         self._saved_statistics: np.ndarray | None = None
         self._take_generator(np.random.default_rng())
@@ -106,6 +111,13 @@ class OnlineAgent(PolicyAgent):
     def _restore(self, state: Tree) -> None:
         """The inverse of `_state`, on a model that has been set up."""
 
+    def _steps_per_update(self) -> int:
+        return 1
+
+    def _buffer_state(self) -> Tree:
+        """The remembered steps, as further keys of `_state` that `_restore` may find."""
+        return {}
+
     def _start_episodes(self) -> None:
         """Called when the environments have been reset from outside an episode's end."""
 
@@ -134,13 +146,16 @@ class OnlineAgent(PolicyAgent):
     ) -> Self:
         """Train. Ctrl-C and SIGTERM finish the step, then raise KeyboardInterrupt.
 
+        Each call anneals the learning rate to its own end, so a run may be split into many.
+
         Args:
             total_timesteps: Steps to take, over all environments.
             callback: Called after each step. Its locals hold the `actions` that the environments
                 got, and their `new_obs`, `rewards`, `dones` and `infos`.
             log_interval: Episodes between logs; None for no logs.
             tb_log_name: The run's name in TensorBoard; the class's by default.
-            reset_num_timesteps: If false, carry on the count, the schedules and the episodes.
+            reset_num_timesteps: If false, carry on the count and the episodes, and let a short
+                addition to a long call take small steps. If true, the schedules start again.
             progress_bar: Show one.
 
         Raises:
@@ -165,7 +180,7 @@ class OnlineAgent(PolicyAgent):
         if fresh_episodes:
             self._start_episodes()
             self._has_episodes = True
-        self._follow_schedules()
+        self._begin_call(total_timesteps - self.num_timesteps, reset_num_timesteps)
         callback.on_training_start(locals(), globals())
         callback.on_rollout_start()
         with (
@@ -182,6 +197,7 @@ class OnlineAgent(PolicyAgent):
                 self._observe(*transitions)
                 self._last_obs = new_obs
                 self.num_timesteps += self.n_envs
+                self._progress.steps += self.n_envs
                 self._follow_schedules()
                 if ended := sum(dones.tolist()):
                     self._update_info_buffer(infos, dones)
@@ -242,10 +258,15 @@ class OnlineAgent(PolicyAgent):
         self.learning_rate, self.lr_schedule = self.settings.learning_rate, self.settings.schedule()
         self._follow_schedules()
 
+    def _begin_call(self, n_steps: int, restart: bool) -> None:
+        self._progress.begin_call(n_steps, restart, max(self._steps_per_update(), self.n_envs))
+        self._follow_schedules()
+
     def _follow_schedules(self) -> None:
-        total = self._total_timesteps
-        remaining = max(1.0 - self.num_timesteps / total, 0.0) if total else 1.0
-        self._current_progress_remaining = remaining
+        progress = self._progress
+        remaining = self._current_progress_remaining = progress.of_call()
+        self._run_remaining = progress.of_run(self.usual_steps)
+        self._exploration_remaining = max(self._run_remaining, remaining if progress.anneals else 0)
         self.step_size = float(self.lr_schedule(remaining))
 
     def _statistics(self) -> np.ndarray | None:
@@ -267,6 +288,7 @@ class OnlineAgent(PolicyAgent):
             "state": self._state(),
             "normalization": self._statistics(),
             "progress": [self.num_timesteps, self._total_timesteps, self._episode_num],
+            "schedules": self._progress.to_tree(),
             "uses_masks": self.uses_masks,
             "seed": self.seed,
             "rng": self.rng.bit_generator.state,
@@ -275,11 +297,14 @@ class OnlineAgent(PolicyAgent):
 
     def _select(self, contents: Tree, excluded: set[str], included: set[str]) -> None:
         saved = {*self.settings.names(), "num_timesteps", "_last_obs"}
-        super()._select(contents, excluded, included - saved)
+        super()._select(contents, excluded, included - saved - {self.buffer_name})
+        # A run that was resumed once may be resumed often, and must not forget its steps each time.
+        if self.buffer_name in included or (self._was_loaded and self.buffer_name not in excluded):
+            contents["state"] |= self._buffer_state()
         for name in excluded.difference(self.settings.structural):
             contents["settings"].pop(name, None)
         if "num_timesteps" in excluded:
-            contents["progress"] = [0, 0, 0]
+            contents["progress"], contents["schedules"] = [0, 0, 0], Progress().to_tree()
         if "seed" in excluded:
             contents["seed"] = None
         if "_last_obs" in excluded:
@@ -319,8 +344,10 @@ class OnlineAgent(PolicyAgent):
         agent._restore(contents["state"])
         progress = map(int, contents["progress"])
         agent.num_timesteps, agent._total_timesteps, agent._episode_num = progress
+        one_call = {"steps": agent.num_timesteps, "end": agent._total_timesteps}
+        agent._progress = Progress.from_tree(contents.get("schedules", one_call))
         agent._follow_schedules()
-        agent.uses_masks = bool(contents["uses_masks"])
+        agent.uses_masks, agent._was_loaded = bool(contents["uses_masks"]), True
         if contents["normalization"] is not None:
             statistics = contents["normalization"]
             agent._saved_statistics = saved_array(statistics, np.float64, 2, agent.n_features)

@@ -74,7 +74,7 @@ class AdaptiveFCDRL(LearningAgent):
 
     Attributes:
         replay_buffer: The remembered states. As in Stable-Baselines3, `save` leaves it out
-            unless `include` names it.
+            unless `include` names it, but an agent that was itself loaded saves it by default.
 
     Raises:
         FuzzyGymError: For an unknown keyword, a value out of range, or spaces past the limits.
@@ -85,6 +85,7 @@ class AdaptiveFCDRL(LearningAgent):
     """
 
     settings_class = AdaptiveSettings
+    buffer_name = "replay_buffer"
     settings: AdaptiveSettings
     replay_buffer: Replay
     _reward_range: np.ndarray
@@ -255,6 +256,9 @@ class AdaptiveFCDRL(LearningAgent):
                 self._refit()
             self._replay(float(self.lr_schedule(1.0)))
 
+    def _steps_per_update(self) -> int:
+        return STRETCH
+
     def _n_states(self) -> int:
         return self._n_states_before + int(self.replay_buffer.n_added[0])
 
@@ -264,10 +268,8 @@ class AdaptiveFCDRL(LearningAgent):
     def _is_refit_due(self) -> bool:
         if self._tabular or self.replay_buffer.n_added[0] < REFIT_GROWTH * self._n_fitted:
             return False
-        # The share of this call of `learn`: a run made of many short ones is always nearly over.
-        start = self._num_timesteps_at_start
-        until = start + self.settings.refit_until * (self._total_timesteps - start)
-        return self._n_fitted == 0 or self.num_timesteps < until
+        done = 1 - self._current_progress_remaining
+        return self._n_fitted == 0 or done < self.settings.refit_until
 
     def _refit(self) -> None:
         # In one statement, so that Ctrl-C cannot leave the buffer with another model's cells.
@@ -332,10 +334,9 @@ class AdaptiveFCDRL(LearningAgent):
             "n_fitted": self._n_fitted,
         }
 
-    def _select(self, contents: Tree, excluded: set[str], included: set[str]) -> None:
-        super()._select(contents, excluded, included - {"replay_buffer"})
-        if "replay_buffer" in included:
-            contents["state"]["replay"] = self.replay_buffer.to_tree(self.n_features)
+    def _buffer_state(self) -> Tree:
+        replay = self.replay_buffer.to_tree(self.n_features)
+        return {"replay": replay, "steps_waiting": self._steps_waiting}
 
     def _restore(self, state: Tree) -> None:
         model = Model.from_tree(state["model"], self.n_features, self.n_actions)
@@ -348,3 +349,5 @@ class AdaptiveFCDRL(LearningAgent):
         self._feature_range = feature_range
         if "replay" in state:
             self._refill(state["replay"])
+            waiting = int(state.get("steps_waiting", 0))
+            self._steps_waiting = min(max(waiting, 0), self.replay_buffer.size())

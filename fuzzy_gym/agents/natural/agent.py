@@ -13,12 +13,13 @@ from fuzzy_gym.agents.base import Tree, saved_array
 from fuzzy_gym.agents.keywords import arguments, checked
 from fuzzy_gym.agents.natural.experience import KEPT_BATCHES, Experience, stretches
 from fuzzy_gym.agents.natural.horizon import Longest, share_of_step
+from fuzzy_gym.agents.natural.rollout import Rollout
 from fuzzy_gym.agents.natural.settings import NaturalSettings
 from fuzzy_gym.agents.natural.survival import SurvivalBonus, is_noise_too_dear
 from fuzzy_gym.agents.online import OnlineAgent
 from fuzzy_gym.agents.settings import Schedule
 from fuzzy_gym.distributional.compiling import REORDER, kernel
-from fuzzy_gym.policy_gradient import Gaussian, Network, Transitions, natural_step
+from fuzzy_gym.policy_gradient import Gaussian, Network, natural_step
 from fuzzy_gym.policy_gradient.fisher import inverse_spread
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Continuous
@@ -100,6 +101,8 @@ class NaturalActorCritic(OnlineAgent):
 
     policy_name = "MlpPolicy"
     settings_class = NaturalSettings
+    usual_steps = 500_000
+    buffer_name = "rollout_buffer"
     settings: NaturalSettings
     head: Continuous
 
@@ -186,14 +189,33 @@ class NaturalActorCritic(OnlineAgent):
     def _start_from(self, policy: Gaussian) -> None:
         self._gaussian, self._experience, self._bonus = policy, Experience(), SurvivalBonus()
         self._fallbacks: deque[Gaussian] = deque(maxlen=KEPT_BATCHES)
+        self._rows: list[tuple[np.ndarray, ...]] = []
+        self._earlier = self._no_steps()  # the batch's steps from before a reset
 
     def _start_episodes(self) -> None:
-        self._rows: list[tuple[np.ndarray, ...]] = []
-        self._times = np.zeros(self.n_envs, np.int64)
+        if self._rows:
+            self._earlier, self._rows = self._rollout(self._times, self._longest), []
+        self._times: np.ndarray = np.zeros(self.n_envs, np.int64)
+
+    def _steps_per_update(self) -> int:
+        return self.settings.batch_size
+
+    def _no_steps(self) -> Rollout:
+        return Rollout.empty(self.n_features, self.head.n_outputs)
+
+    def _begin_call(self, n_steps: int, restart: bool) -> None:
+        """Where the noise's ceiling rises again, so does the noise that it had pressed down."""
+        before = self.settings.most_deviation(self._run_remaining)
+        super()._begin_call(n_steps, restart)
+        most = self.settings.most_deviation(self._run_remaining)
+        if most > before:
+            deviation = np.minimum(self._gaussian.deviation * most / before, most)
+            self._gaussian = replace(self._gaussian, deviation=deviation)
 
     def _act(self, features: np.ndarray, masks: np.ndarray) -> np.ndarray:
         if not self._rows:
-            n_rows = -(-self.settings.batch_size // self.n_envs)
+            n_missing = max(self.settings.batch_size - len(self._earlier.noise), 1)
+            n_rows = -(-n_missing // self.n_envs)
             self._noise = self.rng.standard_normal((n_rows, self.n_envs, self.head.n_outputs))
             self._kl = self.step_size
         matrices, noise = self._gaussian.mean.matrices, self._noise[len(self._rows)]
@@ -213,32 +235,37 @@ class NaturalActorCritic(OnlineAgent):
         if len(self._rows) == len(self._noise):
             self._update()
 
+    def _rollout(self, times: np.ndarray, longest: Longest) -> Rollout:
+        """The batch so far. `times` and `longest` are brought up to date."""
+        if not self._rows:
+            return self._earlier
+        noise = np.concatenate(self._noise[: len(self._rows)].swapaxes(0, 1))
+        return self._earlier.joined(Rollout(*stretches(self._rows, times, longest), noise))
+
     def _update(self) -> None:
-        rows, self._rows = self._rows, []
-        steps, truncated = stretches(rows, self._times, self._longest)
-        noise = np.concatenate(self._noise.swapaxes(0, 1))
+        steps, truncated, noise = self._rollout(self._times, self._longest)
+        self._rows, self._earlier = [], self._no_steps()
         is_too_dear = False
         if self._longest.latest_end:
             straying = self._gaussian.straying(steps.features[:, :-1], noise, self.head.limits)
             is_too_dear = is_noise_too_dear(steps.rewards, straying)
-            steps = self._bonus.added(steps, self.gamma, self._current_progress_remaining)
+            steps = self._bonus.added(steps, self.gamma, self._run_remaining)
         if self._fallbacks and self._experience.is_runaway(steps):
             # Noise has no visible effect on states so large, so no gradient would lead back.
             self._gaussian = self._fallbacks[0]
             self._fallbacks.clear()
         else:
-            self._step(steps, truncated, noise)
+            self._step(Rollout(steps, truncated, noise))
         deviation = self.settings.allowed_deviation(
-            self._gaussian.deviation, self._current_progress_remaining, is_too_dear
+            self._gaussian.deviation, self._exploration_remaining, is_too_dear
         )
         self._gaussian = replace(self._gaussian, deviation=deviation)
 
-    def _step(self, steps: Transitions, truncated: np.ndarray, noise: np.ndarray) -> None:
+    def _step(self, rollout: Rollout) -> None:
+        steps, _, noise = rollout
         settings, discount, timed = self.settings, self.gamma, self._longest.ends_on_time
         trace_decay = settings.trace_decay(discount)
-        advantages = self._experience.advantages(
-            steps, truncated, discount, trace_decay, timed, self.rng
-        )
+        advantages = self._experience.advantages(rollout, discount, trace_decay, timed, self.rng)
         features = steps.features[:, :-1]
         policy = self._gaussian if self._n_updates else self._placed_among(features)
         # A batch may be one episode. Earlier states, with no advantage, hold the policy in place
@@ -276,19 +303,54 @@ class NaturalActorCritic(OnlineAgent):
         return {"std": deviation, "gamma": self.gamma, "n_updates": self._n_updates}
 
     def _state(self) -> Tree:
-        return {
-            "matrices": list(self._gaussian.mean.matrices),
-            "deviation": self._gaussian.deviation,
+        return _gaussian_tree(self._gaussian) | {
             "longest": list(astuple(self._longest)),
             "n_updates": self._n_updates,
+            "usual_reward": self._bonus.usual_reward,
+        }
+
+    def _buffer_state(self) -> Tree:
+        longest = replace(self._longest)  # saving must not change the agent
+        unfinished = self._rollout(self._times.copy(), longest)
+        return {
+            "longest": list(astuple(longest)),
+            "unfinished": unfinished.columns(),
+            "batches": [rollout.columns() for rollout in self._experience.rollouts],
+            "fallbacks": [_gaussian_tree(policy) for policy in self._fallbacks],
         }
 
     def _restore(self, state: Tree) -> None:
-        mean = self._gaussian.mean
-        pairs = zip(state["matrices"], mean.matrices, strict=True)
-        matrices = tuple(saved_array(saved, np.float64, *own.shape) for saved, own in pairs)
-        deviation = saved_array(state["deviation"], np.float64, self.head.n_outputs)
+        policy, *fallbacks = map(self._saved_gaussian, [state, *state.get("fallbacks", ())])
+        unfinished, *batches = (
+            Rollout.from_saved(columns, self.n_features, self.head.n_outputs)
+            for columns in [
+                state.get("unfinished", self._no_steps().columns()),
+                *state.get("batches", ()),
+            ]
+        )
         longest, n_updates = Longest(*map(int, state["longest"])), int(state["n_updates"])
-        require(deviation.min() > 0 and longest.length >= 0, "the saved policy is malformed")
-        self._start_from(Gaussian(replace(mean, matrices=matrices), deviation))
-        self._longest, self._n_updates, self._rows = longest, n_updates, []
+        usual_reward = float(state.get("usual_reward", 0))
+        require(
+            longest.length >= 0
+            and 0 <= usual_reward < np.inf
+            and len(fallbacks) <= len(batches)
+            and all(len(batch.noise) for batch in batches),
+            "the saved experience is malformed",
+        )
+        self._start_from(policy)
+        self._longest, self._n_updates = longest, n_updates
+        self._experience, self._bonus = Experience(batches), SurvivalBonus(usual_reward)
+        self._earlier = unfinished
+        self._fallbacks.extend(fallbacks)
+
+    def _saved_gaussian(self, tree: Tree) -> Gaussian:
+        mean = self._gaussian.mean
+        pairs = zip(tree["matrices"], mean.matrices, strict=True)
+        matrices = tuple(saved_array(saved, np.float64, *like.shape) for saved, like in pairs)
+        deviation = saved_array(tree["deviation"], np.float64, self.head.n_outputs)
+        require(deviation.min() > 0, "the saved policy is malformed")
+        return Gaussian(replace(mean, matrices=matrices), deviation)
+
+
+def _gaussian_tree(policy: Gaussian) -> Tree:
+    return {"matrices": list(policy.mean.matrices), "deviation": policy.deviation}

@@ -1,11 +1,13 @@
 """The steps that `NaturalActorCritic` has taken lately, and the advantages that they show."""
 
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fuzzy_gym.agents.natural.horizon import Longest, horizon
+from fuzzy_gym.agents.natural.rollout import Rollout
 from fuzzy_gym.policy_gradient import Critic, Transitions
 from fuzzy_gym.policy_gradient.advantages import sums_behind
 
@@ -65,14 +67,17 @@ def settled(
 
 
 class _Batch(NamedTuple):
-    steps: Transitions
-    truncated: np.ndarray
+    rollout: Rollout
     spread: float  # of the rewards, leaving out the rare ones of a fall or a goal
 
+    @classmethod
+    def of(cls, rollout: Rollout) -> Self:
+        return cls(rollout, float(np.ptp(np.quantile(rollout.steps.rewards, (0.05, 0.95)))))
+
     def lesson(self, critic: Critic, timed: bool) -> Transitions:
-        seen = _as_seen(self.steps, timed)
-        values = critic(seen.next_features[self.truncated])
-        return settled(seen, self.truncated, values, critic.discount)
+        seen, truncated = _as_seen(self.rollout.steps, timed), self.rollout.truncated
+        values = critic(seen.next_features[truncated])
+        return settled(seen, truncated, values, critic.discount)
 
 
 def _as_seen(steps: Transitions, timed: bool) -> Transitions:
@@ -85,26 +90,29 @@ def _as_seen(steps: Transitions, timed: bool) -> Transitions:
 class Experience:
     """The latest batches from `stretches`, and a critic that follows the states in them."""
 
-    def __init__(self) -> None:
-        self._batches: deque[_Batch] = deque(maxlen=KEPT_BATCHES)
+    def __init__(self, rollouts: Iterable[Rollout] = ()) -> None:
+        self._batches = deque(map(_Batch.of, rollouts), maxlen=KEPT_BATCHES)
         self._critic: Critic | None = None
         self._timed, self._count = False, 0
         self._widest = 0.0  # the largest spread among the batches that the critic remembers
 
+    @property
+    def rollouts(self) -> list[Rollout]:
+        return [batch.rollout for batch in self._batches]
+
     def advantages(
         self,
-        steps: Transitions,
-        truncated: np.ndarray,
+        rollout: Rollout,
         discount: float,
         trace_decay: float,
         timed: bool,
         rng: np.random.Generator,
     ) -> np.ndarray:
         """Those (n,) of a new batch. If `timed`, the critic is told the time in the episode."""
-        spread = float(np.ptp(np.quantile(steps.rewards, (0.05, 0.95))))
-        self._batches.append(_Batch(steps, truncated, spread))
+        self._batches.append(_Batch.of(rollout))
+        spread = self._batches[-1].spread
         self._count += 1
-        critic, seen = self._critic, _as_seen(steps, timed)
+        critic, seen = self._critic, _as_seen(rollout.steps, timed)
         is_due = self._count in _EARLY_RENEWALS or self._count % _RENEWAL_INTERVAL == 0
         if critic is None or (critic.discount, self._timed) != (discount, timed):
             critic = Critic(seen.features, rng, discount=discount, **_CRITIC)
@@ -122,12 +130,13 @@ class Experience:
 
     def is_runaway(self, steps: Transitions) -> bool:
         """Whether a new batch is far outside the latest, and on average below their worst step."""
-        if steps.rewards.mean() >= min(own.steps.rewards.min() for own in self._batches):
+        latest = [rollout.steps for rollout in self.rollouts]
+        if steps.rewards.mean() >= min(batch.rewards.min() for batch in latest):
             return False
-        usual = np.ptp(np.vstack([own.steps.features for own in self._batches]), axis=0)
+        usual = np.ptp(np.vstack([batch.features for batch in latest]), axis=0)
         return bool(np.any((np.ptp(steps.features, axis=0) > _RUNAWAY * usual)[usual > 0]))
 
     def recent_features(self) -> np.ndarray:
         """A batch's worth of states, spread over the latest batches and without their times."""
         stride = len(self._batches)
-        return np.vstack([own.steps.features[::stride, :-1] for own in self._batches])
+        return np.vstack([rollout.steps.features[::stride, :-1] for rollout in self.rollouts])

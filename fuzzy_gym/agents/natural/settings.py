@@ -39,15 +39,16 @@ class NaturalSettings(BaseSettings):
         """By default, measured rewards fill a fifth of the horizon and the critic the rest."""
         return discount**4 if self.gae_lambda is None else self.gae_lambda
 
-    def allowed_deviation(self, learned: np.ndarray, remaining: float, halved: bool) -> np.ndarray:
-        """The most falls over the second half of a run, so that the mean must do without noise.
+    def most_deviation(self, remaining: float) -> float:
+        """It falls over the second half of a run, so that the mean must do without noise."""
+        fall = self.initial_deviation - self.final_deviation
+        return self.final_deviation + fall * min(2 * remaining, 1)
 
-        Halving stops at `final_deviation`.
-        """
+    def allowed_deviation(self, learned: np.ndarray, remaining: float, halved: bool) -> np.ndarray:
+        """Halving stops at `final_deviation`."""
         if halved:
             learned = np.minimum(learned, np.maximum(learned / 2, self.final_deviation))
-        fall = self.initial_deviation - self.final_deviation
-        most = self.final_deviation + fall * min(2 * remaining, 1)
+        most = self.most_deviation(remaining)
         return learned.clip(_LEAST_SHARE_OF_DEVIATION * most, most)
 
     @staticmethod

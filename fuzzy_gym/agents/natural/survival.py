@@ -18,12 +18,12 @@ class SurvivalBonus:
     Diving is learned sooner than standing, and no small change leads from a dive to a gait.
     """
 
-    def __init__(self) -> None:
-        self._usual_reward = 0.0
+    def __init__(self, usual_reward: float = 0.0) -> None:
+        self.usual_reward = usual_reward
 
     def added(self, steps: Transitions, discount: float, remaining: float) -> Transitions:
-        self._usual_reward = self._usual_reward or max(float(np.median(steps.rewards)), 0)
-        bonus = _BONUS * max(1 - (1 - remaining) / _BONUS_UNTIL, 0) * self._usual_reward
+        self.usual_reward = self.usual_reward or max(float(np.median(steps.rewards)), 0)
+        bonus = _BONUS * max(1 - (1 - remaining) / _BONUS_UNTIL, 0) * self.usual_reward
         # A goal gets the bonuses that it cuts short, or they would teach the policy to avoid it.
         largest = steps.rewards[~steps.terminated].max(initial=0)
         is_goal = steps.terminated & (steps.rewards > _PRIZE * largest)
