@@ -72,13 +72,14 @@ def step_sizes(model, sizes, reset=False):
 @pytest.mark.parametrize(
     ("size", "make_env"), [(20, None), (100, None), (400, None), (70, Dial)], ids=str
 )
-def test_a_policy_that_needs_every_update_arrives(size, make_env, reset):
-    model = NaturalActorCritic(
-        "MlpPolicy", Dial(), n_units=0, batch_size=100, learning_rate="lin_0.004", seed=0
-    )
+def test_a_policy_that_needs_every_update_gets_as_far(size, make_env, reset):
+    settings = {"n_units": 0, "batch_size": 100, "learning_rate": "lin_0.004"}
+    model = small(NaturalActorCritic, Dial(), **settings)
     model = in_calls(model, [size] * (2800 // size), reset, make_env)
-    assert model.predict([0.0], deterministic=True)[0] == pytest.approx(0.8, abs=0.2)
-    assert model.get_parameters()["agent"]["state"]["n_updates"] == 28
+    # In one call, these small steps take the action from 0 to about 0.6.
+    assert 0.5 < model.predict([0.0], deterministic=True)[0] < 0.8
+    n_updates = 27 if make_env else 28  # the first file leaves out its unfinished batch
+    assert model.get_parameters()["agent"]["state"]["n_updates"] == n_updates
 
 
 @every_value_agent

@@ -51,7 +51,7 @@ class AdaptiveFCDRL(LearningAgent):
         n_action_levels: Levels for each dimension of a Box action, the extremes included.
         n_clusters: The most representatives.
         n_neighbors: How many of them share a state. By default 3 for each feature, from 8 to 24.
-        refit_until: The share of the run after which the representatives stay where they are.
+        refit_until: The share of the learning rate's schedule in which representatives move.
         relevance: Distances weigh each feature by its effect on Q, to this power.
         slope_gain: How fast slopes learn beside values. 0 keeps every cell flat.
         sharing: The share of each update that the other actions receive: 0.8 (0).
