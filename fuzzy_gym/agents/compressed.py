@@ -377,7 +377,7 @@ class CompressedAgent(PolicyAgent):
     def _void_certificate(self, call: str) -> None:
         """Also drops, or works out again, all else that the report says of the policy."""
         report, policy, self.traces = self._report, self._stored, []
-        self._report = voided(report, policy) | {
+        self._report = voided(report, policy, "refined" if call == "learn" else "changed") | {
             "refined": call == "learn" or report.get("refined", False),
             "integer": policy.is_integer,
             "bytes": policy.nbytes,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fuzzy_gym.certification.certificate import Certificate
+from fuzzy_gym.certification.claims import Verdict
 from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.spelling import number
 
@@ -23,7 +24,7 @@ def advice(findings: "Findings", criteria: Criteria) -> Iterator[str]:
         event.key
         for certificate in every
         for event in certificate.events.values()
-        if event.key is not None and event.directions and event.verdict != "pass"
+        if event.key is not None and event.directions and is_a_cause(event.verdict, findings)
     ]
     for key in flags[:1]:
         yield (
@@ -31,7 +32,7 @@ def advice(findings: "Findings", criteria: Criteria) -> Iterator[str]:
             "that form takes the place of the comparison with the teacher."
         )
     for limit in findings.limits:
-        if not limit.episodes and limit.verdict != "pass":
+        if not limit.episodes and limit.reading != "each episode":
             yield f"If its key need not appear, put {limit.text} on the max or the min instead."
     undecided = [certificate for certificate in every if certificate.verdict == "inconclusive"]
     if findings.verdict != "inconclusive" or any(map(_is_spoiled, undecided)):
@@ -40,6 +41,11 @@ def advice(findings: "Findings", criteria: Criteria) -> Iterator[str]:
         yield "Time ran out before the episodes did: a longer --time-limit could decide it."
     else:
         yield f"More than {criteria.max_episodes:,} episodes (--max-episodes) could decide it."
+
+
+def is_a_cause(verdict: Verdict, findings: "Findings") -> bool:
+    """Whether a claim stands in the way. Beside one that fails, others were not played out."""
+    return verdict == findings.verdict != "pass"
 
 
 def is_ruined(certificate: Certificate) -> bool:
@@ -57,8 +63,8 @@ def tolerance_could_help(findings: "Findings") -> bool:
     every = findings.open_certificates
     events = [event for certificate in every for event in certificate.events.values()]
     return not any(event.unmatched for event in events) and (
-        any(certificate.return_verdict != "pass" for certificate in every)
-        or any(event.directions and event.verdict != "pass" for event in events)
+        any(is_a_cause(certificate.return_verdict, findings) for certificate in every)
+        or any(event.directions and is_a_cause(event.verdict, findings) for event in events)
     )
 
 

@@ -98,11 +98,11 @@ def standing(report: Mapping[str, Any], policy: Policy) -> Tree:
     return dict(report) if is_bound_to(report, policy) else voided(report, policy)
 
 
-def voided(report: Mapping[str, Any], policy: Policy) -> Tree:
+def voided(report: Mapping[str, Any], policy: Policy, how: str = "changed") -> Tree:
     """With no verdict. The limits and conditions remain for the next certificate."""
     from fuzzy_gym.certification.findings import Findings
 
-    findings = Findings(["No verdict: the policy has been changed since it was certified."])
+    findings = Findings([f"No verdict: the policy has been {how} since it was certified."])
     grounds = Grounds.of(report)
     if not is_bound_to(report, policy):
         grounds = replace(grounds, worst=[])

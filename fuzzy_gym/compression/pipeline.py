@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from fuzzy_gym.certification.advice import tolerance_could_help
+from fuzzy_gym.certification.advice import is_a_cause, tolerance_could_help
 from fuzzy_gym.certification.examination import Examination
 from fuzzy_gym.certification.findings import Findings
 from fuzzy_gym.certification.grounds import Grounds, encode_conditions
@@ -105,7 +105,7 @@ def certify(
 
 
 def _what_to_try(findings: Findings, request: Request, clock: Clock) -> str:
-    broken = [limit for limit in findings.limits if limit.verdict != "pass"]
+    broken = [limit for limit in findings.limits if is_a_cause(limit.verdict, findings)]
     ideas = {
         **{
             f"a looser limit than {limit.text}"

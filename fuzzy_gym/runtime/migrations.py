@@ -1,6 +1,7 @@
 """Bringing a saved tree up to today's format, one version at a time.
 
-A field that is new and has a default needs no step. A field whose meaning changed does.
+A new field whose default is None or empty needs no step. Any other change to a policy's fields
+does, and must keep the hash that its verdict is bound to in line.
 """
 
 import re
@@ -41,6 +42,15 @@ def _state_the_terms(tree: Tree) -> None:
                 "not compared, and the episodes were not checked against a plain loop. Certify it "
                 "again with `fuzzy-gym evaluate FILE --against TEACHER --save`."
             )
+
+
+def _state_the_heads_defaults(tree: Tree) -> None:
+    """So that the policy has the same hash in the file as when it is loaded."""
+    match tree.get("policy"):
+        case {"head": {"part": "Continuous"} as head}:
+            head.setdefault("scaled", True)
+        case {"head": {"part": "Scores"} as head}:
+            head.setdefault("first_is_zero", False)
 
 
 def _withhold_text(tree: Tree) -> None:
@@ -152,7 +162,7 @@ def _worst_losses(certificate: Tree) -> dict[str, float]:
 # The steps from each version to the next. Each changes the tree in place, and meets every kind of
 # file: agents, wrappers, replay buffers and experiments' results.
 STEPS: dict[int, list[Callable[[Tree], None]]] = {
-    1: [_state_the_terms, _withhold_text],
+    1: [_state_the_terms, _state_the_heads_defaults, _withhold_text],
     2: [_state_the_events, _bind_the_verdict],
 }
 

@@ -21,8 +21,8 @@ from fuzzy_gym.tasks.effects import EffectCheck
 from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.insides import changed, global_generators, kept_as_they_are, numbers_in
 from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.source import env_source
 from fuzzy_gym.tasks.slots import InSlots
+from fuzzy_gym.tasks.source import env_source
 from fuzzy_gym.tasks.tapes import Tape, differing_keys, first_departures, same_advice, same_episodes
 from fuzzy_gym.tasks.task import ON_OWN, Player, Task
 

@@ -60,22 +60,19 @@ def test_the_baseline_is_the_best_constant_where_that_beats_random_play():
     assert result["certificate"]["tolerance"] == pytest.approx(0.02 * lead, rel=0.15)
 
 
-@pytest.mark.parametrize("constant", [1, -1, 1000])
-@pytest.mark.parametrize("bonus", [0, 50])
+@pytest.mark.parametrize("constant", [10, -10, 1000])
+@pytest.mark.parametrize("bonus", [0, 500])
 def test_a_constant_in_the_reward_leaves_the_tolerance_within_half_the_teachers_cost(
     constant, bonus
 ):
     class Shifted(Servo):
-        def start(self):
-            return super().start() / 10
-
         def step(self, action):
             observation, reward, tripped, timed_out, info = super().step(action)
-            reward += constant + bonus * timed_out - 1000 * tripped
+            reward += constant + bonus * timed_out - 1e5 * tripped
             return observation, reward, tripped, timed_out, info
 
-    result = certify(linear(offset=0.3), env=Shifted, env_kwargs={"stop": 1.0})
-    assert result["certificate"]["tolerance"] == pytest.approx(TEACHERS_COST / 200, rel=0.2)
+    result = certify(linear(offset=3), env=Shifted, env_kwargs={"stop": 1.5})
+    assert result["certificate"]["tolerance"] == pytest.approx(TEACHERS_COST / 2, rel=0.2)
     assert "of the teacher's regret" in result["terms"]
     assert result["verdict"] == "fail"
 

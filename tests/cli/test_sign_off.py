@@ -103,6 +103,7 @@ def test_a_limit_can_be_checked_with_no_teacher(report, capsys):
 def test_a_new_certificate_can_be_saved_and_says_what_it_no_longer_claims(report):
     shutil.copytree("agent", "again")
     options = ["--against", "agent.zip", *ENV, "--env-kwargs", "steps:10", "--save"]
+    options += ["--limit", "none", "--conditions", "none"]
     assert run("evaluate", "again", *options, "--max-episodes", 50) == 1
     assert run("export", "again", "--out", "again.h") == 2
     saved = json.loads(Path("again/report.json").read_text())

@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fuzzy_gym import FuzzyGymError, compress
+from fuzzy_gym import FuzzyGymError, compress, load_policy
 from fuzzy_gym.agents import CompressedAgent
 from fuzzy_gym.export import header_of_file
-from fuzzy_gym.runtime.archive import MANIFEST
+from fuzzy_gym.runtime.archive import MANIFEST, read_archive
 from fuzzy_gym.runtime.migrations import FORMAT_VERSION
+from fuzzy_gym.runtime.parts import digest
 
 FOLDER = Path(__file__).parent / "files"
 LIMITS = ["max(action_chatter)<=0.5", "last(action_chatter) <= 150%"]
@@ -53,9 +54,15 @@ def test_a_saved_report_opens_whole_and_its_verdict_stands(name):
         stored_report(FOLDER / f"{name}.zip"),
         CompressedAgent.load(FOLDER / name).report,
     )
-    assert (report["terms"] or "").startswith(stored.pop("terms", ""))
+    assert report["terms"].startswith(stored.pop("terms", ""))
     assert_within(stored, report)
-    assert f"Verdict: {str(stored['verdict']).upper()}" in header_of_file(FOLDER / name)
+    assert f"Verdict: {stored['verdict'].upper()}" in header_of_file(FOLDER / name)
+
+
+def test_every_saved_policy_has_the_same_hash_in_its_file_as_when_it_is_loaded():
+    for path in FOLDER.glob("*.zip"):
+        if "policy" in (tree := read_archive(path)):
+            assert digest(tree["policy"]) == digest(load_policy(path).to_tree()), path.name
 
 
 def test_todays_format_has_its_files():
