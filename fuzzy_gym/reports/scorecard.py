@@ -120,7 +120,9 @@ def _event(event: Tree) -> Cell:
 
 def _counted(event: Tree) -> Cell:
     return Cell(
-        f"{event['student']:,}", f"{event['teacher']:,}", f"where it {event['description']}"
+        f"{event['student']:,}",
+        f"{event['teacher']:,}",
+        f"episodes where it {event['description']}",
     )
 
 

@@ -91,7 +91,7 @@ def test_a_pass_from_top_to_bottom(passed, tmp_path):
     _, verdict, returns, endings, limit = page.row("As trained")
     mean = fmean(report["certificate"]["student_returns"])
     assert verdict == "pass" and float(returns.split()[1]) == pytest.approx(mean, rel=1e-3)
-    assert endings.startswith("✓ 0 where it terminates teacher 0")
+    assert endings.startswith("✓ 0 episodes where it terminates teacher 0")
     assert limit.startswith("✓ 0% teacher 0% share of episodes that ever set it")
     assert page.row("truncated")[1:3] == [str(report["certificate"]["episodes"])] * 2
     assert page.row("One step of delay")[-1] == "not measured"
@@ -123,7 +123,7 @@ def test_a_later_failure_and_a_teacher_that_fails(agent):
     failed = page.row("reversed")
     assert failed[1] == "teacher fails" and not set("✓✗?") & set("".join(failed))
     spilt = report["conditions"]["reversed"]["certificate"]["endings"]["student"]["terminated"]
-    assert spilt and failed[3].startswith(f"{spilt} where it terminates")
+    assert spilt and failed[3].startswith(f"{spilt} episodes where it terminates")
     assert f"fails here, as {report['conditions']['reversed']['failure']}" in page.text
     worst = agent.traces[1]
     assert f"The worst episode {worst['condition']}, seed {worst['seed']}" in page.text
