@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,8 +13,9 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from fuzzy_gym.agents.base import POLICY_NAME, PolicyAgent, Tree
 from fuzzy_gym.agents.keywords import checked
 from fuzzy_gym.certification.criteria import Criteria
-from fuzzy_gym.certification.grounds import Grounds, is_bound_to, keeping_grounds, voided
-from fuzzy_gym.compression.readable import rule_table, rules_text
+from fuzzy_gym.certification.grounds import Grounds, is_bound_to, keeping_grounds
+from fuzzy_gym.compression.readable import rules_text
+from fuzzy_gym.compression.revising import with_certificate, without_certificate
 from fuzzy_gym.runtime.archive import File
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Boxes
@@ -223,24 +223,8 @@ class CompressedAgent(PolicyAgent):
 
     def adopt(self, result: "Certified") -> None:
         """Replace its certificate with a new one, which may be from another environment."""
-        before, found = self.report, asdict(result.findings)
-        dropped = [name for name in before.get("conditions", ()) if name not in found["conditions"]]
-        tested = {one["text"] for one in found["limits"]}
-        dropped += [one["text"] for one in before.get("limits", ()) if one["text"] not in tested]
-        if dropped:
-            line = f"Not tested again, and no longer claimed: {', '.join(dropped)}."
-            found["summary"].insert(2, line)
-        found |= {
-            name: asdict(getattr(result, name)) for name in ("grounds", "teacher", "environment")
-        }
-        # A table's stages were compared on one set of seeds, so their returns stay together.
-        if (certificate := found["certificate"]) and not before.get("errors"):
-            sides = {"teacher": "teacher_returns", "projected": "student_returns"}
-            means = {side: fmean(certificate[key]) for side, key in sides.items()}
-            found["returns"] = before.get("returns", {}) | means
-        self.report, self.traces, self.recipe = before | found, result.traces, result.recipe
-        self._conditions = result.conditions
-        self._note_since("certify")
+        self.report, self._conditions = with_certificate(self.report, result), result.conditions
+        self.traces, self.recipe = result.traces, result.recipe
 
     def learn(
         self,
@@ -370,27 +354,8 @@ class CompressedAgent(PolicyAgent):
     def _own_env(self) -> Any:
         return self._source or self.env or self.recipe
 
-    def _note_since(self, call: str) -> None:
-        """What has changed the report since `compress` made it, the latest last."""
-        self.report["since"] = [*(own for own in self.report.get("since", []) if own != call), call]
-
     def _void_certificate(self, call: str) -> None:
-        """Also drops, or works out again, all else that the report says of the policy."""
-        report, policy, self.traces = self._report, self._stored, []
-        self._report = voided(report, policy, "refined" if call == "learn" else "changed") | {
-            "refined": call == "learn" or report.get("refined", False),
-            "integer": policy.is_integer,
-            "bytes": policy.nbytes,
-            "state_bytes": policy.state_nbytes,
-            "w1": None,
-            "errors": None,
-            "bounds": [],
-            "input_saturation": None,
-            "returns": report.get("returns", {}) | {"projected": None},
-            "rules": rule_table(policy),
-            "candidates": [one | {"chosen": False} for one in report.get("candidates", [])],
-        }
-        self._note_since(call)
+        self._report, self.traces = without_certificate(self._report, self._stored, call), []
         if self.states and self.policy.memory is None:
             actions = self.policy.act(self.states["teacher"])
             self.states = self.states | {"student_actions": actions}

@@ -87,7 +87,12 @@ def _headline(findings: "Findings", certificate: Certificate) -> str:
         )
         kept = (f"{one.text} ({_limit_scope(one)})" for one in findings.limits)
         also += [f"keeps {', '.join(kept)}"] * bool(findings.limits)
-        return f"PASS: {claim}; {tolerance}." + f" It also {' and '.join(also)}{tail}." * bool(also)
+        events = "It has each kind of ending and each flag about as often as the teacher"
+        events += ", unless a limit takes its place" * any(
+            not event.directions for event in certificate.events.values()
+        )
+        others = f" It also {' and '.join(also)}{tail}." * bool(also)
+        return f"PASS: {claim}; {tolerance}. {events}.{others}"
     causes = [*_causes(certificate, str(findings.verdict))]
     for name, one in findings.conditions.items():
         own = [] if one.failure else _causes(one.certificate, str(findings.verdict))
