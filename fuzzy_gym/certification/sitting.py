@@ -9,10 +9,10 @@ import numpy as np
 from fuzzy_gym.certification.claims import Verdict, telling_losses, worst_of
 from fuzzy_gym.certification.evidence import Attempt, Evidence
 from fuzzy_gym.certification.examination import Case, Examination
+from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.conditions import AS_TRAINED
 from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Player
 
 # For each case, each claim's largest loss so far.
 Seen = Mapping[str, Mapping[str, float]]
@@ -31,7 +31,7 @@ class Sitting:
     def __init__(
         self,
         examination: Examination,
-        student: Player,
+        student: Policy,
         purpose: str,
         number: int = 1,
         share: float = 1.0,

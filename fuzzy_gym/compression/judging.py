@@ -11,15 +11,13 @@ from fuzzy_gym.certification.certificate import compare_figures
 from fuzzy_gym.certification.claims import Claim, telling_losses
 from fuzzy_gym.certification.examination import Case, Examination
 from fuzzy_gym.certification.robustness import chattering
-from fuzzy_gym.certification.sitting import Seen, Sitting
+from fuzzy_gym.certification.sitting import Seen
 from fuzzy_gym.certification.terms import RETURN
+from fuzzy_gym.compression.counterexamples import MOST_SETBACKS, Counterexamples, Setbacks, failures
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Task
-
-Setbacks = tuple[tuple[Task, np.ndarray], ...]  # seeds, each with their task
 
 
 class _Stage(NamedTuple):
@@ -49,8 +47,8 @@ _CERTIFICATE_STEPS, _LATER_CERTIFICATE_STEPS, _LEAST_CERTIFICATE_EPISODES = 1_00
 # A student that is fragile or chatters gives way to one up to this many times its size, and at
 # most so many bytes larger.
 _FLAW_COST, _MOST_FLAW_BYTES = 1.5, 256
-# Episodes that go much worse are setbacks if they are at most this share. So many are kept.
-_RARE, _MOST_SETBACKS = 0.25, 4
+# Episodes that go much worse are setbacks if they are at most this share.
+_RARE = 0.25
 # A student is erratic if at least the first share go much worse, and the second are in tolerance.
 _OFTEN, _BETTER_SHARE = 0.1, 0.2
 
@@ -129,46 +127,15 @@ class Judge:
         self._examination, seeds = examination, Seeds("selection", examination.seed)
         self._seeds = [seeds.take(stage.episodes) for stage in _STAGES]
         self._teacher: dict[str, list[Episodes]] = {case.name: [] for case in examination.cases}
-        # For each case, the teacher's episodes on seeds that alone cost a student its certificate.
-        self._counterexamples: dict[str, Episodes] = {}
+        self.counterexamples = Counterexamples(examination)
         self.trials: list[Trial] = []
-
-    def learn_from(self, sitting: Sitting) -> Setbacks:
-        """Note where a student lost its certificate, and give the episodes to train on."""
-        setbacks = []
-        for case in self._examination.open_cases:
-            evidence = sitting.evidence[case.name]
-            fatal = _fatal(evidence.claims, len(evidence.student))[:_MOST_SETBACKS]
-            if len(fatal) and evidence.attempt.paired:
-                earlier = self._counterexamples.get(case.name)
-                found = [evidence.teacher.select(fatal), *([earlier] if earlier else [])]
-                self._counterexamples[case.name] = Episodes.join(found)
-            seeds = [
-                *evidence.student.seeds[fatal],
-                *_failures(case, evidence.teacher, evidence.student),
-            ]
-            if evidence.verdict != "pass" and seeds:
-                seeds = list(dict.fromkeys(seeds))[:_MOST_SETBACKS]
-                setbacks.append((case.task.cut_at(case.baseline.horizon), np.array(seeds)))
-        return tuple(setbacks)
-
-    def relapses(self, policy: Policy) -> Setbacks:
-        """The counterexamples in which this student goes wrong too."""
-        setbacks = []
-        for case in self._examination.open_cases:
-            if teacher := self._counterexamples.get(case.name):
-                view = case.task.cut_at(case.baseline.horizon)
-                claims = case.terms.claims(teacher, view.play(policy, teacher.seeds))
-                if len(fatal := _fatal(claims, len(teacher))):
-                    setbacks.append((view, teacher.seeds[fatal]))
-        return tuple(setbacks)
 
     def judge(self, candidate: Candidate, is_late: Callable[[], bool] = lambda: False) -> Trial:
         """Once it `is_late`, a candidate whose case is still open is not accepted."""
         cases = undecided = self._examination.open_cases
         played: dict[str, list[Episodes]] = {case.name: [] for case in cases}
         claims: dict[str, dict[str, Claim]] = {}
-        failures: dict[str, np.ndarray] = {}
+        failed: dict[str, np.ndarray] = {}
         dropped = False
         for stage in range(len(_STAGES)):
             self._play(candidate.policy, undecided, stage, played)
@@ -177,7 +144,7 @@ class Judge:
                 teacher = Episodes.join(self._teacher[case.name][: stage + 1])
                 student = Episodes.join(played[case.name])
                 claims[case.name] = case.terms.claims(teacher, student)
-                failures[case.name] = _failures(case, teacher, student)
+                failed[case.name] = failures(case, teacher, student)
                 decisions.append(self._decide(case, stage, student, claims[case.name]))
             undecided = [
                 case for case, one in zip(undecided, decisions, strict=True) if one is None
@@ -188,11 +155,9 @@ class Judge:
         gains = claims[worst.name][RETURN].gains
         usual = Episodes.join(played[cases[0].name])
         loss, loss_error = max(_used(claim) for own in claims.values() for claim in own.values())
-        relapses = () if dropped else self.relapses(candidate.policy)
+        relapses = () if dropped else self.counterexamples.relapses(candidate.policy)
         dropped = dropped or bool(relapses)
-        shares = {
-            name: len(own) / len(claims[name][RETURN].gains) for name, own in failures.items()
-        }
+        shares = {name: len(own) / len(claims[name][RETURN].gains) for name, own in failed.items()}
         returns = [own[RETURN] for own in claims.values()]
         trial = Trial(
             candidate=candidate,
@@ -208,7 +173,7 @@ class Judge:
             seen={name: telling_losses(own) for name, own in claims.items()},
             setbacks=relapses
             or tuple(
-                (case.task.cut_at(case.baseline.horizon), failures[case.name][:_MOST_SETBACKS])
+                (case.task.cut_at(case.baseline.horizon), failed[case.name][:MOST_SETBACKS])
                 for case in cases
                 if 0 < shares[case.name] <= _RARE
             ),
@@ -276,17 +241,3 @@ def _used(claim: Claim) -> tuple[float, float]:
 
 def _used_at(quantile: float, claim: Claim) -> float:
     return _used(replace(claim, gains=np.quantile(claim.gains, [quantile])))[0]
-
-
-def _failures(case: Case, teacher: Episodes, student: Episodes) -> np.ndarray:
-    """The seeds of the episodes that went much worse than the teacher's, the worst first."""
-    terms = case.terms
-    # Breaking a limit is a failure even where the teacher does so too.
-    gains = terms.merit(student) - terms.merit(teacher) - terms.limit_costs(teacher)
-    return student.seeds[np.argsort(gains, kind="stable")[: np.sum(gains < -terms.margin)]]
-
-
-def _fatal(claims: dict[str, Claim], episodes: int) -> np.ndarray:
-    """The positions of the episodes that each forbid a pass by themselves."""
-    losses = [claim.gains < 0 for claim in claims.values() if claim.strict or claim.needs_no_loss]
-    return np.flatnonzero(np.any([np.zeros(episodes, bool), *losses], axis=0))

@@ -6,7 +6,8 @@ from functools import partial
 
 from fuzzy_gym.certification.sitting import Sitting
 from fuzzy_gym.compression.clock import Clock
-from fuzzy_gym.compression.judging import Candidate, Judge, Setbacks, Trial
+from fuzzy_gym.compression.counterexamples import Setbacks
+from fuzzy_gym.compression.judging import Candidate, Judge, Trial
 from fuzzy_gym.compression.options import TABLE_METHODS
 from fuzzy_gym.compression.progress import Progress
 from fuzzy_gym.compression.selection import Standings
@@ -64,10 +65,13 @@ class Search:
 
     def reject(self, trial: Trial, sitting: Sitting) -> None:
         """Train on where it lost its certificate, and reject the others that go wrong there too."""
+        counterexamples = self._judge.counterexamples
         self._standings.reject(trial)
-        self._revisit(trial.candidate, self._judge.learn_from(sitting))
+        self._revisit(trial.candidate, counterexamples.learn_from(sitting))
+        if counterexamples:
+            self._bench.store.include_edges()
         for other in self._standings.trials:
-            if self._standings.stands(other) and self._judge.relapses(other.candidate.policy):
+            if self._standings.stands(other) and counterexamples.relapses(other.candidate.policy):
                 self._standings.reject(other)
 
     def best(self) -> Trial | None:

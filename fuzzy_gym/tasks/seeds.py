@@ -12,6 +12,7 @@ PURPOSES = (
     "baseline",
     "checks",
     "robustness",
+    "edges",
 )
 _RANGE = 10**8
 

@@ -16,6 +16,7 @@ from fuzzy_gym.fuzzy.fitting import feature_scale
 from fuzzy_gym.runtime.heads import student_head
 from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.tasks.conditions.edges import at_the_edges
 from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.seeds import Seeds
 from fuzzy_gym.tasks.task import Task
@@ -71,13 +72,15 @@ class Store:
         self._actions = self.shown.actions.reshape(-1, space.size).clip(space.low, space.high)
         self.head = student_head(space, self._actions)
         self._disturbed = workshop.disturbed
+        self._edges: Task | None = None
         self._views: dict[Memory | None, _View] = {}
         self._errors: WeakKeyDictionary[Policy, float] = WeakKeyDictionary()
 
     def visit(self, students: Sequence[Policy], episodes: int, disturbed: int = 0) -> np.ndarray:
         """Let each play the same new seeds with the teacher advising, and give their merits.
 
-        The first also plays `disturbed` episodes under noise or delay, which are only learned from.
+        The first also plays `disturbed` episodes under noise or delay, and as many at the edges as
+        ordinary ones once those are included. These are only learned from.
         """
         task, adviser = self._workshop.task, self._workshop.teacher.adviser
         seeds = self.seeds.take(episodes)
@@ -89,8 +92,20 @@ class Store:
                 played.append(self._disturbed.play(students[0], seeds, adviser=adviser))
             except Exception:  # nobody asked for them, and not every teacher or task can take them
                 self._disturbed = None
+        if self._edges:
+            try:
+                played.append(
+                    self._edges.play(students[0], self.seeds.take(episodes), adviser=adviser)
+                )
+            except Exception:  # likewise
+                self._edges = None
         self.lessons.append(Episodes.join(played))
         return merits
+
+    def include_edges(self) -> None:
+        """From now on, also visit episodes whose draws are at the ends of their ranges."""
+        task = self._workshop.task
+        self._edges = task.under(*map(at_the_edges, task.conditions))
 
     def revisit(self, student: Policy, setbacks: Sequence[tuple[Task, np.ndarray]]) -> None:
         """Label episodes that went rarely but badly wrong, which new seeds would seldom repeat."""
