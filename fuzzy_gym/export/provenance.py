@@ -26,8 +26,8 @@ def evidence_notes(report: Mapping[str, Any] | None, policy: Policy) -> list[str
         sentences.append(check["summary"])
     notes = [f"Verdict: {verdict_of(report)}", *(f"    {line}" for line in sentences if line)]
     for limit in report.get("limits") or []:
-        start = f"Limit {limit['text']}: "
-        notes.append(start + verdict_of(limit) + _rest(summary, f"{start}{limit['verdict']}"))
+        start, verdict = f"Limit {limit['text']}: ", verdict_of(limit)
+        notes.append(start + verdict + _rest(summary, start + verdict.lower()))
     for name, condition in (report.get("conditions") or {}).items():
         setting = f" ({condition['description']})" if "description" in condition else ""
         notes.append(f"Condition {name}: {verdict_of(condition)}{setting}")

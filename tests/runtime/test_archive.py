@@ -9,6 +9,7 @@ from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.folders import claim_folder
 from fuzzy_gym.runtime import archive
 from fuzzy_gym.runtime.archive import MANIFEST, read_archive, write_archive
+from fuzzy_gym.runtime.migrations import FORMAT_VERSION
 
 
 def handmade(path, member, version=1):
@@ -59,8 +60,9 @@ def test_an_object_array_is_refused(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    with pytest.raises(FuzzyGymError, match=r"version is 3.*upgrade"):
-        read_archive(handmade(tmp_path / "a.zip", npy(np.ones(1)), version=3))
+    newer = FORMAT_VERSION + 1
+    with pytest.raises(FuzzyGymError, match=rf"version is {newer}.*upgrade"):
+        read_archive(handmade(tmp_path / "a.zip", npy(np.ones(1)), version=newer))
 
 
 def test_an_array_that_claims_terabytes_is_refused(tmp_path):

@@ -35,7 +35,7 @@ class _EdgeGenerator(np.random.Generator):
 
 class _AtTheEdges(Borrowed):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        """A seed would replace the generator, so one that draws its start is reset again without."""
+        """A seed replaces the generator, so a start that is drawn takes a second reset."""
         started, base = super().reset(seed=seed, options=options), self.unwrapped
         unused = seeding.np_random(seed)[0].bit_generator
         has_drawn = base.np_random.bit_generator.state != unused.state
