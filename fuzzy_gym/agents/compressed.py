@@ -19,6 +19,7 @@ from fuzzy_gym.compression.revising import with_certificate, without_certificate
 from fuzzy_gym.runtime.archive import File
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Boxes
+from fuzzy_gym.runtime.parts import digest
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.tasks.choosing import choose_env
 from fuzzy_gym.tasks.conditions import ConditionsLike
@@ -217,7 +218,8 @@ class CompressedAgent(PolicyAgent):
             teacher_frames=teacher_frames,
         )
         result = certify(self.policy, loaded, setup, grounds, seed)
-        if env is None and not env_kwargs:
+        recipes = [recipe and recipe.to_tree() for recipe in (self.recipe, result.recipe)]
+        if (env is None and not env_kwargs) or (all(recipes) and len({*map(digest, recipes)}) == 1):
             self.adopt(result)
         return asdict(result.findings)
 

@@ -22,6 +22,7 @@ RANDOM = "a random policy"
 _OWN_RETURNS_IN_SCALE = 2.5
 # It is also at most half of the teacher's regret, which no constant in the reward changes.
 _REGRETS_IN_SCALE = 25
+_GOOD_STEPS = 0.9  # a quantile of its rewards, since the very best may hold a bonus
 _SCREENING_EPISODES, _FIRST_STEPS = 8, 100
 _MOST_CONSTANTS = 8
 _SIGNIFICANCE = 0.01
@@ -155,29 +156,34 @@ class Baseline:
 
     @cached_property
     def regrets(self) -> np.ndarray:
-        """How far each of the teacher's episodes falls short of the best reward in every step.
+        """How far each demonstration falls short of the teacher's good steps, in every step.
 
-        A last step, which may hold a bonus, is compared with last steps alone. An episode that
-        terminates early also misses the steps that were left or, where steps cost, pays for those
-        that it took.
+        What it earns above those is a bonus, which counts as far as the best episode earned more.
+        One that terminates early also misses the steps that were left or, where steps cost, pays
+        for those that it took.
         """
-        teacher, best = self.teacher, self._best_reward
-        ideal = best * (teacher.lengths - 1) + self.every.last_rewards.max()
-        left = self.every.lengths.max() - teacher.lengths
-        timing = best * left if best > 0 else -best * (teacher.lengths - 1)
-        regrets = ideal - teacher.returns + timing * (teacher.terminated & (left > 0))
-        return np.where(regrets > _NO_COST * np.abs(ideal), regrets, 0)  # or else it is rounding
+        shown, level = self.demonstrations, self._good_reward
+        shortfalls, bonuses = (
+            np.bincount(shown.owners, np.maximum(sign * (shown.rewards - level), 0))
+            for sign in (-1, 1)
+        )
+        left = self.every.lengths.max() - shown.lengths
+        timing = level * left if level > 0 else -level * shown.lengths
+        regrets = shortfalls + bonuses.max() - bonuses + timing * (shown.terminated & (left > 0))
+        return np.where(regrets > _NO_COST * np.abs(shown.returns), regrets, 0)  # else, rounding
 
     @cached_property
-    def _best_reward(self) -> float:
-        best = float(self.every.best_rewards.max())
-        return best if math.isfinite(best) else float(self.every.last_rewards.max())
+    def _good_reward(self) -> float:
+        shown = self.demonstrations
+        before_the_last = np.delete(shown.rewards, shown.lengths.cumsum() - 1)
+        rewards = before_the_last if len(before_the_last) else shown.rewards
+        return float(np.quantile(rewards, _GOOD_STEPS, method="higher"))
 
     @property
     def _counts_steps(self) -> bool:
         """Whether every step pays the same, as in CartPole."""
         every = self.every
-        return bool(np.allclose(every.returns, self._best_reward * every.lengths, _NO_COST, 0))
+        return bool(np.allclose(every.returns, self._good_reward * every.lengths, _NO_COST, 0))
 
     def _is_nothing(self, costs: np.ndarray) -> bool:
         return _calm_mean(costs) <= _NO_COST * min(1, self.unit)
@@ -187,7 +193,7 @@ class Baseline:
         if not self._is_nothing(costs):
             return times * _calm_mean(costs)
         # What a trivial policy loses at first, before an unstable plant has run away.
-        losses = (np.abs(self._best_reward - rewards) for rewards in self.trivial_rewards)
+        losses = (np.abs(self._good_reward - rewards) for rewards in self.trivial_rewards)
         firsts = [steps[steps > _NO_COST][0] for steps in losses if np.any(steps > _NO_COST)]
         lost = np.median(firsts) * self.teacher.lengths.mean() if firsts else math.inf
         # It may pay, or earn, only now and then.

@@ -9,7 +9,7 @@ import numpy as np
 from fuzzy_gym.certification.claims import Claim, Verdict
 from fuzzy_gym.certification.limits import Limit, Reading
 from fuzzy_gym.tasks.episodes import RUIN, Ending, Episodes
-from fuzzy_gym.tasks.figures import FLAG
+from fuzzy_gym.tasks.figures import FLAG, Figures
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class LimitResult:
         bound: On the student's mean or, for `max` and `min`, on its share of breaches.
         cap: A number's mean counts no episode as further past the limit than this, and at most
             `unseen_bound` of them are.
+        condition: Where these figures are from, if not as trained.
     """
 
     text: str
@@ -87,6 +88,7 @@ class LimitResult:
     bound: float
     cap: float | None
     unseen_bound: float | None
+    condition: str | None = None
 
     @classmethod
     def of(
@@ -170,7 +172,7 @@ class Certificate:
 def compare_figures(teacher: Episodes, student: Episodes) -> dict[str, Figure]:
     """Every key that either side gave."""
     figures = {}
-    for key in teacher.figures.table | student.figures.table:
+    for key in Figures.join([teacher.figures, student.figures]).outcome_keys():
         is_flag = teacher.figures.kind(key) == student.figures.kind(key) == FLAG
         figures[key] = Figure(is_flag, *(describe(own, key, is_flag) for own in (teacher, student)))
     return figures

@@ -1,7 +1,7 @@
 """One kind of statement about episodes, which returns, endings and limits all reduce to."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -132,15 +132,6 @@ class Claim:
             cap = self.first_cap * 2.0**rung
             share = 1 if self.bounded else 2.0 ** -(rung + 1)
             yield np.minimum(-self.gains, cap), cap, delta * share
-
-
-def telling_losses(claims: Mapping[str, Claim]) -> dict[str, float]:
-    """The worst losses that, even alone, bear on a later test of the same student."""
-    return {
-        name: claim.worst_loss
-        for name, claim in claims.items()
-        if claim.worst_loss > 0 and (not claim.bounded or claim.strict or claim.needs_no_loss)
-    }
 
 
 def worst_of(verdicts: list[Verdict]) -> Verdict:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from fuzzy_gym.certification.baseline import Baseline
 from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.certification.endings import DIVERGED, ENDINGS, EndingKinds
 from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.figures import NUMBER, is_action_figure
+from fuzzy_gym.tasks.figures import NUMBER, Figures, is_action_figure
 
 MORE, LESS = "more", "less"
 _OPPOSITE = {MORE: LESS, LESS: MORE}
@@ -24,6 +25,9 @@ _CHANCE = 2.0  # in standard errors
 # A flag that changes more often than this in an episode flickers, as a foot's contact does. Its
 # last value then means nothing, unless the teacher has the same one in this share of episodes.
 _MOST_CHANGES, _STEADY_SHARE = 4, 0.9
+# A whole number with no more values than this, whoever plays, is a code and no count.
+_MOST_CODES, _EXTREMES = 5, ("last", "max", "min")
+_GIVES = "gives {}"
 
 Occurs = Callable[[Episodes], np.ndarray]
 
@@ -110,39 +114,48 @@ class Events:
 
     def among(self, sides: Sequence[Episodes], claim_names: Iterable[str] = ()) -> list[Event]:
         """The endings, and the flags of the baseline, of these episodes and of earlier claims."""
-        tables = [played.figures for played in (self._baseline.every, *sides)]
-        earlier = _keys_in(claim_names)
-        events = list(self.endings)
-        for key in dict.fromkeys([*(key for figures in tables for key in figures.table), *earlier]):
-            is_measurement = tables[0].kind(key) == NUMBER and all(
-                figures.gave(key).all() for figures in tables
-            )
-            if key in earlier or not (is_measurement or is_action_figure(key)):
-                if key not in self._flags:
-                    self._flags[key] = list(self._of_key(key))
-                events += self._flags[key]
+        figures = Figures.join([played.figures for played in (self._baseline.every, *sides)])
+        earlier, events = _keys_in(claim_names), list(self.endings)
+        for key in dict.fromkeys([*figures.outcome_keys(), *earlier]):
+            if key not in self._flags:
+                self._flags[key] = [] if is_action_figure(key) else list(self._of_key(key))
+            is_measurement = key not in earlier and figures.gave(key).all()
+            events += [
+                event
+                for event in self._flags[key]
+                if not (is_measurement and event.description == _GIVES.format(key))
+            ]
         return events
 
     def _of_key(self, key: str) -> Iterator[Event]:
-        """A count is set when it is not 0, and any other number when it is given at all."""
         figures, teacher = self._baseline.every.figures, self._baseline.teacher
-        name = f"info.{key}" if key in ENDINGS else key
-        if figures.kind(key) == NUMBER:
-            yield self._event(name, f"gives {key}", key, lambda played: played.figures.gave(key))
+        name, is_set = f"info.{key}" if key in ENDINGS else key, partial(_was_set, key)
+        if figures.kind(key) == NUMBER and is_set(teacher).mean() > 1 - _STEADY_SHARE:
+            yield self._event(name, _GIVES.format(key), key, partial(_gave, key))
             return
-        yield self._event(name, f"sets {key}", key, lambda played: played.figures.was_set(key))
-        if np.any(figures.values(key, "max") > 1) or np.any(figures.values(key, "min") < 0):
+        yield self._event(name, f"sets {key}", key, is_set)
+        taken = np.hstack([figures.values(key, statistic) for statistic in _EXTREMES])
+        codes = np.unique(taken[~np.isnan(taken)])
+        is_flag, is_sparse = set(codes) <= {0, 1}, figures.is_given_only_when_set(key)
+        if figures.kind(key) == NUMBER or len(codes) > _MOST_CODES:
             return
+        equals = partial(_equals, key, is_sparse)
         # For a flag such as `upright` it matters whether it was ever clear, and for one such as
         # `is_success` whether it was set at the end.
-        always, last = partial(_is_set, key, "min"), partial(_is_set, key, "last")
-        yield self._event(f"min({key})", f"keeps {key} set throughout", key, always)
-        at_end = self._event(f"last({key})", f"ends with {key} set", key, last)
+        if is_flag:
+            yield self._event(
+                f"min({key})", f"keeps {key} set throughout", key, partial(equals, "min", 1)
+            )
         flickers = np.mean(teacher.figures.values(key, "changes") > _MOST_CHANGES) > 0.5
-        is_steady = max(at_end.teacher_rate, 1 - at_end.teacher_rate) >= _STEADY_SHARE
-        trivial_differs = any(_shift(last(teacher), last(one)) for one in self._baseline.trivials)
-        if trivial_differs and (is_steady or not flickers):
-            yield at_end
+        for statistic, code in [("last", 1)] if is_flag else product(_EXTREMES, codes):
+            name, description = f"{statistic}({key})", f"ends with {key} set"
+            if not is_flag:
+                name, description = f"{name}={code:g}", f"has {code:g} as its {statistic} {key}"
+            event = self._event(name, description, key, occurs := partial(equals, statistic, code))
+            is_steady = max(event.teacher_rate, 1 - event.teacher_rate) >= _STEADY_SHARE
+            differs = any(_shift(occurs(teacher), occurs(one)) for one in self._baseline.trivials)
+            if differs and (is_steady or not flickers):
+                yield event
 
     def _event(
         self,
@@ -179,8 +192,17 @@ def _ended(kinds: EndingKinds, name: str, played: Episodes) -> np.ndarray:
     return kinds.occurrences(played)[name]
 
 
-def _is_set(key: str, statistic: str, played: Episodes) -> np.ndarray:
-    return played.figures.values(key, statistic) > 0
+def _gave(key: str, played: Episodes) -> np.ndarray:
+    return played.figures.gave(key)
+
+
+def _was_set(key: str, played: Episodes) -> np.ndarray:
+    return played.figures.was_set(key)
+
+
+def _equals(key: str, is_sparse: bool, statistic: str, code: float, played: Episodes) -> np.ndarray:
+    read = played.figures.values_over_all_steps if is_sparse else played.figures.values
+    return read(key, statistic) == code
 
 
 def _is_harmless(
@@ -188,13 +210,13 @@ def _is_harmless(
 ) -> bool:
     """Whether the student may differ from the teacher that way without any bound.
 
-    Some trivial policy must differ the other way. That alone could mislead, since none may get near
-    enough to the goal to overshoot it, so two of three further signs must agree.
+    Some trivial policy must differ the other way, and two of three further signs must agree. That
+    they lack an event says least, since none may get near enough to the goal to overshoot it.
     """
     that_way = outcomes == (direction == MORE)
     signs = (
         direction not in shifts,
-        that_way.mean() > 0.5,
+        that_way.mean() > (_STEADY_SHARE if direction == MORE else 0.5),
         _standard_errors_above(returns[that_way], returns[~that_way]) > _CLEAR_DIFFERENCE,
     )
     return _OPPOSITE[direction] in shifts and sum(map(bool, signs)) >= 2

@@ -166,7 +166,7 @@ class Evidence:
         for event in self.terms.events.among([self.teacher, self.student], self.seen or ()):
             result = self._event(event)
             outcomes = np.hstack([event.occurs(self.teacher), event.occurs(self.student)])
-            is_idle = result.verdict == "pass" and (outcomes.all() or not outcomes.any())
+            is_idle = not result.unmatched and (outcomes.all() or not outcomes.any())
             is_finer = event.key in said and event.name not in (TERMINATED, TRUNCATED, DIVERGED)
             known, statement = (
                 said.setdefault(event.key, set()),
@@ -177,22 +177,23 @@ class Evidence:
             known.add(statement)
 
     def _event(self, event: Event) -> EventResult:
-        if limit := self.terms.replacing_limits.get(event.key):
-            claims, delta = event.claims(self.teacher, self.student), _PASS_SHARE * self._delta
-            bounds = [claim.lower_bound(delta) for claim in claims.values()]
-            names = [limit.text]
-        else:
-            names = [event.claim_name(direction) for direction in event.directions]
+        directions = self.terms.claimed(event).directions
+        if names := [event.claim_name(direction) for direction in directions]:
             bounds = [self._lower_bound(name) for name in names]
+        else:
+            claims = event.claims(self.teacher, self.student).values()
+            bounds = [claim.lower_bound(_PASS_SHARE * self._delta) for claim in claims]
+            limits = (self.terms.limit_in_place_of(event, way) for way in event.directions)
+            names = [limit.text for limit in limits if limit]
         return EventResult(
             description=event.description,
             key=event.key,
             teacher=int(event.occurs(self.teacher).sum()),
             student=int(event.occurs(self.student).sum()),
-            directions=[] if limit else list(event.directions),
+            directions=list(directions),
             bound=0.0 - min(bounds),
             allowance=event.allowance,
-            unmatched=not limit and any(self.claims[name].is_barred for name in names),
+            unmatched=bool(directions) and any(self.claims[name].is_barred for name in names),
             verdict=worst_of([self._verdicts[name] for name in names]),
         )
 

@@ -70,7 +70,13 @@ class Findings:
             )
             for case in examination.cases[1:]
         }
-        tried = [certificates[case.name].limits for case in examination.open_cases]
+        tried = [
+            [
+                replace(limit, condition=None if case is usual else case.name)
+                for limit in certificates[case.name].limits
+            ]
+            for case in examination.open_cases
+        ]
         limits = []
         for limit, results in zip(usual.terms.limits, zip(*tried, strict=True), strict=True):
             verdict = worst_of([result.verdict for result in results])

@@ -1,5 +1,6 @@
 """What a verdict rests on, which a later certificate keeps and a changed policy voids."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -34,11 +35,12 @@ class WorstLosses:
 
     def is_in_place_of(self, other: "WorstLosses") -> bool:
         """Where it cannot be told whether two tasks are the same, they count as the same."""
-        if None in (self.env_class, other.env_class):
+        if self.env_class is None:  # and it has only the arguments that were given
             is_same = self.environment == other.environment
+            is_same = is_same and self.kwargs.items() <= other.kwargs.items()
         else:
-            is_same = self.env_class == other.env_class
-        return is_same and (self.kwargs, self.condition) == (other.kwargs, other.condition)
+            is_same = (self.env_class, self.kwargs) == (other.env_class, other.kwargs)
+        return is_same and self.condition == other.condition
 
 
 @dataclass(frozen=True)
@@ -151,9 +153,15 @@ def keeping_grounds(setup: "Setup", grounds: Grounds, definitions: Mapping[str, 
 
 def _places(examination: "Examination") -> dict[str, WorstLosses]:
     """For each case, its task and condition."""
-    source, kind = examination.task.source, type(examination.task.arena.own.env.unwrapped)
-    kwargs = source.recipe.shown_kwargs() if source.recipe else {}
+    source, env = examination.task.source, examination.task.arena.own.env.unwrapped
+    # With the defaults, so that spelling one out does not make another task.
+    parameters = inspect.signature(type(env).__init__).parameters.items()
+    given = {name: one.default for name, one in parameters if one.default is not one.empty}
+    given |= (env.spec.kwargs if env.spec else {}) | (source.recipe.kwargs if source.recipe else {})
+    kwargs = {
+        name: arguments.shown(one, name) for name, one in given.items() if name != "render_mode"
+    }
     return {
-        case.name: WorstLosses(source.name, kind.__name__, kwargs, str(case.condition), {})
+        case.name: WorstLosses(source.name, type(env).__name__, kwargs, str(case.condition), {})
         for case in examination.cases
     }

@@ -33,6 +33,7 @@ class Limit:
 
     Attributes:
         kind: What the key holds. `bound` fixes it before any student plays, for all conditions.
+        is_sparse: Likewise whether the key is given only while it is set.
     """
 
     text: str = field(compare=False)
@@ -42,6 +43,7 @@ class Limit:
     strict: bool
     value: float
     kind: int = field(default=NUMBER, compare=False)
+    is_sparse: bool = field(default=False, compare=False)
 
     @classmethod
     def parse(cls, text: str) -> "Limit":
@@ -66,9 +68,10 @@ class Limit:
         if self.key not in seen.table:
             raise FuzzyGymError(
                 f"the limit {self.text!r} is on {self.key!r}, which never appeared in `info`. "
-                f"The keys that did are {', '.join(sorted(seen.table))}"
+                f"The keys that did are {', '.join(sorted(seen.outcome_keys()))}"
             )
-        limit = replace(self, kind=seen.kind(self.key))
+        kind, is_sparse = seen.kind(self.key), seen.is_given_only_when_set(self.key)
+        limit = replace(self, kind=kind, is_sparse=is_sparse and kind == FLAG)
         extreme = f"{'max' if self.at_most else 'min'}({self.key})"
         require(
             not ((limit.is_share or limit.reading == "peak") and limit.allowed_share <= 0),
@@ -107,7 +110,9 @@ class Limit:
             values = 1.0 * played.figures.was_set(self.key)
         else:
             statistic = "max" if self.reading == "peak" else self.statistic or "mean"
-            values = played.figures.values(self.key, statistic)
+            figures = played.figures
+            read = figures.values_over_all_steps if self.is_sparse else figures.values
+            values = read(self.key, statistic)
         # Some environments give a flag or a count only when it is set. A whole number under any
         # other upper limit may be a time to settle, which is not 0 where it is missing.
         if self.kind == FLAG or self.reading == "peak" or (self.kind == WHOLE and not self.at_most):
@@ -118,8 +123,21 @@ class Limit:
 
     def slack(self, played: Episodes) -> np.ndarray:
         """How far each episode's figure is on the right side of the limit."""
-        edge = np.nextafter(self.value, -self._sign * np.inf) if self.strict else self.value
-        return (self._sign * (edge - self.figures(played))).clip(RUIN, -RUIN)
+        return (self._sign * (self._edge - self.figures(played))).clip(RUIN, -RUIN)
+
+    @property
+    def extreme_name(self) -> str:
+        """The same for all limits on this extreme, whatever their values and spelling."""
+        return f"{self.statistic}({self.key}) {'<' if self.at_most else '>'}"
+
+    def extreme(self, played: Episodes) -> float:
+        """The worst figure of any episode, negated under a lower limit so that more is worse."""
+        return float(
+            np.fmax.reduce((self._sign * self.figures(played)).clip(RUIN, -RUIN), initial=RUIN)
+        )
+
+    def is_breached_by(self, extreme: float) -> bool:
+        return extreme > self._sign * self._edge
 
     def claim(self, played: Episodes, reference: Episodes) -> Claim:
         """`reference` is the teacher's episodes, which set the cap before any student plays."""
@@ -143,6 +161,11 @@ class Limit:
         if self.in_each_episode:
             return 0.0 - gain
         return self.value - self._sign * (gain + claim.allowance)
+
+    @property
+    def _edge(self) -> float:
+        """The last value that keeps it."""
+        return math.nextafter(self.value, -self._sign * math.inf) if self.strict else self.value
 
     @property
     def _sign(self) -> int:

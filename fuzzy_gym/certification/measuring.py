@@ -61,7 +61,8 @@ class Measurement:
             "returns": played.returns.tolist(),
             "terminated": int(played.terminated.sum()),
             "figures": {
-                key: describe(played, key, figures.kind(key) == FLAG) for key in figures.table
+                key: describe(played, key, figures.kind(key) == FLAG)
+                for key in figures.outcome_keys()
             },
             "limits": self.limits,
         } | ({"verdict": worst_of([*self.verdicts.values()])} if self.claims else {})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fuzzy_gym.certification.claims import Verdict, telling_losses, worst_of
+from fuzzy_gym.certification.claims import Verdict, worst_of
 from fuzzy_gym.certification.evidence import Attempt, Evidence
 from fuzzy_gym.certification.examination import Case, Examination
 from fuzzy_gym.runtime.policy import Policy
@@ -14,7 +14,7 @@ from fuzzy_gym.tasks.conditions import AS_TRAINED
 from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.seeds import Seeds
 
-# For each case, each claim's largest loss so far.
+# For each case, the worst that was seen of a student, as `Terms.worst` gives it.
 Seen = Mapping[str, Mapping[str, float]]
 
 BATCH = 50
@@ -59,7 +59,10 @@ class Sitting:
     @property
     def seen(self) -> Seen:
         """What a later test of this student must still count."""
-        return {name: telling_losses(evidence.claims) for name, evidence in self.evidence.items()}
+        return {
+            name: evidence.terms.worst(evidence.claims, evidence.student)
+            for name, evidence in self.evidence.items()
+        }
 
     def run(self, deadline: float = math.inf, may_give_up: bool = False) -> None:
         """Play until each case is decided, or episodes or time (`time.time()`) run out.

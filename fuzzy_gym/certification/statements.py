@@ -33,6 +33,8 @@ def limit_evidence(limit: Tree) -> str:
         shown += f"; {given} gave it" * (limit["episodes"] < limit["played"])
         if limit["breaches"] is not None:
             shown += f"; breached in {limit['breaches']} of {limit['played']} episodes"
+        if limit["verdict"] == "fail" and limit["breaches"] == 0:
+            return f"{shown}, but an earlier test of this student breached it"
         return f"{shown}; the true share of breaches is at most {percent(limit['bound'])}"
     if not limit["episodes"]:
         return f"{shown}; none of its {limit['played']} episodes gave this key, so it has no mean"
@@ -48,7 +50,8 @@ def limit_evidence(limit: Tree) -> str:
 
 def limit_sentence(limit: Tree) -> str:
     broken = " The teacher itself breaks it." * (limit["teacher_keeps_it"] is False)
-    return f"Limit {limit['text']}: {limit['verdict']} ({limit_evidence(limit)}).{broken}"
+    where = f"at worst in the condition {name!r}; " if (name := limit.get("condition")) else ""
+    return f"Limit {limit['text']}: {limit['verdict']} ({where}{limit_evidence(limit)}).{broken}"
 
 
 def event_counts(event: Tree, episodes: int) -> str:
@@ -94,7 +97,8 @@ def event_sentences(certificate: Tree) -> Iterator[str]:
     events = [*telling_events(certificate).items()]
     for name, event in events[:_MOST_EVENTS]:
         counts = event_counts(event, certificate["episodes"])
-        yield f"Event {name}: {event['verdict']} ({counts}; {event_bound(event)})."
+        verdict = event["verdict"] if event["directions"] else "not compared"
+        yield f"Event {name}: {verdict} ({counts}; {event_bound(event)})."
     if others := events[_MOST_EVENTS:]:
         passed = sum(event["verdict"] == "pass" for _, event in others)
         yield f"Events in report.json alone: {len(others)}, of which {passed} pass."

@@ -9,7 +9,7 @@ import numpy as np
 from fuzzy_gym.certification.baseline import Baseline
 from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.certification.criteria import Criteria
-from fuzzy_gym.certification.events import Event, Events
+from fuzzy_gym.certification.events import LESS, MORE, Event, Events
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.tasks.episodes import Episodes
 from fuzzy_gym.tasks.figures import NUMBER
@@ -49,34 +49,54 @@ class Terms:
     def events(self) -> Events:
         return Events(self.baseline, max(self.criteria.tolerance, _LEAST_EVENT_ALLOWANCE))
 
-    @cached_property
-    def replacing_limits(self) -> dict[str | None, Limit]:
-        """By key, the limits that take the place of a flag's events.
+    def limit_in_place_of(self, event: Event, direction: str) -> Limit | None:
+        """The limit that takes the place of this claim, if one does.
 
-        `any(key)` asks for that. A student must also be free to keep a limit that its teacher
-        breaks.
+        An upper limit on `any(key)` asks for that. A student must also be free to keep a limit that
+        its teacher breaks, which takes differing from it in one direction.
         """
-        return {
-            limit.key: limit
-            for limit in self.limits
-            if limit.statistic == "any"
-            or (limit.kind != NUMBER and not self.keeps(limit, self.baseline.teacher))
-        }
+        for limit in (limit for limit in self.limits if limit.key == event.key):
+            is_needed = direction == (LESS if limit.at_most else MORE) and limit in self._broken
+            if is_needed or (limit.statistic == "any" and limit.at_most):
+                return limit
+        return None
+
+    def claimed(self, event: Event) -> Event:
+        """With only the directions that no limit takes the place of."""
+        kept = (way for way in event.directions if not self.limit_in_place_of(event, way))
+        return replace(event, directions=tuple(kept))
 
     def claimed_events(self, sides: Sequence[Episodes], seen: Iterable[str] = ()) -> list[Event]:
-        events = self.events.among(sides, seen)
-        return [event for event in events if event.key not in self.replacing_limits]
+        events = map(self.claimed, self.events.among(sides, seen))
+        return [event for event in events if event.directions]
+
+    @cached_property
+    def _broken(self) -> list[Limit]:
+        """The limits on flags and counts that the teacher itself breaks."""
+        counted = (limit for limit in self.limits if limit.kind != NUMBER or limit.is_share)
+        return [limit for limit in counted if not self.keeps(limit, self.baseline.teacher)]
 
     def claims(
         self, teacher: Episodes, student: Episodes, seen: Mapping[str, float] | None = None
     ) -> dict[str, Claim]:
-        """By name, all that a pass needs. `seen` has the student's worst losses elsewhere."""
-        seen = seen or {}
+        """By name, all that a pass needs. `seen` is the student's `worst` in earlier tests."""
+        seen = dict(seen or {})
+        for limit in (limit for limit in self.limits if limit.in_each_episode):
+            seen[limit.text] = 1.0 * limit.is_breached_by(seen.get(limit.extreme_name, -np.inf))
         claims = {RETURN: Claim(student.returns - teacher.returns, self.tolerance, self.first_cap)}
         for event in self.claimed_events([teacher, student], seen):
             claims |= event.claims(teacher, student)
         claims |= {limit.text: limit.claim(student, self.baseline.teacher) for limit in self.limits}
         return {name: replace(one, seen=seen.get(name, 0)) for name, one in claims.items()}
+
+    def worst(self, claims: Mapping[str, Claim], student: Episodes) -> dict[str, float]:
+        """What single episodes showed that bears on any later test of the same student."""
+        extremes = (limit for limit in self.limits if limit.in_each_episode)
+        return {limit.extreme_name: limit.extreme(student) for limit in extremes} | {
+            name: claim.worst_loss
+            for name, claim in claims.items()
+            if claim.worst_loss > 0 and (claim.needs_no_loss or not claim.bounded)
+        }
 
     def keeps(self, limit: Limit, played: Episodes) -> bool:
         """As measured, with no bound."""

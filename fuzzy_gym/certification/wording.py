@@ -69,7 +69,7 @@ def terms(asked: Terms) -> str:
     else:
         origin = (
             f"is {percent(tolerance / size)} of the teacher's regret: the {number(size, 4)} by "
-            "which it falls short of the best reward in every step"
+            "which it falls short of its good steps"
         )
     return f"The tolerance of {number(tolerance, 4)} {origin}."
 
@@ -232,10 +232,18 @@ def _condition(name: str, result: "ConditionResult", usual: Certificate) -> str:
     events = telling_events(asdict(own)).values()
     if differing := [event for event in events if event["student"] != event["teacher"]]:
         line += f"; {event_counts(differing[0], own.episodes)}"
+    lost = [
+        f" The teacher {event.description} in {there.teacher} of {own.episodes} episodes here, "
+        f"and in {event.teacher} of {usual.episodes} as trained."
+        for name, event in usual.events.items()
+        if (there := own.events.get(name))
+        and abs(there.teacher / own.episodes - event.teacher / usual.episodes) > 0.5
+    ]
     is_weaker = before - result.teacher > usual.margin
     return (
         f"{line})."
         + f" The teacher is weaker here: as trained it returns {number(before)}." * is_weaker
+        + "".join(lost[:1])
     )
 
 

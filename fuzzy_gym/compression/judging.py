@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fuzzy_gym.certification.certificate import compare_figures
-from fuzzy_gym.certification.claims import Claim, telling_losses
+from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.certification.examination import Case, Examination
 from fuzzy_gym.certification.robustness import chattering
 from fuzzy_gym.certification.sitting import Seen
@@ -170,7 +170,10 @@ class Judge:
             usual_loss=max(_used_at(0.5, own) for own in returns),
             accepted=not dropped,
             flaws=() if dropped else self._flaws(candidate.policy, usual),
-            seen={name: telling_losses(own) for name, own in claims.items()},
+            seen={
+                case.name: case.terms.worst(claims[case.name], Episodes.join(played[case.name]))
+                for case in cases
+            },
             setbacks=relapses
             or tuple(
                 (case.task.cut_at(case.baseline.horizon), failed[case.name][:MOST_SETBACKS])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from fuzzy_gym.certification.sitting import Sitting
@@ -33,6 +34,8 @@ FAMILIES: list[tuple[tuple[str, ...], Callable[[Bench], Family]]] = [
 # Once a student passes, no further offer is taken after this many more steps. Judging a large one
 # takes a good part of them, so each of those that passes starts the count again.
 _SHRINKING_STEPS = 500_000
+# Selection cannot tell students of about one size apart by a failure that it never saw.
+_GROWTH_AFTER_A_RARE_FAILURE = 2
 
 
 class Search:
@@ -64,15 +67,15 @@ class Search:
         return choice
 
     def reject(self, trial: Trial, sitting: Sitting) -> None:
-        """Train on where it lost its certificate, and reject the others that go wrong there too."""
+        """Train on where it lost its certificate, and look among larger students."""
         counterexamples = self._judge.counterexamples
-        self._standings.reject(trial)
         self._revisit(trial.candidate, counterexamples.learn_from(sitting))
         if counterexamples:
             self._bench.store.include_edges()
-        for other in self._standings.trials:
-            if self._standings.stands(other) and counterexamples.relapses(other.candidate.policy):
-                self._standings.reject(other)
+        self._standings.reject(trial, _GROWTH_AFTER_A_RARE_FAILURE if counterexamples else 1)
+        for other in filter(self._standings.stands, self._standings.trials):
+            if counterexamples.relapses(other.candidate.policy):
+                self._standings.add(replace(other, accepted=False))
 
     def best(self) -> Trial | None:
         """The choice so far."""

@@ -14,7 +14,7 @@ class Standings:
     def __init__(self, max_bytes: int | None) -> None:
         self._max_bytes, self._smallest_refused = max_bytes, math.inf
         self._trials: dict[Candidate, Trial] = {}
-        self._rejected: set[Trial] = set()
+        self.least_bytes = 0  # what a student must have, since a smaller one was rejected
 
     @property
     def trials(self) -> list[Trial]:
@@ -36,20 +36,20 @@ class Standings:
     def add(self, trial: Trial) -> None:
         self._trials[trial.candidate] = trial
 
-    def reject(self, trial: Trial) -> None:
-        """It was accepted, and then earned no certificate."""
-        self._rejected.add(trial)
+    def reject(self, trial: Trial, growth: float) -> None:
+        """It earned no certificate, so the next must be over `growth` times its size."""
+        self.least_bytes = math.floor(growth * trial.nbytes) + 1
 
     def trial_of(self, candidate: Candidate) -> Trial | None:
         return self._trials.get(candidate)
 
     def stands(self, trial: Trial) -> bool:
-        return trial.accepted and trial not in self._rejected
+        return trial.accepted and trial.nbytes >= self.least_bytes
 
     def wants(self, nbytes: int) -> bool:
         """Whether a candidate of this size could still be the choice."""
         if self._max_bytes is None:
-            return (answer := self.answer) is None or nbytes < answer.cost
+            return self.least_bytes <= nbytes < (self.answer.cost if self.answer else math.inf)
         if nbytes > self._max_bytes:
             self._smallest_refused = min(self._smallest_refused, nbytes)
         return nbytes <= self._max_bytes

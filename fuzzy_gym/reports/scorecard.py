@@ -113,7 +113,7 @@ def _worst_event(certificate: Tree) -> Cell:
 
 
 def _event(event: Tree) -> Cell:
-    is_marked = event["bound"] is not None or event["verdict"] != "pass"
+    is_marked = event["directions"] and (event["bound"] is not None or event["verdict"] != "pass")
     remark = event_bound(event).replace("; ", "\n")
     return replace(_counted(event), remark=remark, verdict=event["verdict"] if is_marked else None)
 
@@ -132,6 +132,8 @@ def _limit(limit: Tree) -> Cell:
     if limit["reading"] == "each episode":
         if limit["breaches"]:
             remarks.append(f"breached in {limit['breaches']:,} episodes")
+        elif limit["breaches"] == 0 and limit["verdict"] == "fail":
+            remarks.append("breached in an earlier test")
         remarks.append(f"up to {percent(limit['bound'])} of episodes could breach it")
     elif limit["reading"] == "flag":
         student, teacher, bound = (

@@ -4,6 +4,7 @@ A new field whose default is None or empty needs no step. Any other change to a 
 does, and must keep the hash that its verdict is bound to in line.
 """
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ Tree = dict[str, Any]
 FORMAT_VERSION = 3
 
 _NOT_TEXT = re.compile(r"True|False|None|inf|nan|array|np\.\w+|\de[-+]|[-\d.,\s()\[\]]")
+_EXTREME = re.compile(r"(max|min)\s*\(\s*(.+?)\s*\)\s*([<>≤≥])")
 _LIMITS_VALUE = re.compile(r"[<>=≤≥]([^<>=%]+?)(%?)$")
 _ARGUMENTS_IN_NOTE = re.compile(
     r"^(The environment is made with |The teacher was trained in \S+ with )"
@@ -130,7 +132,7 @@ def _bind_the_verdict(tree: Tree) -> None:
         "policy": digest(tree["policy"]),
         "limits": [limit["text"] for limit in report["limits"]],
         "conditions": list(report["conditions"]),
-        "options": [],
+        "options": _options(report["certificate"]),
         "worst": [
             {
                 "environment": report["environment"]["name"],
@@ -150,13 +152,28 @@ def _certificates(report: Tree) -> list[tuple[str, Tree]]:
     return [("", report["certificate"]), *others] if report["certificate"] else []
 
 
+def _options(certificate: Tree | None) -> list[str]:
+    """The flags that ask for its terms again, where they were not the defaults."""
+    if not certificate or "scale" not in certificate:  # format 1's default is no longer asked for
+        return []
+    is_default = math.isclose(certificate["tolerance"], 0.02 * certificate["scale"])
+    flags = [f"--return-tolerance {certificate['tolerance']:.4g}"] * (not is_default)
+    return flags + [f"--confidence {certificate['confidence']}"] * (
+        certificate["confidence"] != 0.95
+    )
+
+
 def _worst_losses(certificate: Tree) -> dict[str, float]:
     pairs = zip(certificate["teacher_returns"], certificate["student_returns"], strict=True)
-    losses = {"return": max(teacher - student for teacher, student in pairs)}
+    loss = max(0, *(teacher - student for teacher, student in pairs))
+    if "scale" in certificate and certificate["cap"] > 6 * certificate["margin"]:
+        loss = max(loss, certificate["cap"] / 2)  # a loss in selection had doubled the cap
+    losses = {"return": loss}
     for limit in certificate.get("limits", ()):
-        if limit["reading"] == "each episode" and limit["verdict"] == "fail":
-            losses[limit["text"]] = 1.0
-    return {name: loss for name, loss in losses.items() if loss > 0}
+        if (form := _EXTREME.match(limit["text"])) and limit["student"] is not None:
+            sign, side = (1, "<") if form[3] in "<≤" else (-1, ">")
+            losses[f"{form[1]}({form[2]}) {side}"] = sign * limit["student"]
+    return losses
 
 
 # The steps from each version to the next. Each changes the tree in place, and meets every kind of

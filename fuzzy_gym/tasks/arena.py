@@ -14,13 +14,14 @@ from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.tasks.actors import Actor, Sight
 from fuzzy_gym.tasks.conditions import AS_TRAINED, Condition
 from fuzzy_gym.tasks.episodes import RUIN, Ending, Episodes
-from fuzzy_gym.tasks.figures import Figures, Tally
+from fuzzy_gym.tasks.figures import Figures
 from fuzzy_gym.tasks.insides import Generators, global_generators, kept_as_they_are
 from fuzzy_gym.tasks.instability import InstabilityWatch
 from fuzzy_gym.tasks.recipe import Env
 from fuzzy_gym.tasks.slots import slot_of
 from fuzzy_gym.tasks.source import EnvSource, quietly
 from fuzzy_gym.tasks.spaces import as_reward, features_of, from_gymnasium
+from fuzzy_gym.tasks.tally import Tally
 
 _LARGEST_FEATURE = float(np.finfo(np.float32).max)
 
@@ -225,7 +226,7 @@ class _Play:
                 reward, terminated, truncated, info = math.nan, True, False, {}
             episode.rewards.append(reward := reward if type(reward) is float else as_reward(reward))
             if info:
-                episode.tally.add(info)
+                episode.tally.add(info, len(episode.rewards))
             if not math.isfinite(reward):
                 episode.ending, episode.rewards[-1] = Ending.DIVERGED, 0.0
             elif terminated or truncated:

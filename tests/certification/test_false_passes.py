@@ -20,22 +20,27 @@ JUST_OUTSIDE = 1.02
 
 
 def episodes(returns, fell=False, **info):
-    """Of 100 steps, one of which could pay so much that the teacher's regret sets no scale."""
     n = len(returns)
     endings = np.where(np.broadcast_to(fell, n), Ending.TERMINATED, Ending.TRUNCATED)
     table = {
-        key: np.column_stack([values] * 5 + [np.full(n, FLAG if values.dtype == bool else NUMBER)])
+        key: np.column_stack([values] * 7 + [np.full(n, FLAG if values.dtype == bool else NUMBER)])
         for key, values in info.items()
     }
-    ends, rewards = np.arange(2.0 * n).reshape(n, 2, 1), np.full(n, 1e12)
+    ends, rewards = np.arange(2.0 * n).reshape(n, 2, 1), np.zeros(n)
     lengths = np.full(n, 100)
     return Episodes(
         np.arange(n), returns, lengths, endings, ends, rewards, rewards, Figures(n, table)
     )
 
 
+class OfReturnsAlone(Baseline):
+    """These episodes have no steps for a regret to be measured on."""
+
+    _counts_steps = True
+
+
 def terms_for(teacher, trivial, limits=()):
-    baseline = Baseline(teacher, teacher, trivial, trivial, "doing nothing", [], 1e3, [])
+    baseline = OfReturnsAlone(teacher, teacher, trivial, trivial, "doing nothing", [], 1e3, [])
     bound = [limit.bound(teacher.figures) for limit in read_limits(limits)]
     return Terms(baseline, Criteria(confidence=CONFIDENCE), bound)
 

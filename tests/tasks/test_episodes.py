@@ -167,7 +167,7 @@ def test_info_is_summarised_for_each_episode():
             *outcome, _ = super().step(action)
             t = self.time
             info = {"t": t, "late": t > 2, "on": t % 2, "stage": "near dock", "nothing": None}
-            info |= {"id": f"run {t}", "password": "hunter", "state": Ending.CUT}
+            info |= {"id": f"run {t + 1000}", "password": "hunter", "state": Ending.CUT}
             info |= {"gauges": pd.Series({"level": 0.5, "flow": 2.0})}
             info |= {"motor": {"amps": np.array([t, -t])}, "frame": np.zeros((9, 9))}
             return *outcome, info | ({"once": 7.5} if t == 2 and self.np_random_seed else {})
@@ -183,6 +183,9 @@ def test_info_is_summarised_for_each_episode():
         "once",
         "stage=near dock",
         "state=CUT",
+        "state",
+        "id",
+        "password",
         "gauges.level",
         "gauges.flow",
     }

@@ -32,6 +32,7 @@ _RUNNERS = (4, 3, 2, 2)
 _STEPS_PER_RUNNER, _FINALISTS = 2500, 3
 # A larger one plays about as many steps in each round as it has bytes, times this.
 _ROUNDS, _STEPS_PER_BYTE, _ROUND_STEPS = 3, 10, (4000, 14_000)
+_EDGE_ROUNDS = 6  # once a rare failure has cost a certificate
 _LATER_BOLDNESS = 0.5  # of the learning rate, once a model has been fitted
 # While only a few of its episodes fail, the rounds go on until one has no failure. An episode fails
 # if it is so many tolerances below the teacher's poorest tenth.
@@ -102,14 +103,15 @@ class Imitation:
         episodes = self._episodes(np.clip(_STEPS_PER_BYTE * self._kind.nbytes(size), *_ROUND_STEPS))
         workshop, is_shaky = self._bench.workshop, False
         poor = np.quantile(workshop.merit(workshop.demonstrations), _POOR_SHARE)
+        rounds = _EDGE_ROUNDS if self._bench.store.edges else _ROUNDS
         for done in range(_MOST_ROUNDS + 1):
             yield (draft := self._draft(model, trainer, precise))
-            if done == _MOST_ROUNDS or (done >= _ROUNDS and not is_shaky):
+            if done == _MOST_ROUNDS or (done >= rounds and not is_shaky):
                 return
             disturbed = round(_DISTURBED_SHARE * episodes)
             merits = self._bench.store.visit([draft.candidate.policy], episodes, disturbed)
             failures = np.mean(merits < poor - _FAILURE_TOLERANCES * workshop.tolerance)
-            if done + 1 >= _ROUNDS and is_shaky and not failures:
+            if done + 1 >= rounds and is_shaky and not failures:
                 return
             is_shaky = 0 < failures <= _FEW_FAILURES
             trainer = self._trainer(Emphasis())

@@ -67,6 +67,8 @@ class Ladder:
         if self._bench.workshop.request.components:
             yield from [0] * (len(rungs) < _MOST_VISITS and not self._is_settled())
             return
+        if self._bytes[max(rungs)] < self._standings.least_bytes:
+            yield from range(max(rungs) + 1, len(self._bytes))
         if not self._is_settled() and rungs.count(last.rung) < self._visits_deserved(last):
             yield last.rung
         top, stride = max(reversed(self._visits), key=lambda visit: visit.rung), self._kind.stride
@@ -120,7 +122,8 @@ class Ladder:
         return bool(trial and self._standings.stands(trial) and not trial.flaws)
 
     def _is_stalled(self) -> bool:
-        trials = [trial for visit in self._visits if (trial := self._trial(visit))]
+        judged = (trial for visit in self._visits if (trial := self._trial(visit)))
+        trials = [trial for trial in judged if trial.nbytes >= self._standings.least_bytes]
         losses = [max(trial.loss, 0) for trial in trials]
         errors = [self._bench.store.error(trial.candidate.policy) for trial in trials]
         return self._standings.is_matched or (

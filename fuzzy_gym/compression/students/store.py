@@ -72,7 +72,7 @@ class Store:
         self._actions = self.shown.actions.reshape(-1, space.size).clip(space.low, space.high)
         self.head = student_head(space, self._actions)
         self._disturbed = workshop.disturbed
-        self._edges: Task | None = None
+        self.edges: Task | None = None
         self._views: dict[Memory | None, _View] = {}
         self._errors: WeakKeyDictionary[Policy, float] = WeakKeyDictionary()
 
@@ -92,20 +92,20 @@ class Store:
                 played.append(self._disturbed.play(students[0], seeds, adviser=adviser))
             except Exception:  # nobody asked for them, and not every teacher or task can take them
                 self._disturbed = None
-        if self._edges:
+        if self.edges:
             try:
                 played.append(
-                    self._edges.play(students[0], self.seeds.take(episodes), adviser=adviser)
+                    self.edges.play(students[0], self.seeds.take(episodes), adviser=adviser)
                 )
             except Exception:  # likewise
-                self._edges = None
+                self.edges = None
         self.lessons.append(Episodes.join(played))
         return merits
 
     def include_edges(self) -> None:
         """From now on, also visit episodes whose draws are at the ends of their ranges."""
         task = self._workshop.task
-        self._edges = task.under(*map(at_the_edges, task.conditions))
+        self.edges = task.under(*map(at_the_edges, task.conditions))
 
     def revisit(self, student: Policy, setbacks: Sequence[tuple[Task, np.ndarray]]) -> None:
         """Label episodes that went rarely but badly wrong, which new seeds would seldom repeat."""
