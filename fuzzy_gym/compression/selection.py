@@ -49,7 +49,7 @@ class Standings:
     def wants(self, nbytes: int) -> bool:
         """Whether a candidate of this size could still be the choice."""
         if self._max_bytes is None:
-            return self.least_bytes <= nbytes < (self.answer.cost if self.answer else math.inf)
+            return (answer := self.answer) is None or nbytes < answer.cost
         if nbytes > self._max_bytes:
             self._smallest_refused = min(self._smallest_refused, nbytes)
         return nbytes <= self._max_bytes

@@ -48,7 +48,8 @@ class Ladder:
         self._visits: list[_Visit] = []
 
     def offer(self) -> Offer | None:
-        rung = next((own for own in self._rungs() if self._standings.wants(self._bytes[own])), None)
+        rungs = (rung for rung in self._rungs() if self._bytes[rung] >= self._standings.least_bytes)
+        rung = next((rung for rung in rungs if self._standings.wants(self._bytes[rung])), None)
         if rung is None:
             return None
         beaten = len(list(takewhile(self._is_beaten, reversed(self._visits))))

@@ -46,7 +46,9 @@ class Polishing:
         starts = [
             trial
             for trial in standings.trials
-            if not trial.candidate.refined and trial.candidate.tabulation is None
+            if not trial.candidate.refined
+            and trial.candidate.tabulation is None
+            and trial.nbytes >= standings.least_bytes
         ]
         if not starts or standings.is_matched:
             return None
