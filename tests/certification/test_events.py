@@ -1,5 +1,7 @@
 """A student must have each ending and each flag about as often as its teacher."""
 
+import enum
+from dataclasses import make_dataclass
 from functools import partial
 
 import gymnasium as gym
@@ -43,10 +45,16 @@ class Slide(gym.Env):
         return self.time == self.steps
 
     @property
+    def has_missed(self):
+        return self.is_over and not self.is_home
+
+    @property
     def is_home(self):
         return bool(abs(self.x) < 0.02)
 
 
+Fault = enum.Flag("Fault", ["POSITION", "LATE"])
+Status = make_dataclass("Status", ["success"])
 GOOD, OFFSET = linear((-2,), env=Slide), linear((-2,), 0.06, Slide)  # the second stops at 0.03
 
 
@@ -67,6 +75,13 @@ def judged(student, report, teacher=GOOD, env=Slide, **options):
         lambda slide: {"retries": 3 * (slide.is_over and not slide.is_home)},
         lambda slide: {"healthy": slide.time < 12 or slide.is_home},
         lambda slide: {"terminated": slide.is_home},
+        lambda slide: {"outcome": (1 if slide.is_home else 2) * slide.is_over},
+        lambda slide: {"fault": "E12"} if slide.has_missed else {},
+        lambda slide: {"log": f"missed by {slide.x} m" if slide.has_missed else ""},
+        lambda slide: {"faults": Fault.POSITION | Fault.LATE if slide.has_missed else Fault(0)},
+        lambda slide: {"faults": {"position"} if slide.has_missed else set()},
+        lambda slide: {"status": Status(slide.is_home)},
+        lambda slide: {"cost": 0.5 * slide.has_missed},
     ],
 )
 def test_a_flag_counts_however_it_is_spelt(info):
@@ -76,16 +91,23 @@ def test_a_flag_counts_however_it_is_spelt(info):
     assert certificate["verdict"] == "fail"
 
 
-def test_passing_through_the_mark_is_not_ending_on_it():
+@pytest.mark.parametrize(
+    ("key", "info"),
+    [
+        ("is_success", lambda is_near: {"is_success": is_near}),
+        ("is_success", lambda is_near: {"is_success": True} if is_near else {}),
+        ("state=holding", lambda is_near: {"state": "holding" if is_near else "moving"}),
+    ],
+)
+def test_passing_through_the_mark_is_not_ending_on_it(key, info):
     def report(slide):
-        return False, {"is_success": bool(slide.is_home or slide.time == 2)}
+        return False, info(slide.is_home or (slide.time == 3 and abs(slide.x) < 0.4))
 
-    events = judged(OFFSET, report)["certificate"]["events"]
-    assert events["is_success"]["student"] == events["is_success"]["teacher"]
-    assert (events["last(is_success)"]["student"], events["last(is_success)"]["verdict"]) == (
-        0,
-        "fail",
-    )
+    result = judged(OFFSET, report, limit=[f"any({key})>=0.5", f"last({key})>=0.5"])
+    ever, last = (result["certificate"]["events"][name] for name in (key, f"last({key})"))
+    assert ever["student"] == ever["teacher"]
+    assert (last["student"], last["verdict"], last["directions"]) == (0, "fail", ["less"])
+    assert [limit["student"] for limit in result["limits"]] == [1, 0]
 
 
 @pytest.mark.parametrize("drift", [0, 0.3])
@@ -123,7 +145,10 @@ def test_a_student_may_succeed_more_often_than_its_teacher():
     def report(slide):
         return False, {"is_success": slide.is_over and abs(slide.x) < 0.02 + 0.03 * slide.luck}
 
-    result = judged(GOOD, report, teacher=OFFSET)
+    def pay(slide):
+        return report(slide)[1]["is_success"] - slide.x**2
+
+    result = judged(GOOD, report, teacher=OFFSET, pay=pay)
     event = result["certificate"]["events"]["is_success"]
     assert (result["verdict"], event["directions"]) == ("pass", ["less"])
     assert event["student"] > 1.2 * event["teacher"]
@@ -132,7 +157,7 @@ def test_a_student_may_succeed_more_often_than_its_teacher():
 def test_a_flag_that_no_trivial_policy_gets_near_enough_to_set_may_not_become_common():
     def report(slide):
         is_near = slide.is_over and abs(slide.x) < 0.04
-        return False, {"scraped": is_near and (slide.luck < 0.3 or not slide.is_home)}
+        return False, {"scraped": is_near and (slide.luck < 0.7 or not slide.is_home)}
 
     assert judged(OFFSET, report)["verdict"] == "fail"
 
@@ -141,6 +166,7 @@ def test_flags_that_flicker_or_are_luck_block_nothing():
     def report(slide):
         coins = np.random.default_rng(np.float64(slide.x).view(np.uint64)).random(2) < 0.5
         lucky = {"lucky": coins[1]} if slide.time == 5 else {}
+        lucky |= {"id": f"run {hash(slide.x) % 1000}"} if slide.is_over else {}
         return False, {"foot": coins[0], "step": slide.time, "windy": slide.luck < 0.4} | lucky
 
     result = judged(linear((-1.98,), env=Slide), report, max_episodes=2000)

@@ -86,6 +86,14 @@ def test_limits_and_conditions_stay_until_they_are_dropped_by_name(tmp_path):
     assert claimed(CompressedAgent.load(path).certify(TEACHER, limit="none", **QUICK)) == ([], [])
 
 
+def test_naming_its_own_environment_replaces_the_verdict_too():
+    agent = CompressedAgent.load(SHIPPED)
+    agent.certify(TEACHER, "CartPole-v1", env_kwargs={"max_episode_steps": 50}, **QUICK)
+    assert agent.report["verdict"] == "pass"
+    agent.certify(TEACHER, "CartPole-v1", **QUICK)
+    assert agent.report["verdict"] == "inconclusive"
+
+
 def test_the_command_that_export_advises_asks_for_the_same_tolerance(tmp_path):
     agent = CompressedAgent.load(SHIPPED)
     agent.certify(TEACHER, tolerance=0.001, **QUICK)
@@ -131,6 +139,11 @@ def test_what_was_seen_of_a_policy_in_a_task_still_counts(harm, tmp_path, monkey
         agent = CompressedAgent.load(tmp_path / "policy.zip")
         for seed in (1, 2):
             assert agent.certify(pd, seed=seed, **options)["verdict"] != "pass"
+        again = {
+            "env_kwargs": {"grade": 1},
+            "limit": ["none", "max(heat) < 1.2"][: 1 + bool(limit)],
+        }
+        assert agent.certify(pd, **again, **options)["verdict"] != "pass"
         assert agent.certify(pd, env_kwargs={"grade": 2}, **options)["verdict"] == "pass"
         agent.set_parameters(agent.get_parameters() | {"policy": linear(offset=0.02).to_tree()})
         assert agent.certify(pd, **options)["verdict"] == "pass"

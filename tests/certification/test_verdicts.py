@@ -68,7 +68,7 @@ def test_a_constant_in_the_reward_leaves_the_tolerance_within_half_the_teachers_
     class Shifted(Servo):
         def step(self, action):
             observation, reward, tripped, timed_out, info = super().step(action)
-            reward += constant + bonus * timed_out - 1e5 * tripped
+            reward += constant + bonus * (self.time in (10, 20)) - 1e5 * tripped
             return observation, reward, tripped, timed_out, info
 
     result = certify(linear(offset=3), env=Shifted, env_kwargs={"stop": 1.5})

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from rich.console import Console
 
 from fuzzy_gym import FuzzyGymError
+from fuzzy_gym.certification.sitting import Sitting
 from fuzzy_gym.compression import search
 from fuzzy_gym.compression.clock import Clock
 from fuzzy_gym.compression.judging import Candidate, Trial
@@ -76,9 +77,9 @@ def test_the_smallest_accepted_stands_until_it_is_rejected():
         standings.add(trial)
     assert standings.choice() is middle
     assert (standings.wants(middle.nbytes - 1), standings.wants(middle.nbytes)) == (True, False)
-    standings.reject(middle)
+    standings.reject(middle, 1)
     assert standings.choice() is large
-    standings.reject(large)
+    standings.reject(large, 1)
     assert standings.answer is None
     assert standings.wants(10**6)
     assert standings.choice() is not small
@@ -118,7 +119,10 @@ def test_any_family_can_be_added_and_the_cheapest_offer_goes_first(monkeypatch):
         first = searching.run()
         assert [trial.candidate for trial in judge.trials] == [poor, good]
         assert first.candidate is good
-        assert searching.run(rejecting=first).candidate is wasteful
+        sitting = Sitting(judge._examination, good.policy, "certificate")
+        sitting.run(deadline=0)
+        searching.reject(first, sitting)
+        assert searching.run().candidate is wasteful
 
 
 def test_a_slow_machine_finds_the_same_student(monkeypatch):
