@@ -1,6 +1,5 @@
 import json
 from dataclasses import replace
-from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -18,8 +17,13 @@ from tests.compression.toys import Aim, Doors, balance
 
 pytestmark = pytest.mark.slow
 
-compress = partial(fuzzy_gym.compress, n_jobs=1)
 PROBES = np.random.default_rng(0).uniform(-1, 1, (200, 2))
+TOLERANCE = 0.02 * 10 / 3  # of Aim's lead. Its teacher is flawless, so the default would be tiny
+
+
+def compress(teacher, env=None, **options):
+    usual = {"return_tolerance": TOLERANCE * env.pay} if isinstance(env, Aim) else {}
+    return fuzzy_gym.compress(teacher, env, **{"n_jobs": 1} | usual | options)
 
 
 def worst_error(small, env):
@@ -82,7 +86,7 @@ def test_units_of_features_and_rewards_change_nothing():
 
 
 def test_the_number_of_workers_changes_nothing(linear):
-    parallel = fuzzy_gym.compress(Aim().best, Aim(), n_jobs=2)
+    parallel = compress(Aim().best, Aim(), n_jobs=2)
     assert parallel.report | {"seconds": 0} == linear.report | {"seconds": 0}
 
 
@@ -231,7 +235,9 @@ def test_learning_improves_the_return_and_voids_the_certificate(options, linear)
     assert worst_error(small, Aim()) < 0.7 * before
     assert small.policy.nbytes == nbytes
     assert small.report["verdict"] is small.report["certificate"] is None
-    assert small.certify(Aim().best, n_jobs=1, tolerance=0.05)["verdict"] == "pass"
+    assert (
+        small.certify(Aim().best, n_jobs=1, return_tolerance=2.5 * TOLERANCE)["verdict"] == "pass"
+    )
     assert small.report["verdict"] == "pass"
 
 

@@ -1,6 +1,7 @@
 """A bench for a teacher that is a function, as `compress` would set it up."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -22,7 +23,10 @@ def bench_for(act, env, rollouts=64, **request):
     """Yields the bench and a judge."""
     teacher, request = load_teacher(act, env), Request(**request)
     with Task(teacher.env, teacher) as task:
-        examination = Examination(task, Criteria(), 0, adviser=teacher.adviser, rollouts=rollouts)
+        examine = partial(Examination, task, seed=0, adviser=teacher.adviser, rollouts=rollouts)
+        baseline = (examination := examine(Criteria())).as_trained.baseline
+        if baseline.has_no_cost:  # a flawless teacher's default tolerance would take long to meet
+            examination = examine(Criteria(return_tolerance=0.02 * baseline.lead))
         workshop = Workshop.of(examination, teacher, request)
         yield Bench(workshop, Store(workshop), Standings(request.max_bytes)), Judge(examination)
 
