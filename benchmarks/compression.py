@@ -103,6 +103,7 @@ def row(name: str, seed: int, places: Places) -> Result:
         "Bytes": report["bytes"],
         "Score": f"{report['score'] or float('nan'):.3f}",
         "Verdict": report["verdict"],
+        "Episodes": (report["certificate"] or {}).get("episodes", 0),
     } | json.loads((folder / "cost.json").read_text())
 
 

@@ -73,8 +73,8 @@ def _unpacked(key: Any, value: Any) -> Mapping[Any, Any]:
         return {f"{key}.{name}": member for name, member in value.items()}
     if isinstance(value, list | tuple | set | frozenset) and len(value) <= MOST_ARRAY_ENTRIES:
         if isinstance(value, set | frozenset) or all(isinstance(one, str | Enum) for one in value):
-            labels = (_unpacked(key, one) for one in value if isinstance(one, str | Enum))
-            return {name: member for unpacked in labels for name, member in unpacked.items()}
+            each = (_unpacked(key, one) for one in value if isinstance(one, str | Enum))
+            return {name: member for unpacked in each for name, member in unpacked.items()}
         return {f"{key}[{i}]": member for i, member in enumerate(value)}
     with suppress(AttributeError, TypeError, ValueError):  # an array, a tensor or a pandas Series
         if math.prod(value.shape) <= MOST_ARRAY_ENTRIES:
