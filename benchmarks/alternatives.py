@@ -20,10 +20,10 @@ from sklearn.preprocessing import StandardScaler
 from fuzzy_gym import load_policy
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.tasks.actors import Reflex
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.actors import Reflex
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Task
 
 EPISODES, SHOWN_EPISODES, EPOCHS = 30, 64, 40
 

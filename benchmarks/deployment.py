@@ -27,9 +27,9 @@ from fuzzy_gym.compression.teachers.sb3_zip import read_sb3_zip
 from fuzzy_gym.export import header_of_file, render_header
 from fuzzy_gym.export.files import FIRMWARE
 from fuzzy_gym.runtime.locating import find_model
-from fuzzy_gym.tasks.actors import Act, Reflex, at_random
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.actors import Act, Reflex, at_random
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Task
 
 OBSERVATIONS, ROUNDS = 400, 7
 TREE_LEAVES = (4, 16, 64, 256, 1024)

@@ -12,7 +12,7 @@ from scipy.stats import wasserstein_distance
 from benchmarks import Benchmark, Places, Result
 from benchmarks.exact import exact_returns
 from fuzzy_gym.agents import AdaptiveFCDRL, NaturalActorCritic
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.task import Task
 
 SEEDS = range(6000, 6010)
 Make = Callable[..., gym.Env]

@@ -16,8 +16,8 @@ from fuzzy_gym import compress
 from fuzzy_gym.agents import load_agent
 from fuzzy_gym.cli.main import main as fuzzy_gym
 from fuzzy_gym.runtime.archive import read_archive, write_archive
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Task
 from fuzzy_gym.trained import FOLDER, shipped
 
 EPISODES = 100

@@ -14,7 +14,7 @@ from fuzzy_gym.compression.progress import Progress
 from fuzzy_gym.compression.repeating import command
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.interrupts import sigterm_as_interrupt
-from fuzzy_gym.tasks.conditions import ConditionsLike
+from fuzzy_gym.simulation.conditions import ConditionsLike
 
 # They change nothing in the result.
 _NOT_REPEATED = ("teacher", "verbose", "n_jobs", "scheduler")

@@ -19,8 +19,8 @@ from fuzzy_gym.runtime.archive import File, read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Head
 from fuzzy_gym.runtime.policy import Policy, policy_in
-from fuzzy_gym.tasks.recipe import EnvRecipe, recipe_in
-from fuzzy_gym.tasks.spaces import from_gymnasium, require_same_layout, to_gymnasium
+from fuzzy_gym.simulation.recipe import EnvRecipe, recipe_in
+from fuzzy_gym.simulation.spaces import from_gymnasium, require_same_layout, to_gymnasium
 
 POLICY_NAME = "TablePolicy"
 Tree = dict[str, Any]

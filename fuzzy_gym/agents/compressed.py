@@ -21,15 +21,15 @@ from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Boxes
 from fuzzy_gym.runtime.parts import digest
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.choosing import choose_env
-from fuzzy_gym.tasks.conditions import ConditionsLike
-from fuzzy_gym.tasks.recipe import recipe_in
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.source import EnvSource, env_source
+from fuzzy_gym.simulation.choosing import choose_env
+from fuzzy_gym.simulation.conditions import ConditionsLike
+from fuzzy_gym.simulation.recipe import recipe_in
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.source import EnvSource, env_source
 
 if TYPE_CHECKING:
     from fuzzy_gym.compression.reporting import Certified, Compressed
-    from fuzzy_gym.tasks.traces import Trace
+    from fuzzy_gym.simulation.traces import Trace
 
 
 class CompressedAgent(PolicyAgent):
@@ -257,8 +257,8 @@ class CompressedAgent(PolicyAgent):
         from fuzzy_gym.compression.reporting import student_states
         from fuzzy_gym.compression.students.refinement import Refinement
         from fuzzy_gym.compression.teachers.folding import as_student_sees
-        from fuzzy_gym.tasks.replay import ReplayCheck
-        from fuzzy_gym.tasks.task import Task
+        from fuzzy_gym.simulation.replay import ReplayCheck
+        from fuzzy_gym.simulation.task import Task
 
         require(self._own_env(), "learning needs an environment; call set_env first")
         source = as_student_sees(env_source(self._own_env()), self._stored, self.report)

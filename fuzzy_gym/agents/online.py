@@ -24,7 +24,7 @@ from fuzzy_gym.runtime.interrupts import deferred_interrupt
 from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.tasks.spaces import from_gymnasium
+from fuzzy_gym.simulation.spaces import from_gymnasium
 
 _COMMON_KEYWORDS = ("stats_window_size", "tensorboard_log", "verbose", "seed", "device")
 

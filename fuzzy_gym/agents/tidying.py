@@ -18,7 +18,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
-from fuzzy_gym.tasks.spaces import as_reward
+from fuzzy_gym.simulation.spaces import as_reward
 
 Env = gym.Env[Any, Any]
 

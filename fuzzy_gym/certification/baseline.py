@@ -10,10 +10,10 @@ import numpy as np
 from scipy.special import bdtrc, stdtr
 
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.tasks.actors import Actor, Uniform, at_random
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.actors import Actor, Uniform, at_random
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Task
 
 EPISODES = 64
 MOST_SHOWN_STATES = 100_000  # as many as a student is trained on
@@ -61,12 +61,12 @@ class Baseline:
         teacher: Actor,
         seed: int,
         rollouts: int = EPISODES,
-        adviser: Actor | None = None,
+        expert: Actor | None = None,
         deadline: float = math.inf,
     ) -> "Baseline":
         """Past the deadline (`time.time()`) it plays no more episodes than it must."""
         seeds = Seeds("baseline", seed)
-        shown = task.play(teacher, seeds.take(rollouts), record=True, adviser=adviser)
+        shown = task.play(teacher, seeds.take(rollouts), record=True, expert=expert)
         horizon = task.horizon
         if horizon < math.inf:
             horizon = min(horizon, max(1000, 10 * int(shown.lengths.max())))

@@ -8,8 +8,8 @@ import numpy as np
 
 from fuzzy_gym.certification.claims import Claim, Verdict
 from fuzzy_gym.certification.limits import Limit, Reading
-from fuzzy_gym.tasks.episodes import RUIN, Ending, Episodes
-from fuzzy_gym.tasks.figures import FLAG, Figures
+from fuzzy_gym.simulation.episodes import RUIN, Ending, Episodes
+from fuzzy_gym.simulation.figures import FLAG, Figures
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fuzzy_gym.certification.baseline import Baseline
-from fuzzy_gym.tasks.episodes import Ending, Episodes
+from fuzzy_gym.simulation.episodes import Ending, Episodes
 
 TERMINATED, TRUNCATED, DIVERGED = "terminated", "truncated", "diverged"
 EARLY, BADLY = "ended early", "terminated badly"

@@ -11,8 +11,8 @@ import numpy as np
 from fuzzy_gym.certification.baseline import Baseline
 from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.certification.endings import DIVERGED, ENDINGS, EndingKinds
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.figures import NUMBER, Figures, is_action_figure
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.figures import NUMBER, Figures, is_action_figure
 
 MORE, LESS = "more", "less"
 _OPPOSITE = {MORE: LESS, LESS: MORE}

@@ -22,7 +22,7 @@ from fuzzy_gym.certification.endings import DIVERGED, TERMINATED, TRUNCATED
 from fuzzy_gym.certification.events import Event, is_event_claim
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.certification.terms import RETURN, Terms
-from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.simulation.episodes import Episodes
 
 LEAST_EXACT_EPISODES = 100
 # Of the error probability: for the claims that make a pass, and for each of the two printed shares.

@@ -13,14 +13,14 @@ from fuzzy_gym.certification.events import MORE
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.certification.robustness import DELAY, NOISE, Probe, probe_episodes
 from fuzzy_gym.certification.terms import Terms
-from fuzzy_gym.tasks.actors import Actor
-from fuzzy_gym.tasks.conditions import AS_TRAINED, Condition
-from fuzzy_gym.tasks.episodes import Ending, Episodes
-from fuzzy_gym.tasks.figures import Figures
-from fuzzy_gym.tasks.plants import distinct_slots
-from fuzzy_gym.tasks.replay import ReplayCheck
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Player, Task
+from fuzzy_gym.simulation.actors import Actor
+from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
+from fuzzy_gym.simulation.episodes import Ending, Episodes
+from fuzzy_gym.simulation.figures import Figures
+from fuzzy_gym.simulation.plants import distinct_slots
+from fuzzy_gym.simulation.replay import ReplayCheck
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Player, Task
 
 _SELDOM = 0.05
 _LEAST_ROLLOUTS = 8
@@ -53,7 +53,7 @@ class Examination:
 
     Args:
         task: Whose `teacher` is the standard.
-        adviser: The teacher's answers, which are checked and recorded with its demonstrations.
+        expert: The teacher's answers, which are checked and recorded with its demonstrations.
         rollouts: How many of its episodes to record as trained. By default 64, or fewer if they
             are so long that a student would not be trained on them all.
         doubt: Given its returns, says why it may not be the agent that was trained.
@@ -74,26 +74,26 @@ class Examination:
         *,
         conditions: Sequence[Condition] = (),
         limits: Sequence[Limit] = (),
-        adviser: Actor | None = None,
+        expert: Actor | None = None,
         rollouts: int | None = None,
         doubt: Callable[[np.ndarray], str | None] = lambda _: None,
     ) -> None:
         assert task.teacher is not None
         self.task, self.teacher, self.criteria, self.seed = task, task.teacher, criteria, seed
         self.deadline = time.time() + criteria.time_limit
-        check = ReplayCheck(task, self.teacher, seed, adviser)
+        check = ReplayCheck(task, self.teacher, seed, expert)
         check.bind(conditions, check.played.features.std(axis=0))  # a misspelling is refused early
         useful = math.ceil(MOST_SHOWN_STATES / check.played.lengths.mean())
         usual = min(EPISODES, max(useful, _LEAST_ROLLOUTS, 2 * len(conditions) + 2))
         rollouts = rollouts or usual
-        baseline = Baseline.measure(task, self.teacher, seed, rollouts, adviser, self.deadline)
+        baseline = Baseline.measure(task, self.teacher, seed, rollouts, expert, self.deadline)
         self.spread = spread = baseline.demonstrations.whole().features.std(axis=0)
         self.objection = doubt(baseline.teacher.returns) or self._weakness(baseline)
         in_plants = distinct_slots(task, baseline.demonstrations, conditions)
         admitted = check.admit([*conditions, *in_plants], spread, {limit.key for limit in limits})
         views = [task.under(condition) for condition in admitted]
         baselines = [
-            Baseline.measure(view, self.teacher, seed, usual, adviser, self.deadline)
+            Baseline.measure(view, self.teacher, seed, usual, expert, self.deadline)
             for view in views
         ]
         seen = Figures.join([measured.every.figures for measured in (baseline, *baselines)])

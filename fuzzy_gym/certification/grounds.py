@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.parts import digest
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks import arguments
+from fuzzy_gym.simulation import arguments
 
 if TYPE_CHECKING:
     from fuzzy_gym.certification.examination import Examination
     from fuzzy_gym.certification.setup import Setup
     from fuzzy_gym.certification.sitting import Seen
-    from fuzzy_gym.tasks.conditions import Condition
+    from fuzzy_gym.simulation.conditions import Condition
 
 Tree = dict[str, Any]
 
@@ -131,7 +131,7 @@ def keeping_grounds(setup: "Setup", grounds: Grounds, definitions: Mapping[str, 
     A new condition replaces a saved one of the same name.
     """
     from fuzzy_gym.certification.limits import read_limits
-    from fuzzy_gym.tasks.conditions import read_conditions
+    from fuzzy_gym.simulation.conditions import read_conditions
 
     limits = () if setup.drops_limits else read_limits(grounds.limits)
     given = {condition.name for condition in setup.conditions}

@@ -10,8 +10,8 @@ import numpy as np
 
 from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.tasks.episodes import RUIN, Ending, Episodes
-from fuzzy_gym.tasks.figures import FLAG, NUMBER, STATISTICS, WHOLE, Figures
+from fuzzy_gym.simulation.episodes import RUIN, Ending, Episodes
+from fuzzy_gym.simulation.figures import FLAG, NUMBER, STATISTICS, WHOLE, Figures
 
 Reading = Literal["flag", "peak", "mean", "last", "each episode"]
 

@@ -13,13 +13,13 @@ from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.certification.setup import Setup
 from fuzzy_gym.certification.spelling import number, percent
 from fuzzy_gym.certification.statements import limit_sentence
-from fuzzy_gym.tasks.actors import at_random
-from fuzzy_gym.tasks.conditions import AS_TRAINED, Condition
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.figures import FLAG, Figures
-from fuzzy_gym.tasks.replay import ReplayCheck
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Player, Task
+from fuzzy_gym.simulation.actors import at_random
+from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.figures import FLAG, Figures
+from fuzzy_gym.simulation.replay import ReplayCheck
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Player, Task
 
 EPISODES = 100
 _PILOT_EPISODES = 16

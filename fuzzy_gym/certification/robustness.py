@@ -8,9 +8,9 @@ import numpy as np
 
 from fuzzy_gym.certification.certificate import EndingCounts, Figure
 from fuzzy_gym.certification.terms import Terms
-from fuzzy_gym.tasks.conditions import read_conditions
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.figures import CHATTER
+from fuzzy_gym.simulation.conditions import read_conditions
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.figures import CHATTER
 
 NOISE, DELAY = read_conditions({"5% noise": {"noise": 0.05}, "one step of delay": {"delay": 1}})
 _PROBE_STEPS, _PROBE_EPISODES = 24_000, (24, 200)

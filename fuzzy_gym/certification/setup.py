@@ -6,7 +6,7 @@ from typing import Any
 
 from fuzzy_gym.certification.criteria import Criteria, require_counts
 from fuzzy_gym.certification.limits import Limit, read_limits
-from fuzzy_gym.tasks.conditions import Condition, read_conditions
+from fuzzy_gym.simulation.conditions import Condition, read_conditions
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from fuzzy_gym.certification.claims import Verdict, worst_of
 from fuzzy_gym.certification.evidence import Attempt, Evidence
 from fuzzy_gym.certification.examination import Case, Examination
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.conditions import AS_TRAINED
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.simulation.conditions import AS_TRAINED
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.seeds import Seeds
 
 # For each case, the worst that was seen of a student, as `Terms.worst` gives it.
 Seen = Mapping[str, Mapping[str, float]]

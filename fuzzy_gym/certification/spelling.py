@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fuzzy_gym.tasks.episodes import RUIN
+from fuzzy_gym.simulation.episodes import RUIN
 
 _MOST_DIGITS = 12
 

@@ -11,8 +11,8 @@ from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.events import LESS, MORE, Event, Events
 from fuzzy_gym.certification.limits import Limit
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.figures import NUMBER
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.figures import NUMBER
 
 RETURN = "return"
 _LEAST_EVENT_ALLOWANCE = 0.02

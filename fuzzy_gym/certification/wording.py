@@ -21,8 +21,8 @@ from fuzzy_gym.certification.statements import (
     telling_events,
 )
 from fuzzy_gym.certification.terms import Terms
-from fuzzy_gym.tasks.episodes import RUIN
-from fuzzy_gym.tasks.figures import CHATTER, SATURATION, is_action_figure
+from fuzzy_gym.simulation.episodes import RUIN
+from fuzzy_gym.simulation.figures import CHATTER, SATURATION, is_action_figure
 
 if TYPE_CHECKING:
     from fuzzy_gym.certification.findings import ConditionResult, Findings

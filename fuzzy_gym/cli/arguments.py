@@ -5,8 +5,8 @@ import ast
 from typing import Any
 
 from fuzzy_gym.certification.criteria import Criteria
-from fuzzy_gym.tasks.arguments import PLACEHOLDER, is_withheld
-from fuzzy_gym.tasks.secrets import without_secrets
+from fuzzy_gym.simulation.arguments import PLACEHOLDER, is_withheld
+from fuzzy_gym.simulation.secrets import without_secrets
 
 
 def add_environment(parser: argparse.ArgumentParser, default: str) -> None:
@@ -16,7 +16,7 @@ def add_environment(parser: argparse.ArgumentParser, default: str) -> None:
         "--env-kwargs",
         nargs="+",
         action="extend",
-        type=_keyword,
+        type=env_keyword,
         default=[],
         metavar="KEY:VALUE",
         help="arguments for gym.make, such as g:9.81",
@@ -101,7 +101,7 @@ def without_secret_values(word: str) -> str:
     return f"{key}:{PLACEHOLDER}" if is_secret else word
 
 
-def _keyword(word: str) -> tuple[str, Any]:
+def env_keyword(word: str) -> tuple[str, Any]:
     """RL Zoo's `key:value`, but the value is a literal or a word and is never evaluated."""
     key, colon, text = word.partition(":")
     if not (colon and key.isidentifier()):

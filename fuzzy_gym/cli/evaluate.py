@@ -40,10 +40,10 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
     from fuzzy_gym.compression.teachers.folding import as_student_sees
     from fuzzy_gym.runtime.archive import read_archive
     from fuzzy_gym.runtime.policy import policy_in
-    from fuzzy_gym.tasks.actors import Sampler
-    from fuzzy_gym.tasks.choosing import choose_env
-    from fuzzy_gym.tasks.recipe import recipe_in
-    from fuzzy_gym.tasks.task import Task
+    from fuzzy_gym.simulation.actors import Sampler
+    from fuzzy_gym.simulation.choosing import choose_env
+    from fuzzy_gym.simulation.recipe import recipe_in
+    from fuzzy_gym.simulation.task import Task
 
     setup, tree = Setup.of(vars(arguments)), read_archive(arguments.file)
     policy, teacher = policy_in(tree, arguments.file), None
@@ -98,7 +98,7 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
             sentences = [own.sentences() for own in every]
         result = _result(every, teachers, sentences)
         result["bytes"] = policy.nbytes
-        result["summary"] += task.route.notes
+        result["summary"] += task.notes
         _printed(arguments, result)
         if arguments.replay:
             replay.draw(arguments, task, policy, every, teachers)

@@ -8,8 +8,8 @@ from pathlib import Path
 from fuzzy_gym.certification.measuring import Measurement
 from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.episodes import Ending, Episodes
-from fuzzy_gym.tasks.task import Player, Task
+from fuzzy_gym.simulation.episodes import Ending, Episodes
+from fuzzy_gym.simulation.task import Player, Task
 from fuzzy_gym.terminal import say
 
 FOLDER = "replays"

@@ -9,8 +9,8 @@ from fuzzy_gym.compression.judging import Candidate
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation, teacher_probabilities
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.runtime.heads import Probabilities
-from fuzzy_gym.tasks.actors import at_random
-from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.simulation.actors import at_random
+from fuzzy_gym.simulation.episodes import Episodes
 
 _USUAL_GAMMA = 0.99
 

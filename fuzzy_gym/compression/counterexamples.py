@@ -9,10 +9,10 @@ from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.certification.examination import Case, Examination
 from fuzzy_gym.certification.sitting import Sitting
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.conditions.edges import at_the_edges
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.conditions.edges import at_the_edges
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Task
 
 Setbacks = tuple[tuple[Task, np.ndarray], ...]  # seeds to train on, each with their task
 

@@ -16,8 +16,8 @@ from fuzzy_gym.certification.terms import RETURN
 from fuzzy_gym.compression.counterexamples import MOST_SETBACKS, Counterexamples, Setbacks, failures
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.seeds import Seeds
 
 
 class _Stage(NamedTuple):

@@ -30,7 +30,7 @@ from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import student_head
 from fuzzy_gym.runtime.partitions import require_few_cells
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.task import Task
 
 _GRID_ROLLOUTS = 200
 # What each try at a certificate may spend of the error probability. They sum to 1.
@@ -143,7 +143,7 @@ def _examine(
         seed,
         conditions=setup.conditions,
         limits=setup.limits,
-        adviser=teacher.adviser,
+        expert=teacher.expert,
         rollouts=rollouts,
         doubt=teacher.doubt,
     )

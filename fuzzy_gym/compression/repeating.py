@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.tasks.arguments import PLACEHOLDER
-from fuzzy_gym.tasks.secrets import Withheld, is_plain_dict, without_secrets
+from fuzzy_gym.simulation.arguments import PLACEHOLDER
+from fuzzy_gym.simulation.secrets import Withheld, is_plain_dict, without_secrets
 
 # Linux starts no program with a longer argument.
 _LONGEST_WORD = 2**17 - 1

@@ -24,12 +24,12 @@ from fuzzy_gym.compression.readable import rule_table
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.actors import Student
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.recipe import EnvRecipe
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Player, Task
-from fuzzy_gym.tasks.traces import Trace, trace
+from fuzzy_gym.simulation.actors import Student
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.recipe import EnvRecipe
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Player, Task
+from fuzzy_gym.simulation.traces import Trace, trace
 
 SHOWN_STATES = 1500
 _RECORDED_EPISODES = 20

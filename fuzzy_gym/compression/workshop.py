@@ -10,8 +10,8 @@ import numpy as np
 from fuzzy_gym.certification.examination import Examination
 from fuzzy_gym.compression.options import Request
 from fuzzy_gym.compression.teachers import Teacher
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.task import Task
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Workshop:
     Attributes:
         task: Each episode's seed picks one of the conditions to be passed, or none.
         disturbed: The task under a little noise or delay, if the judge will look at those.
-        demonstrations: The teacher's recorded episodes in `task`, with its advice.
+        demonstrations: The teacher's recorded episodes in `task`, with its labels.
         merit: For episodes of `task`, each one's return less what it costs towards the endings
             and the limits.
         tolerance: The return that may be lost as trained.

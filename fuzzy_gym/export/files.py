@@ -16,7 +16,7 @@ from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.files import atomic_write
 from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy, policy_in
-from fuzzy_gym.tasks.recipe import recipe_in
+from fuzzy_gym.simulation.recipe import recipe_in
 
 FIRMWARE = Path(__file__).with_name("firmware")
 

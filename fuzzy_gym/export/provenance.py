@@ -5,7 +5,7 @@ from typing import Any
 
 from fuzzy_gym.certification.grounds import standing
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.recipe import EnvRecipe
+from fuzzy_gym.simulation.recipe import EnvRecipe
 
 _IN_HEADER = ("Over ", "Event", "Not tested again")
 

@@ -22,9 +22,9 @@ from fuzzy_gym.reports.plane import Plane
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Choice, Probabilities
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.choosing import choose_env
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.choosing import choose_env
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.task import Task
 
 MAX_ACTION_PANELS = 4
 MAX_RIDGES = 9

@@ -16,8 +16,8 @@ from fuzzy_gym.reports.influence import Influence
 from fuzzy_gym.reports.style import data_url
 from fuzzy_gym.reports.traces import drawn, outcomes
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.figures import CHATTER, SATURATION, is_action_figure
-from fuzzy_gym.tasks.traces import Trace
+from fuzzy_gym.simulation.figures import CHATTER, SATURATION, is_action_figure
+from fuzzy_gym.simulation.traces import Trace
 
 Tree = dict[str, Any]
 

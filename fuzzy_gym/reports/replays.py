@@ -18,12 +18,12 @@ from fuzzy_gym.reports.traces import drawn, outcomes
 from fuzzy_gym.reports.video import record
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.actors import Student
-from fuzzy_gym.tasks.conditions import Condition
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.filming import RENDER_MODE
-from fuzzy_gym.tasks.task import Task
-from fuzzy_gym.tasks.traces import Trace, track
+from fuzzy_gym.simulation.actors import Student
+from fuzzy_gym.simulation.conditions import Condition
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.filming import RENDER_MODE
+from fuzzy_gym.simulation.task import Task
+from fuzzy_gym.simulation.traces import Trace, track
 
 _MOST_FEATURES, _MOST_ACTIONS = 48, 24
 _VIDEO = "mp4"

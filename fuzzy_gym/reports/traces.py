@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from fuzzy_gym.reports.phrases import duration, label, number
 from fuzzy_gym.reports.style import BLUE, INK, ORANGE, panels
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.traces import Trace, Track
+from fuzzy_gym.simulation.traces import Trace, Track
 
 # The teacher's line is wider and underneath, so both show where they agree, and in grey print.
 _LINES: dict[str, dict[str, Any]] = {

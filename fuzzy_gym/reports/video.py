@@ -14,10 +14,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from fuzzy_gym.reports.phrases import number
 from fuzzy_gym.reports.style import BLUE, INK, ORANGE
-from fuzzy_gym.tasks.conditions import Condition
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.filming import film
-from fuzzy_gym.tasks.source import EnvSource
+from fuzzy_gym.simulation.conditions import Condition
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.filming import film
+from fuzzy_gym.simulation.source import EnvSource
 
 _LEAST_FPS, _MOST_FPS = 2, 30
 _MOST_FRAMES, _MOST_SECONDS = 600, 60

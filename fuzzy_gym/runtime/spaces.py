@@ -75,8 +75,14 @@ class Space(Part):
         return math.prod(self.shape)
 
     @cached_property
+    def bounds(self) -> np.ndarray:
+        """`low` and `high` as two rows, which are infinite wherever a feature has no bound."""
+        given = np.array([self.low, self.high])
+        return np.where(np.abs(given) < NO_BOUND, given, [[-np.inf], [np.inf]])
+
+    @cached_property
     def bounded(self) -> bool:
-        return bool(np.abs([self.low, self.high]).max() < NO_BOUND)
+        return bool(np.isfinite(self.bounds).all())
 
     @cached_property
     def discrete(self) -> np.ndarray:

@@ -12,11 +12,11 @@ from fuzzy_gym.fuzzy.fitting import as_samples
 from fuzzy_gym.runtime.archive import read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.tasks.actors import Reflex
-from fuzzy_gym.tasks.recipe import Env
-from fuzzy_gym.tasks.source import env_source
-from fuzzy_gym.tasks.spaces import from_gymnasium
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.actors import Reflex
+from fuzzy_gym.simulation.recipe import Env
+from fuzzy_gym.simulation.source import env_source
+from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.task import Task
 
 FitFile = str | PathLike[str]
 

@@ -32,8 +32,8 @@ from fuzzy_gym.compression.teachers.zoo import ZooRun, read_run
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.interrupts import deferred_interrupt
 from fuzzy_gym.runtime.locating import SavedModel
-from fuzzy_gym.tasks.choosing import choose_env
-from fuzzy_gym.tasks.recipe import WATCHERS, EnvRecipe, is_trusted_wrapper
+from fuzzy_gym.simulation.choosing import choose_env
+from fuzzy_gym.simulation.recipe import WATCHERS, EnvRecipe, is_trusted_wrapper
 from fuzzy_gym.yaml_files import is_plain, read_yaml
 from fuzzy_gym.zoo import UnnamedModuleError, config, scripts
 

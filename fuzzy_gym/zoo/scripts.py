@@ -12,7 +12,7 @@ from rl_zoo3.utils import StoreDict
 
 from fuzzy_gym.compression.teachers.zoo import ZooRun
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.tasks.recipe import EnvRecipe, import_users_module
+from fuzzy_gym.simulation.recipe import EnvRecipe, import_users_module
 from fuzzy_gym.zoo import standing_packages
 
 

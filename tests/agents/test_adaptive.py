@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from fuzzy_gym.agents import AdaptiveFCDRL
 from fuzzy_gym.runtime.archive import read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.task import Task
 from tests.agents.toys import Line, Quiz, Scripted
 
 # Between the steps of Line's value function.

@@ -5,8 +5,8 @@ import numpy as np
 
 from fuzzy_gym.certification import examination
 from fuzzy_gym.certification.criteria import Criteria
-from fuzzy_gym.tasks.actors import Reflex
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.actors import Reflex
+from fuzzy_gym.simulation.task import Task
 
 
 class Wide(gym.Env):

@@ -12,8 +12,8 @@ from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.evidence import Evidence
 from fuzzy_gym.certification.limits import read_limits
 from fuzzy_gym.certification.terms import Terms
-from fuzzy_gym.tasks.episodes import Ending, Episodes
-from fuzzy_gym.tasks.figures import FLAG, NUMBER, Figures
+from fuzzy_gym.simulation.episodes import Ending, Episodes
+from fuzzy_gym.simulation.figures import FLAG, NUMBER, Figures
 
 RUNS, CONFIDENCE = 60, 0.8
 JUST_OUTSIDE = 1.02

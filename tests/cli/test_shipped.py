@@ -16,7 +16,7 @@ from fuzzy_gym.agents import FCDRL, load_agent
 from fuzzy_gym.agents.learning import LearningAgent
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.compression.teachers import load_teacher
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.task import Task
 from fuzzy_gym.trained import locate, shipped
 
 # Well above a random policy, and below what any few episodes of a good agent give.

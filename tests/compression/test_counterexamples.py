@@ -7,10 +7,10 @@ from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.examination import Examination
 from fuzzy_gym.certification.sitting import Sitting
 from fuzzy_gym.compression.counterexamples import Counterexamples
-from fuzzy_gym.tasks.actors import Student
-from fuzzy_gym.tasks.conditions import AS_TRAINED
-from fuzzy_gym.tasks.conditions.edges import at_the_edges
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.actors import Student
+from fuzzy_gym.simulation.conditions import AS_TRAINED
+from fuzzy_gym.simulation.conditions.edges import at_the_edges
+from fuzzy_gym.simulation.task import Task
 from tests.plants import Servo, linear, plain_loop
 
 

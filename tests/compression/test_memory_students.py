@@ -19,7 +19,7 @@ from fuzzy_gym.cli.main import main
 from fuzzy_gym.compression.students.memory import family
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.task import Task
 from tests.plants import Servo, pd
 
 pytestmark = pytest.mark.slow
@@ -235,9 +235,9 @@ def test_frames_are_stacked_as_vec_frame_stack_does(normalized):
     for teacher in (load_teacher(model, teacher_frames=3), load_teacher(model, Parts)):
         assert teacher.observation_space.size == 8 and teacher.has_memory
         with Task(teacher.env) as task:
-            played = task.play(teacher, [1, 2], adviser=teacher.adviser)
+            played = task.play(teacher, [1, 2], expert=teacher.expert)
         np.testing.assert_allclose(
-            [played.actions[:6], played.advice[:6]], [expected] * 2, atol=1e-6
+            [played.actions[:6], played.labels[:6]], [expected] * 2, atol=1e-6
         )
     assert load_teacher(model).observation_space.size == 24
     with pytest.raises(FuzzyGymError, match="stacks 3 frames, not 2"):

@@ -22,10 +22,10 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Lattice, Memberships, Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense, Sloped
-from fuzzy_gym.tasks.episodes import RUIN
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.spaces import from_gymnasium
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.episodes import RUIN
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.task import Task
 from tests.compression.toys import Aim, Doors
 
 pytestmark = pytest.mark.slow

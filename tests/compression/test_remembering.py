@@ -13,8 +13,8 @@ from fuzzy_gym.compression.students.memory.signs import window
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.heads import student_head
 from fuzzy_gym.runtime.memory import Change, Earlier, EarlierAction
-from fuzzy_gym.tasks.actors import at_random
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.actors import at_random
+from fuzzy_gym.simulation.task import Task
 
 
 class Drift(gym.Env):
@@ -72,14 +72,14 @@ def summed(errors, limit=math.inf, leak=0.0):
 def recorded(function, env=Drift):
     teacher = load_teacher(function, env)
     with Task(env) as task:
-        return teacher, task.play(teacher, range(20), adviser=teacher.adviser)
+        return teacher, task.play(teacher, range(20), expert=teacher.expert)
 
 
 def chosen(law, env=Drift):
     teacher, shown = recorded(OfHistory(law), env)
     with Task(env) as task:
         student = at_random(teacher.action_space, shown.actions)
-        lesson = task.play(student, range(20, 40), adviser=teacher.adviser)
+        lesson = task.play(student, range(20, 40), expert=teacher.expert)
     history = History(shown, [lesson], student_head(teacher.action_space), np.random.default_rng(0))
     return Chooser(history, 0, window(teacher, shown)).choose(0.2)
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from fuzzy_gym import compress, load_policy
 from fuzzy_gym.agents import CDRL, FCDRL, GFCDRL, AdaptiveFCDRL, FastFCDRL, NaturalActorCritic
-from fuzzy_gym.tasks.actors import Uniform
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.actors import Uniform
+from fuzzy_gym.simulation.task import Task
 from fuzzy_gym.wrappers import FuzzyMembershipEncoder, KMeansDiscretizer, QuantileBinner
 
 FOLDER = Path(__file__).parent / "files"

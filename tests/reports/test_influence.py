@@ -13,7 +13,7 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.task import Task
 from tests.export.policies import box, continuous, scores
 from tests.reports.tanks import ID
 

@@ -17,7 +17,7 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Lattice, Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense, Sloped
-from fuzzy_gym.tasks.spaces import from_gymnasium
+from fuzzy_gym.simulation.spaces import from_gymnasium
 from tests.export.policies import (
     INTEGER_KINDS,
     TORQUE,

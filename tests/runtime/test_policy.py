@@ -9,7 +9,7 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Grid, Lattice, Memberships, NearestFew, Voronoi, Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense, Sloped
-from fuzzy_gym.tasks.spaces import from_gymnasium
+from fuzzy_gym.simulation.spaces import from_gymnasium
 
 N = Numbers.of
 LINE = from_gymnasium(spaces.Box(-5, 5, (1,)))

@@ -1,4 +1,4 @@
-"""How far a student's standardised outputs are from the teacher's advice."""
+"""How far a student's standardised outputs are from the teacher's labels."""
 
 from typing import Protocol
 
@@ -21,16 +21,16 @@ class Loss(Protocol):
     middle: np.ndarray
     spread: np.ndarray
 
-    def targets(self, advice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A row to learn from for each row of advice, and how much that state matters."""
+    def targets(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A row to learn from for each row of labels, and how much that state matters."""
 
     def __call__(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For a column a state: each one's loss, and which way it rises in the outputs."""
 
 
-def loss_for(head: Continuous | Scores | SeparateScores, advice: np.ndarray) -> Loss:
-    """`advice` is from the teacher's own episodes."""
-    return Distance(head, advice) if isinstance(head, Continuous) else Choices(head, advice)
+def loss_for(head: Continuous | Scores | SeparateScores, labels: np.ndarray) -> Loss:
+    """`labels` is from the teacher's own episodes."""
+    return Distance(head, labels) if isinstance(head, Continuous) else Choices(head, labels)
 
 
 class Distance:
@@ -39,8 +39,8 @@ class Distance:
     Overshooting a bound at which the teacher sits costs nothing: the action is clipped.
     """
 
-    def __init__(self, head: Continuous, advice: np.ndarray) -> None:
-        self._head, outputs = head, head.to_outputs(advice.astype(np.float64))
+    def __init__(self, head: Continuous, labels: np.ndarray) -> None:
+        self._head, outputs = head, head.to_outputs(labels.astype(np.float64))
         deviations = outputs.std(axis=0)
         usual = np.sqrt(np.mean(deviations**2)) or np.abs(outputs).max() or 1.0
         self.middle, self.spread = outputs.mean(axis=0), np.full(len(deviations), usual)
@@ -50,9 +50,9 @@ class Distance:
         self._low, self._high = limits
         self._margin = np.minimum(_AT_BOUND * (self._high - self._low), _MOST_MARGIN)
 
-    def targets(self, advice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        outputs = self._head.to_outputs(advice.astype(np.float64))
-        return ((outputs - self.middle) / self.spread).astype(np.float32), np.ones(len(advice))
+    def targets(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        outputs = self._head.to_outputs(labels.astype(np.float64))
+        return ((outputs - self.middle) / self.spread).astype(np.float32), np.ones(len(labels))
 
     def __call__(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         low, high, errors = self._low, self._high, outputs - targets
@@ -71,15 +71,15 @@ class Choices:
     As in VIPER (arXiv 1805.08328), a state counts for more where the choice matters more.
     """
 
-    def __init__(self, head: Scores | SeparateScores, advice: np.ndarray) -> None:
+    def __init__(self, head: Scores | SeparateScores, labels: np.ndarray) -> None:
         counts = np.array(head.counts)
         self._exists = np.arange(counts.max()) < counts[:, None]  # (dimensions, most values)
         self._scored = self._exists & (np.arange(counts.max()) > 0)
         self.middle, self.spread = np.zeros(head.n_outputs), np.full(head.n_outputs, _SHARPNESS)
-        self._usual_lead = self._leads(self._scores(advice)).mean() or 1.0
+        self._usual_lead = self._leads(self._scores(labels)).mean() or 1.0
 
-    def targets(self, advice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        scores = self._scores(advice)
+    def targets(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scores = self._scores(labels)
         marks = np.where(scores > -np.inf, _ALLOWED, _FORBIDDEN).astype(np.int8)
         np.put_along_axis(marks, scores.argmax(axis=2)[..., None], _BEST, axis=2)
         importance = self._leads(scores) / self._usual_lead
@@ -98,9 +98,9 @@ class Choices:
         gradient = (chances / totals[:, None] - is_best)[self._scored]
         return losses, gradient * (_SHARPNESS / len(marks))
 
-    def _scores(self, advice: np.ndarray) -> np.ndarray:
-        scores = np.full((len(advice), *self._exists.shape), -np.inf, advice.dtype)
-        scores[:, self._exists] = advice
+    def _scores(self, labels: np.ndarray) -> np.ndarray:
+        scores = np.full((len(labels), *self._exists.shape), -np.inf, labels.dtype)
+        scores[:, self._exists] = labels
         return scores
 
     @staticmethod

@@ -9,7 +9,7 @@ from fuzzy_gym.compression.judging import Candidate, Trial
 from fuzzy_gym.compression.students.family import Bench, Offer
 from fuzzy_gym.compression.students.refinement import Refinement
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.simulation.seeds import Seeds
 
 # Episodes can move few numbers far, or many a little: at most this many tolerances times bytes.
 # A larger student gains too little for a step, unless it is erratic: more bytes seldom cure that.

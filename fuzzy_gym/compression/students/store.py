@@ -16,10 +16,10 @@ from fuzzy_gym.fuzzy.fitting import feature_scale
 from fuzzy_gym.runtime.heads import student_head
 from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.conditions.edges import at_the_edges
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.conditions.edges import at_the_edges
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Task
 
 _SETBACKS = 0.1  # their share of the training
 _KEPT_LESSONS, _KEPT_SETBACKS = 24, 8
@@ -59,7 +59,7 @@ class Examples:
 
 
 class Store:
-    """Whole episodes with the teacher's advice at each step, so a teacher may have memory."""
+    """Whole episodes with the teacher's labels at each step, so a teacher may have memory."""
 
     def __init__(self, workshop: Workshop) -> None:
         self._workshop, shown = workshop, workshop.demonstrations
@@ -82,20 +82,20 @@ class Store:
         The first also plays `disturbed` episodes under noise or delay, and as many at the edges as
         ordinary ones once those are included. These are only learned from.
         """
-        task, adviser = self._workshop.task, self._workshop.teacher.adviser
+        task, expert = self._workshop.task, self._workshop.teacher.expert
         seeds = self.seeds.take(episodes)
-        played = task.play_all([task.job(one, seeds, adviser=adviser) for one in students])
+        played = task.play_all([task.job(one, seeds, expert=expert) for one in students])
         merits = np.array([self._workshop.merit(own) for own in played])
         if disturbed and self._disturbed:
             try:
                 seeds = self.seeds.take(disturbed)
-                played.append(self._disturbed.play(students[0], seeds, adviser=adviser))
+                played.append(self._disturbed.play(students[0], seeds, expert=expert))
             except Exception:  # nobody asked for them, and not every teacher or task can take them
                 self._disturbed = None
         if self.edges:
             try:
                 played.append(
-                    self.edges.play(students[0], self.seeds.take(episodes), adviser=adviser)
+                    self.edges.play(students[0], self.seeds.take(episodes), expert=expert)
                 )
             except Exception:  # likewise
                 self.edges = None
@@ -109,8 +109,8 @@ class Store:
 
     def revisit(self, student: Policy, setbacks: Sequence[tuple[Task, np.ndarray]]) -> None:
         """Label episodes that went rarely but badly wrong, which new seeds would seldom repeat."""
-        adviser = self._workshop.teacher.adviser
-        if jobs := [task.job(student, seeds, adviser=adviser) for task, seeds in setbacks]:
+        expert = self._workshop.teacher.expert
+        if jobs := [task.job(student, seeds, expert=expert) for task, seeds in setbacks]:
             self.setbacks.append(Episodes.join(self._workshop.task.play_all(jobs)))
 
     def examples(self, memory: Memory | None = None, teachers_share: float = 0.25) -> Examples:
@@ -159,7 +159,7 @@ class _View:
     def __init__(self, store: Store, task: Task, memory: Memory | None) -> None:
         self._memory, self._head, space = memory, store.head, task.observation_space
         self.shown = shown = self._features(store.shown)
-        self._loss = loss = loss_for(store.head, store.shown.advice)
+        self._loss = loss = loss_for(store.head, store.shown.labels)
         self._frame = Frame(
             space=memory.extended(space, store.head) if memory else space,
             head=store.head,
@@ -191,8 +191,8 @@ class _View:
     def _label(self, episodes: Episodes, features: np.ndarray) -> list[np.ndarray]:
         points = (features - self._frame.mean) * self._frame.scale
         distances = np.abs(points).max(axis=1)
-        kept = (distances <= _FARTHEST) & ~np.isnan(episodes.advice).any(axis=1)
-        targets, importance = self._loss.targets(episodes.advice[kept])
+        kept = (distances <= _FARTHEST) & ~np.isnan(episodes.labels).any(axis=1)
+        targets, importance = self._loss.targets(episodes.labels[kept])
         importance = importance * _NEAR / np.maximum(distances[kept], _NEAR)
         # An episode counts as the root of its length, lest standing still swamp a short fall.
         roots = np.sqrt(episodes.lengths)

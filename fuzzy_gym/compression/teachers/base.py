@@ -12,8 +12,8 @@ from fuzzy_gym.compression.teachers.records import Provenance, RecordedReturn
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.tasks.actors import Actor, Sight
-from fuzzy_gym.tasks.source import EnvSource
+from fuzzy_gym.simulation.actors import Actor, ObservationBatch
+from fuzzy_gym.simulation.source import EnvSource
 
 
 @dataclass
@@ -64,8 +64,8 @@ class Teacher(Actor):
         """How many numbers the deterministic action depends on, where that is known."""
 
     @abstractmethod
-    def _rows(self, sight: Sight) -> np.ndarray:
-        """What `advise` gives, before clipping and masking. Advances the memories."""
+    def _rows(self, batch: ObservationBatch) -> np.ndarray:
+        """What `label` gives, before clipping and masking. Advances the memories."""
 
     @property
     def has_memory(self) -> bool:
@@ -78,8 +78,8 @@ class Teacher(Actor):
         return 1
 
     @property
-    def adviser(self) -> "Adviser":
-        return Adviser(self)
+    def expert(self) -> "Expert":
+        return Expert(self)
 
     def doubt(self, returns: np.ndarray) -> str | None:
         """Given its returns in some episodes, why it may have been misread, if there is a sign.
@@ -96,19 +96,19 @@ class Teacher(Actor):
             "with --vec-normalize none."
         )
 
-    def advise(self, sight: Sight) -> np.ndarray:
+    def label(self, batch: ObservationBatch) -> np.ndarray:
         """Rows (n, k) for a student to learn from.
 
         Box actions are flat and clipped. Finite ones have each dimension's scores end to end, as
         masks do, with -inf where they are masked.
         """
-        rows, space = self._rows(sight), self.action_space
+        rows, space = self._rows(batch), self.action_space
         if space.kind == "box":
             return np.minimum(np.maximum(rows, space.low), space.high)
-        return rows if sight.masks is None else np.where(sight.masks, rows, -np.inf)
+        return rows if batch.masks is None else np.where(batch.masks, rows, -np.inf)
 
-    def step(self, sight: Sight) -> np.ndarray:
-        rows, space = self.advise(sight), self.action_space
+    def step(self, batch: ObservationBatch) -> np.ndarray:
+        rows, space = self.label(batch), self.action_space
         if space.kind != "box":
             rows = space.low + np.stack([rows[:, own].argmax(1) for own in self._dimensions], 1)
         return rows.astype(space.dtype).reshape(-1, *space.shape)
@@ -142,14 +142,14 @@ class Teacher(Actor):
             "Take its deterministic action as the target."
         )
 
-    def _glance(self, features: np.ndarray) -> Sight:
+    def _glance(self, features: np.ndarray) -> ObservationBatch:
         """Features that belong to no episode."""
         if self.has_memory:
             raise FuzzyGymError(
                 f"this {self.family} teacher has memory, so an observation alone does not decide "
                 "its action. Play whole episodes, with its `begin` and `step`"
             )
-        return Sight((), np.asarray(features), None, [None] * len(features))
+        return ObservationBatch((), np.asarray(features), None, [None] * len(features))
 
     @cached_property
     def _dimensions(self) -> list[slice]:
@@ -210,19 +210,19 @@ class TeacherWrapper(Teacher):
     def batched(self) -> bool:
         return self.reader.batched
 
-    def step(self, sight: Sight) -> np.ndarray:
-        return self.reader.step(self._for_reader(sight))
+    def step(self, batch: ObservationBatch) -> np.ndarray:
+        return self.reader.step(self._for_reader(batch))
 
-    def _rows(self, sight: Sight) -> np.ndarray:
-        return self.reader.advise(self._for_reader(sight))
+    def _rows(self, batch: ObservationBatch) -> np.ndarray:
+        return self.reader.label(self._for_reader(batch))
 
     @abstractmethod
-    def _for_reader(self, sight: Sight) -> Sight: ...
+    def _for_reader(self, batch: ObservationBatch) -> ObservationBatch: ...
 
 
 @dataclass(frozen=True)
-class Adviser(Actor):
-    """Follows an episode that another may be playing, and answers with `Teacher.advise`."""
+class Expert(Actor):
+    """Follows an episode that another may be playing, and answers with `Teacher.label`."""
 
     teacher: Teacher
 
@@ -233,5 +233,5 @@ class Adviser(Actor):
     def begin(self, seed: int) -> Any:
         return self.teacher.begin(seed)
 
-    def step(self, sight: Sight) -> np.ndarray:
-        return self.teacher.advise(sight)
+    def step(self, batch: ObservationBatch) -> np.ndarray:
+        return self.teacher.label(batch)

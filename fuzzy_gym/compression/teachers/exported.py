@@ -19,7 +19,7 @@ from fuzzy_gym.compression.teachers.probing import features_at_all_scales, play
 from fuzzy_gym.compression.teachers.runner import Runner
 from fuzzy_gym.compression.teachers.wiring import Wire, parts_of, wire_inputs
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.tasks.actors import Sight
+from fuzzy_gym.simulation.actors import ObservationBatch
 
 OPTIONS = ("vec_normalize", "teacher_output", "action_scaling")
 SCALINGS = ("none", "rescale", "tanh")
@@ -70,9 +70,9 @@ class GraphTeacher(Teacher):
                 )
         return None
 
-    def _rows(self, sight: Sight) -> np.ndarray:
-        steps, space = advance(sight.memories), self.action_space
-        seen = sight._replace(features=self.normalizer(sight.features, steps))
+    def _rows(self, batch: ObservationBatch) -> np.ndarray:
+        steps, space = advance(batch.memories), self.action_space
+        seen = batch._replace(features=self.normalizer(batch.features, steps))
         rows = self.runner(seen, steps)[self.output]
         if self.meaning == "gaussian":
             rows = rows[:, : space.size]
@@ -83,7 +83,7 @@ class GraphTeacher(Teacher):
         if invalid.any():
             row = invalid.any(axis=1).argmax()
             raise FuzzyGymError(
-                f"the teacher answered {rows[row]} to the observation {sight.features[row]}, "
+                f"the teacher answered {rows[row]} to the observation {batch.features[row]}, "
                 "which is not in the action space"
             )
         if self.meaning in ("chances", "logits"):
@@ -129,7 +129,9 @@ def build(graph: Graph, setting: Setting, file: Path | None = None, **fields: An
     _note_inputs(wires, flow.inputs(upstream), setting)
     may_sample = RANDOM in flow.sources(upstream) and not inside
     runner = Runner(graph, wires, rechecked=output if may_sample else None)
-    feeds = runner.feeds(Sight((), probes, None, [runner.begin()]), np.zeros(1), slice(1))
+    feeds = runner.feeds(
+        ObservationBatch((), probes, None, [runner.begin()]), np.zeros(1), slice(1)
+    )
     twins = [
         name
         for name in samples.keys() - sampled - random - states
@@ -238,7 +240,7 @@ def _sample(runner: Runner, probes: np.ndarray) -> dict[str, np.ndarray]:
     """Every output through the first steps of some episodes."""
     memories = [runner.begin() for _ in range(_PROBES)]
     each = [
-        runner(Sight((), features, None, memories), advance(memories))
+        runner(ObservationBatch((), features, None, memories), advance(memories))
         for features in np.split(probes, len(probes) // _PROBES)
     ]
     return {name: np.concatenate([step[name] for step in each]) for name in each[0]}

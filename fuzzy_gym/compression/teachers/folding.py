@@ -15,10 +15,10 @@ from fuzzy_gym.compression.teachers.function import as_given
 from fuzzy_gym.compression.teachers.stacking import restacked
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.actors import Sight, at_random
-from fuzzy_gym.tasks.choosing import choose_env
-from fuzzy_gym.tasks.describing import input_wrappers
-from fuzzy_gym.tasks.preprocessing import (
+from fuzzy_gym.simulation.actors import ObservationBatch, at_random
+from fuzzy_gym.simulation.choosing import choose_env
+from fuzzy_gym.simulation.describing import input_wrappers
+from fuzzy_gym.simulation.preprocessing import (
     OUR_WRAPPERS,
     Preprocessing,
     PreprocessingError,
@@ -26,11 +26,11 @@ from fuzzy_gym.tasks.preprocessing import (
     visible_env,
     with_raw_observations,
 )
-from fuzzy_gym.tasks.recipe import Env, EnvRecipe, unwrap_vector
-from fuzzy_gym.tasks.remote import call_on, slot_envs
-from fuzzy_gym.tasks.source import EnvSource
-from fuzzy_gym.tasks.spaces import features_of, from_gymnasium, to_gymnasium
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.recipe import Env, EnvRecipe, unwrap_vector
+from fuzzy_gym.simulation.remote import call_on, slot_envs
+from fuzzy_gym.simulation.source import EnvSource
+from fuzzy_gym.simulation.spaces import features_of, from_gymnasium, to_gymnasium
+from fuzzy_gym.simulation.task import Task
 
 _TRIAL_EPISODES, _TRIAL_STEPS = 4, 25
 
@@ -81,13 +81,13 @@ class FoldedTeacher(TeacherWrapper):
     def _features(self, features: np.ndarray) -> np.ndarray:
         return self._for_reader(self._glance(features)).features
 
-    def _for_reader(self, sight: Sight) -> Sight:
+    def _for_reader(self, batch: ObservationBatch) -> ObservationBatch:
         unflatten = self.observation_space.unflatten
-        slots = sight.slots or [0] * len(sight.features)
-        raw = sight.observations or [as_given(unflatten(row)) for row in sight.features]
+        slots = batch.slots or [0] * len(batch.features)
+        raw = batch.observations or [as_given(unflatten(row)) for row in batch.features]
         seen = [self.preprocessing[slot](one) for slot, one in zip(slots, raw, strict=True)]
         features = features_of(self.reader.observation_space, seen)
-        return sight._replace(observations=seen, features=features)
+        return batch._replace(observations=seen, features=features)
 
 
 def folded_teacher(reader: Teacher, setting: Setting) -> FoldedTeacher:
@@ -184,12 +184,11 @@ def _raw_slot(source: EnvSource) -> EnvSource | None:
 
 def _decides_observations(raw: EnvSource) -> bool:
     """False if a wrapper further out adds noise, keeps a state or looks into the environment."""
-    with Task(raw) as task:
-        space = task.action_space
-        actor = at_random(space, np.outer([-0.1, 0.1], np.ones(space.size)))
-        job = task.cut_at(_TRIAL_STEPS).job(actor, range(_TRIAL_EPISODES))
+    space = from_gymnasium(raw.inspected(attrgetter("action_space")))
+    actor = at_random(space, np.outer([-0.1, 0.1], np.ones(space.size)))
+    with Task(raw, actor) as task:  # as the teacher, so that errors are raised and not counted
         try:
-            task.run([replace(job, may_crash=False)])
+            task.cut_at(_TRIAL_STEPS).play(actor, range(_TRIAL_EPISODES))
         except Exception as error:  # any other is the environment's answer to random actions
             return not isinstance(error, PreprocessingError)
     return True

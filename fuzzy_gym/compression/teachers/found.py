@@ -13,10 +13,10 @@ from fuzzy_gym.compression.teachers.base import Teacher
 from fuzzy_gym.compression.teachers.records import Provenance
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.tasks.describing import input_wrappers
-from fuzzy_gym.tasks.recipe import frames_in
-from fuzzy_gym.tasks.source import EnvSource
-from fuzzy_gym.tasks.spaces import from_gymnasium, require_same_layout
+from fuzzy_gym.simulation.describing import input_wrappers
+from fuzzy_gym.simulation.recipe import frames_in
+from fuzzy_gym.simulation.source import EnvSource
+from fuzzy_gym.simulation.spaces import from_gymnasium, require_same_layout
 
 
 class WrongWidthError(FuzzyGymError):

@@ -13,7 +13,7 @@ from fuzzy_gym.compression.teachers.base import Teacher
 from fuzzy_gym.compression.teachers.found import Found, Setting
 from fuzzy_gym.compression.teachers.records import Provenance
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.tasks.actors import Sight
+from fuzzy_gym.simulation.actors import ObservationBatch
 
 
 @dataclass
@@ -61,42 +61,42 @@ class FunctionTeacher(Teacher):
         self._latest.steps, self._latest.state = 0, None
         return _Episode()
 
-    def step(self, sight: Sight) -> np.ndarray:
+    def step(self, batch: ObservationBatch) -> np.ndarray:
         """Box actions are neither clipped nor rounded: that is the environment's business."""
         space = self.action_space
         if space.kind != "box":
-            return super().step(sight)
-        return self._actions(sight).reshape(-1, *space.shape)
+            return super().step(batch)
+        return self._actions(batch).reshape(-1, *space.shape)
 
-    def _rows(self, sight: Sight) -> np.ndarray:
-        actions = self._actions(sight)
+    def _rows(self, batch: ObservationBatch) -> np.ndarray:
+        actions = self._actions(batch)
         return actions if self.action_space.kind == "box" else self._one_hot(actions)
 
-    def _glance(self, features: np.ndarray) -> Sight:
-        sight = super()._glance(features)
-        observations = [as_given(self.observation_space.unflatten(x)) for x in sight.features]
-        return sight._replace(observations=observations)
+    def _glance(self, features: np.ndarray) -> ObservationBatch:
+        batch = super()._glance(features)
+        observations = [as_given(self.observation_space.unflatten(x)) for x in batch.features]
+        return batch._replace(observations=observations)
 
-    def _actions(self, sight: Sight) -> np.ndarray:
+    def _actions(self, batch: ObservationBatch) -> np.ndarray:
         actions = []
-        for row, own in enumerate(sight.memories):
+        for row, own in enumerate(batch.memories):
             episode = _Episode() if own is None else self._latest
             if own is None or own.steps == episode.steps:
-                self._ask(episode, sight, row)
+                self._ask(episode, batch, row)
             if own is not None:
                 own.steps += 1
-            actions.append(self._as_action(episode.answer, sight.features[row]))
+            actions.append(self._as_action(episode.answer, batch.features[row]))
         return np.array(actions)
 
-    def _ask(self, episode: _Episode, sight: Sight, row: int) -> None:
+    def _ask(self, episode: _Episode, batch: ObservationBatch, row: int) -> None:
         offered = {
             "state": episode.state,
             "episode_start": np.array([episode.steps == 0]),
             "deterministic": True,
-            "action_masks": None if sight.masks is None else sight.masks[row],
+            "action_masks": None if batch.masks is None else batch.masks[row],
         }
         keywords = {name: offered[name] for name in self.keywords}
-        answer = self.function(sight.observations[row], **keywords)
+        answer = self.function(batch.observations[row], **keywords)
         if self._has_state(answer):
             answer, episode.state = answer
         episode.answer, episode.steps = answer, episode.steps + 1

@@ -30,9 +30,9 @@ from fuzzy_gym.runtime.archive import is_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.choosing import choose_env
-from fuzzy_gym.tasks.recipe import EnvRecipe, unwrap_vector
-from fuzzy_gym.tasks.source import EnvSource
+from fuzzy_gym.simulation.choosing import choose_env
+from fuzzy_gym.simulation.recipe import EnvRecipe, unwrap_vector
+from fuzzy_gym.simulation.source import EnvSource
 
 _ONNX_START = b"\x08"  # the tag of its first field, the format's version
 _PICKLE_START = b"\x80"

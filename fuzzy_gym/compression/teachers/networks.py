@@ -12,7 +12,7 @@ from fuzzy_gym.compression.teachers.base import Memory, Teacher, advance
 from fuzzy_gym.compression.teachers.layers import Layer, Lstm
 from fuzzy_gym.compression.teachers.normalization import Normalizer
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.tasks.actors import Sight
+from fuzzy_gym.simulation.actors import ObservationBatch
 
 # Bounds the memory that hidden layers take when a whole table is asked for at once.
 _ROWS_AT_ONCE = 4096
@@ -90,8 +90,8 @@ class NetworkTeacher(Teacher):
         memory = self.networks.memory
         return Memory(state=memory and memory.blank())
 
-    def _rows(self, sight: Sight) -> np.ndarray:
-        outputs, space = self._outputs(sight), self.action_space
+    def _rows(self, batch: ObservationBatch) -> np.ndarray:
+        outputs, space = self._outputs(batch), self.action_space
         if space.kind == "multi_binary" and outputs.shape[1] == space.size:  # the logits of 1
             return np.stack([np.zeros_like(outputs), outputs], axis=-1).reshape(len(outputs), -1)
         if space.kind == "box" and self.networks.squashed:
@@ -132,16 +132,16 @@ class NetworkTeacher(Teacher):
         space = self.action_space
         return space.low.astype(space.dtype), space.high.astype(space.dtype)
 
-    def _outputs(self, sight: Sight) -> np.ndarray:
-        networks, steps = self.networks, advance(sight.memories)
-        if steps is None and len(sight.features) > _ROWS_AT_ONCE:
-            batches = _batches(sight.features, _ROWS_AT_ONCE)
+    def _outputs(self, batch: ObservationBatch) -> np.ndarray:
+        networks, steps = self.networks, advance(batch.memories)
+        if steps is None and len(batch.features) > _ROWS_AT_ONCE:
+            batches = _batches(batch.features, _ROWS_AT_ONCE)
             return np.concatenate([self._outputs(self._glance(own)) for own in batches])
-        inputs = self.preprocess(sight.features, steps)
+        inputs = self.preprocess(batch.features, steps)
         if networks.memory:
-            states = np.stack([own.state for own in sight.memories])
+            states = np.stack([own.state for own in batch.memories])
             inputs = networks.memory(inputs, states)
-            for own, state in zip(sight.memories, states, strict=True):
+            for own, state in zip(batch.memories, states, strict=True):
                 own.state = state
         return networks.output(networks.body(inputs))
 

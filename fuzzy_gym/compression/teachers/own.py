@@ -14,8 +14,8 @@ from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.heads import Choice, Probabilities, Scores, SeparateScores
 from fuzzy_gym.runtime.locating import SavedModel
 from fuzzy_gym.runtime.policy import Policy, policy_in
-from fuzzy_gym.tasks.actors import Sight
-from fuzzy_gym.tasks.recipe import EnvRecipe, recipe_in
+from fuzzy_gym.simulation.actors import ObservationBatch
+from fuzzy_gym.simulation.recipe import EnvRecipe, recipe_in
 
 # Keeps the logit of an action that is never taken finite, and on the scale of the others.
 _LEAST_PROBABILITY = 1e-6
@@ -40,30 +40,30 @@ class PolicyTeacher(Teacher):
     def begin(self, seed: int) -> Memory:
         return Memory(state=self.policy.initial_state(1)[0])
 
-    def step(self, sight: Sight) -> np.ndarray:
-        features = sight.features.astype(np.float32)
+    def step(self, batch: ObservationBatch) -> np.ndarray:
+        features = batch.features.astype(np.float32)
         if not self.has_memory:
-            return self.policy.act(features, sight.masks)
-        before = np.stack([own.state for own in sight.memories])
-        actions, states = self.policy.step(features, before, sight.masks)
-        for own, state in zip(sight.memories, states, strict=True):
+            return self.policy.act(features, batch.masks)
+        before = np.stack([own.state for own in batch.memories])
+        actions, states = self.policy.step(features, before, batch.masks)
+        for own, state in zip(batch.memories, states, strict=True):
             own.state = state
         return actions
 
     def act(self, features: np.ndarray) -> np.ndarray:
         return self.step(self._glance(features))
 
-    def _rows(self, sight: Sight) -> np.ndarray:
+    def _rows(self, batch: ObservationBatch) -> np.ndarray:
         head = self.policy.head
         if self.action_space.kind == "box":
-            return self.step(sight).reshape(len(sight.features), -1)
+            return self.step(batch).reshape(len(batch.features), -1)
         if isinstance(head, SeparateScores) and not self.has_memory:
-            return head.scores(self.policy.outputs(sight.features.astype(np.float32)))
+            return head.scores(self.policy.outputs(batch.features.astype(np.float32)))
         if self.has_memory or not isinstance(head, Choice):
-            return self._one_hot(self.step(sight))
-        joint = self.scores(sight.features.astype(np.float32))
-        if sight.masks is not None:
-            joint = np.where(head.allowed(sight.masks), joint, -np.inf)
+            return self._one_hot(self.step(batch))
+        joint = self.scores(batch.features.astype(np.float32))
+        if batch.masks is not None:
+            joint = np.where(head.allowed(batch.masks), joint, -np.inf)
         # A level scores as the best joint action that has it.
         joint = joint.reshape(-1, *head.counts)
         axes = set(range(1, joint.ndim))

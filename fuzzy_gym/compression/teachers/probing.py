@@ -6,7 +6,7 @@ import numpy as np
 
 from fuzzy_gym.compression.teachers.base import Teacher
 from fuzzy_gym.compression.teachers.normalization import Normalizer
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.task import Task
 
 _WIDEST = 1e3  # wider bounds say nothing of where a feature lies
 

@@ -9,7 +9,7 @@ from fuzzy_gym.compression.teachers.base import Memory
 from fuzzy_gym.compression.teachers.graphs import Graph
 from fuzzy_gym.compression.teachers.wiring import Wire
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.tasks.actors import Sight
+from fuzzy_gym.simulation.actors import ObservationBatch
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,17 @@ class Runner:
         graph = self.graph.fresh()
         return Memory(state=(None if graph is self.graph else graph, blank))
 
-    def __call__(self, sight: Sight, steps: np.ndarray | None) -> dict[str, np.ndarray]:
-        """Each output as rows (n, k). `sight.features` are as the graph takes them."""
-        count = len(sight.features)
+    def __call__(self, batch: ObservationBatch, steps: np.ndarray | None) -> dict[str, np.ndarray]:
+        """Each output as rows (n, k). `batch.features` are as the graph takes them."""
+        count = len(batch.features)
         steps = np.zeros(count) if steps is None else steps
         if self.at_once:
-            return self._run(sight, steps, slice(count))
-        each = [self._run(sight, steps, slice(row, row + 1)) for row in range(count)]
+            return self._run(batch, steps, slice(count))
+        each = [self._run(batch, steps, slice(row, row + 1)) for row in range(count)]
         return {name: np.concatenate([outputs[name] for outputs in each]) for name in each[0]}
 
-    def feeds(self, sight: Sight, steps: np.ndarray, rows: slice) -> list[np.ndarray]:
-        features, feeds = sight.features[rows], []
+    def feeds(self, batch: ObservationBatch, steps: np.ndarray, rows: slice) -> list[np.ndarray]:
+        features, feeds = batch.features[rows], []
         for wire in self.wires:
             shape, axis = list(wire.port.single), wire.axis
             if axis is not None:
@@ -52,10 +52,10 @@ class Runner:
                     values = features[:, wire.columns]
                 case "state":
                     values = np.concatenate(
-                        [m.state[1][wire.output] for m in sight.memories[rows]], axis
+                        [m.state[1][wire.output] for m in batch.memories[rows]], axis
                     )
-                case "masks" if sight.masks is not None:
-                    values = sight.masks[rows]
+                case "masks" if batch.masks is not None:
+                    values = batch.masks[rows]
                 case "start":
                     values = steps[rows] == 0
                 case "time":
@@ -67,13 +67,15 @@ class Runner:
             feeds.append(values.astype(wire.port.dtype).reshape(shape))
         return feeds
 
-    def _run(self, sight: Sight, steps: np.ndarray, rows: slice) -> dict[str, np.ndarray]:
-        memories = sight.memories[rows]
+    def _run(
+        self, batch: ObservationBatch, steps: np.ndarray, rows: slice
+    ) -> dict[str, np.ndarray]:
+        memories = batch.memories[rows]
         count = len(memories)
         graph = (memories[0] and memories[0].state[0]) or self.graph
-        outputs = graph.run(self.feeds(sight, steps, rows))
+        outputs = graph.run(self.feeds(batch, steps, rows))
         if name := self.rechecked:
-            again = graph.run(self.feeds(sight, steps, rows))
+            again = graph.run(self.feeds(batch, steps, rows))
             require(
                 np.array_equal(outputs[name], again[name], equal_nan=True),
                 f"the teacher samples its action: {name} had two values for one observation. "

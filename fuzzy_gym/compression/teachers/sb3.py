@@ -18,7 +18,7 @@ from fuzzy_gym.compression.teachers.sb3_zip import Sb3Model, read_sb3_zip
 from fuzzy_gym.compression.teachers.zoo import read_run
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.locating import SavedModel
-from fuzzy_gym.tasks.spaces import from_gymnasium
+from fuzzy_gym.simulation.spaces import from_gymnasium
 
 _OPTIONS = ("vec_normalize",)
 

@@ -11,8 +11,8 @@ from fuzzy_gym.compression.teachers.base import Teacher
 from fuzzy_gym.compression.teachers.normalization import Normalizer
 from fuzzy_gym.compression.teachers.probing import made_up_features
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.tasks.actors import Sight
-from fuzzy_gym.tasks.spaces import to_gymnasium
+from fuzzy_gym.simulation.actors import ObservationBatch
+from fuzzy_gym.simulation.spaces import to_gymnasium
 
 _EPISODES, _STEPS = 8, 6
 # Of the size of an action or a score. NumPy and PyTorch round float32 sums differently.
@@ -47,7 +47,7 @@ def acts_as_predict(teacher: Teacher, predictor: Any, normalizer: Normalizer) ->
         expected, state = predictor.predict(observed, state, starts, deterministic=True, **keywords)
         parts = [shown[key] for key in space.keys] if isinstance(shown, dict) else [shown]
         flat = np.hstack([np.reshape(part, (_EPISODES, -1)) for part in parts], dtype=np.float64)
-        rows = teacher.advise(Sight((), flat, masks, memories))
+        rows = teacher.label(ObservationBatch((), flat, masks, memories))
         if not _agree(teacher, rows, np.reshape(expected, (_EPISODES, -1))):
             return False
     return True

@@ -9,9 +9,9 @@ import numpy as np
 from fuzzy_gym.compression.teachers.base import TeacherWrapper
 from fuzzy_gym.compression.teachers.found import Setting
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.tasks.actors import Sight
-from fuzzy_gym.tasks.recipe import Env, frames_in, stacked
-from fuzzy_gym.tasks.source import EnvSource
+from fuzzy_gym.simulation.actors import ObservationBatch
+from fuzzy_gym.simulation.recipe import Env, frames_in, stacked
+from fuzzy_gym.simulation.source import EnvSource
 
 
 @dataclass
@@ -36,13 +36,13 @@ class StackingTeacher(TeacherWrapper):
         frames = np.zeros((self.kept_frames, self.observation_space.size))
         return _Stack(frames, self.reader.begin(seed))
 
-    def _for_reader(self, sight: Sight) -> Sight:
-        for own, frame in zip(sight.memories, sight.features, strict=True):
+    def _for_reader(self, batch: ObservationBatch) -> ObservationBatch:
+        for own, frame in zip(batch.memories, batch.features, strict=True):
             own.frames[:-1], own.frames[-1] = own.frames[1:], frame
-        features = np.array([own.frames.take(self._order) for own in sight.memories])
+        features = np.array([own.frames.take(self._order) for own in batch.memories])
         observations = [self.reader.observation_space.unflatten(row) for row in features]
-        memories = [own.readers_memory for own in sight.memories]
-        return Sight(observations, features, sight.masks, memories)
+        memories = [own.readers_memory for own in batch.memories]
+        return ObservationBatch(observations, features, batch.masks, memories)
 
     @cached_property
     def _order(self) -> np.ndarray:

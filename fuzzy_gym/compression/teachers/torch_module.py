@@ -31,7 +31,7 @@ from fuzzy_gym.compression.teachers.records import Provenance
 from fuzzy_gym.compression.teachers.torch_calls import Call, has_method, weights_of
 from fuzzy_gym.compression.teachers.torch_running import MAX_TORCH_BYTES, OUTSIDE, TorchGraph
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.tasks.actors import Sight
+from fuzzy_gym.simulation.actors import ObservationBatch
 
 # rsl_rl acts through the first. Many of CleanRL's agents have no `forward`.
 _METHODS = ("act_inference", "forward", "actor_mean", "actor", "get_action")
@@ -126,7 +126,7 @@ def _build_live(module: torch.nn.Module, setting: Setting) -> Teacher:
         observation = setting.observations.unflatten(features[0])
         try:
             require(not (setting.vec_normalize or setting.action_scaling), "not for a function")
-            plain.step(Sight([observation], features, None, [plain.begin(0)]))
+            plain.step(ObservationBatch([observation], features, None, [plain.begin(0)]))
         except Exception:
             raise FuzzyGymError(str(error)) from error
         return plain
@@ -196,12 +196,12 @@ def _build(module: Any, path: Path | None, setting: Setting) -> Teacher:
 def _act_alike(first: Teacher, second: Teacher) -> bool:
     features = made_up_features(Normalizer(first.observation_space), 4 * _TRIAL_STEPS)
 
-    def advice(teacher: Teacher) -> list[np.ndarray]:
+    def labels(teacher: Teacher) -> list[np.ndarray]:
         memories = [teacher.begin(0) for _ in range(4)]
         steps = np.split(features, _TRIAL_STEPS)
-        return [teacher.advise(Sight((), rows, None, memories)) for rows in steps]
+        return [teacher.label(ObservationBatch((), rows, None, memories)) for rows in steps]
 
-    return np.allclose(advice(first), advice(second), rtol=1e-3, atol=1e-5)
+    return np.allclose(labels(first), labels(second), rtol=1e-3, atol=1e-5)
 
 
 def _keeps_state(graph: ModuleGraph, setting: Setting) -> bool:

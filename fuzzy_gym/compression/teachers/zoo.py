@@ -10,7 +10,7 @@ from typing import Any
 from fuzzy_gym.compression.teachers.damage import every_value
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.locating import SavedModel
-from fuzzy_gym.tasks.recipe import WATCHERS, EnvRecipe
+from fuzzy_gym.simulation.recipe import WATCHERS, EnvRecipe
 from fuzzy_gym.yaml_files import PythonObject, YamlFile, as_kind, python_value, read_yaml
 
 

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.files import write_text
-from fuzzy_gym.tasks.workers import connect
+from fuzzy_gym.simulation.workers import connect
 
 Result = dict[str, Any]
 

@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import sync_envs_normalization
 from fuzzy_gym.agents.base import PolicyAgent
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.tasks.seeds import Seeds
+from fuzzy_gym.simulation.seeds import Seeds
 from fuzzy_gym.zoo import registry, scripts
 from fuzzy_gym.zoo.manager import Manager
 

@@ -13,7 +13,7 @@ from fuzzy_gym.experiments.run import Results, Run, gather, spread
 from fuzzy_gym.fuzzy.fitting import fit_centers
 from fuzzy_gym.reports import drawing
 from fuzzy_gym.reports.style import RED
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.task import Task
 
 RATES = (0.1, 0.01)
 EPSILON, FUZZIFIER = 0.05, 1.5

@@ -14,9 +14,9 @@ from fuzzy_gym.fuzzy.fitting import fit_grid
 from fuzzy_gym.reports.style import INK, RED
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Grid
-from fuzzy_gym.tasks.actors import Act, Reflex
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.actors import Act, Reflex
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Task
 
 ENV_ID, DEFAULT_TEACHER = "MountainCar-v0", "afcdrl/MountainCar-v0"
 POINTS, BINS = 4000, 10

@@ -17,9 +17,9 @@ from fuzzy_gym.runtime.heads import Probabilities
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import CellTable
-from fuzzy_gym.tasks.actors import Act, Reflex
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.actors import Act, Reflex
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Task
 
 TEMPERATURE = 1.0
 ACTION_BINS = 16

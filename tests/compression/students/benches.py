@@ -15,7 +15,7 @@ from fuzzy_gym.compression.students.store import Store
 from fuzzy_gym.compression.students.training import Trainer
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.compression.workshop import Workshop
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.task import Task
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def bench_for(act, env, rollouts=64, **request):
     """Yields the bench and a judge."""
     teacher, request = load_teacher(act, env), Request(**request)
     with Task(teacher.env, teacher) as task:
-        examine = partial(Examination, task, seed=0, adviser=teacher.adviser, rollouts=rollouts)
+        examine = partial(Examination, task, seed=0, expert=teacher.expert, rollouts=rollouts)
         baseline = (examination := examine(Criteria())).as_trained.baseline
         if baseline.has_no_cost:  # a flawless teacher's default tolerance would take long to meet
             examination = examine(Criteria(return_tolerance=0.02 * baseline.lead))

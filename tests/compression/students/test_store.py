@@ -36,7 +36,7 @@ def test_a_teacher_with_a_state_advises_along_the_students_own_episodes():
     x = lesson.features.reshape(3, 40)
     assert_allclose(lesson.actions.reshape(3, 40), -0.5 * x, atol=1e-6)
     before = np.column_stack([x[:, 0], x[:, :-1]])
-    assert_allclose(lesson.advice.reshape(3, 40), -x - 0.25 * before, atol=1e-6)
+    assert_allclose(lesson.labels.reshape(3, 40), -x - 0.25 * before, atol=1e-6)
 
 
 def test_students_meet_the_same_new_seeds_and_are_ranked_by_merit(bench):

@@ -12,7 +12,7 @@ from fuzzy_gym.compression.students.networks import Network, Networks
 from fuzzy_gym.compression.students.rules import Rules, RuleSet
 from fuzzy_gym.compression.students.soap import Soap
 from fuzzy_gym.runtime.heads import student_head
-from fuzzy_gym.tasks.spaces import from_gymnasium
+from fuzzy_gym.simulation.spaces import from_gymnasium
 from tests.compression.students.benches import bench_for, trainer_for
 from tests.compression.toys import Mimic, folds
 
@@ -64,14 +64,14 @@ def test_soap_solves_least_squares_with_strongly_correlated_inputs():
 
 def test_the_choice_loss_is_cross_entropy_in_each_dimension_among_allowed_values():
     rng, head = np.random.default_rng(0), student_head(from_gymnasium(spaces.MultiDiscrete([3, 2])))
-    advice = rng.normal(size=(20, 5))
-    advice[::2, 0] = advice[1::4, 2] = -np.inf
-    loss, outputs = loss_for(head, advice), rng.normal(size=(3, 20))
-    losses, gradient = loss(outputs, loss.targets(advice)[0].T)
+    labels = rng.normal(size=(20, 5))
+    labels[::2, 0] = labels[1::4, 2] = -np.inf
+    loss, outputs = loss_for(head, labels), rng.normal(size=(3, 20))
+    losses, gradient = loss(outputs, loss.targets(labels)[0].T)
 
     leaf = torch.tensor(outputs, requires_grad=True)
     scores, expected = leaf.T * torch.tensor(loss.spread), 0
-    for own, theirs in (scores[:, :2], advice[:, :3]), (scores[:, 2:], advice[:, 3:]):
+    for own, theirs in (scores[:, :2], labels[:, :3]), (scores[:, 2:], labels[:, 3:]):
         logits = torch.nn.functional.pad(own, (1, 0)).masked_fill(
             torch.tensor(theirs).isinf(), -1e9
         )
@@ -83,10 +83,10 @@ def test_the_choice_loss_is_cross_entropy_in_each_dimension_among_allowed_values
 
 
 def test_overshooting_a_bound_is_free_only_where_the_teacher_sits_at_it():
-    advice = np.array([[1.0], [-1.0], [0.5], [1.0]])
-    loss = loss_for(student_head(from_gymnasium(spaces.Box(-1, 1, (1,)))), advice)
+    labels = np.array([[1.0], [-1.0], [0.5], [1.0]])
+    loss = loss_for(student_head(from_gymnasium(spaces.Box(-1, 1, (1,)))), labels)
     outputs = (np.array([[3.0, -3.0, 3.0, -3.0]]) - loss.middle) / loss.spread
-    losses, gradient = loss(outputs, loss.targets(advice)[0].T)
+    losses, gradient = loss(outputs, loss.targets(labels)[0].T)
     assert losses[0] == losses[1] < losses[2] < losses[3]
     assert np.sign(gradient).tolist() == [[0, 0, 1, -1]]
 

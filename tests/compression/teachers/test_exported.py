@@ -15,7 +15,7 @@ from torch import nn
 
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.tasks.actors import Sight
+from fuzzy_gym.simulation.actors import ObservationBatch
 from tests.compression.teachers.making import (
     Noise,
     Touches,
@@ -256,7 +256,7 @@ def test_an_input_for_masks(saved):
     net, masks = Masking(3), np.arange(36).reshape(12, 3) % 4 != 0
     path = saved(net, "onnx", (*ONE, torch.ones(1, 3)), input_names=["obs", "action_masks"])
     teacher = load(path, spaces.Discrete(3))
-    actions = teacher.step(Sight((), BATCH, masks, [teacher.begin(0) for _ in BATCH]))
+    actions = teacher.step(ObservationBatch((), BATCH, masks, [teacher.begin(0) for _ in BATCH]))
     np.testing.assert_array_equal(actions, np.where(masks, net.truth(), -np.inf).argmax(1))
     assert teacher.uses_masks
 

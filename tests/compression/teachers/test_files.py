@@ -21,8 +21,8 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.tasks.choosing import successor
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.choosing import successor
+from fuzzy_gym.simulation.task import Task
 from tests.compression.teachers.making import (
     Touches,
     edit_data,

@@ -14,8 +14,8 @@ from fuzzy_gym.agents import CDRL, CompressedAgent
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.compression.teachers.loading import load_teacher_for
-from fuzzy_gym.tasks.recipe import EnvRecipe
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.recipe import EnvRecipe
+from fuzzy_gym.simulation.task import Task
 from fuzzy_gym.wrappers import FuzzyMembershipEncoder, KMeansDiscretizer, QuantileBinner
 from tests.compression.teachers.making import make_model
 

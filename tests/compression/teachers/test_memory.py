@@ -21,8 +21,8 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
-from fuzzy_gym.tasks.actors import Sight
-from fuzzy_gym.tasks.spaces import from_gymnasium
+from fuzzy_gym.simulation.actors import ObservationBatch
+from fuzzy_gym.simulation.spaces import from_gymnasium
 from tests.compression.teachers.making import Noise, make_model, observations, write_run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -33,19 +33,21 @@ EPISODES = observations(SMALL, 15).reshape(3, 5, 3)
 
 
 def staggered(teacher):
-    """Its advice on EPISODES, which start one step apart, as if a student were playing them."""
-    adviser = pickle.loads(cloudpickle.dumps(teacher)).adviser
-    assert teacher.has_memory and adviser.batched
-    memories, advice = [], [[] for _ in EPISODES]
+    """Its labels on EPISODES, which start one step apart, as if a student were playing them."""
+    expert = pickle.loads(cloudpickle.dumps(teacher)).expert
+    assert teacher.has_memory and expert.batched
+    memories, labels = [], [[] for _ in EPISODES]
     for time in range(7):
         if time < 3:
-            memories.append(adviser.begin(time))
+            memories.append(expert.begin(time))
         running = [i for i in range(len(memories)) if time - i < 5]
         features = np.array([EPISODES[i, time - i] for i in running], float)
-        rows = adviser.step(Sight(features, features, None, [memories[i] for i in running]))
+        rows = expert.step(
+            ObservationBatch(features, features, None, [memories[i] for i in running])
+        )
         for i, row in zip(running, rows, strict=True):
-            advice[i].append(row)
-    return np.array(advice)
+            labels[i].append(row)
+    return np.array(labels)
 
 
 @pytest.mark.parametrize("layers", [1, 2])
@@ -215,11 +217,11 @@ def test_a_callable_is_reset_before_each_episode_and_asked_once_a_step():
     teacher = load_teacher(Integrator(), Noise(SMALL, FREE))
     assert teacher.has_memory and not teacher.batched
     for episode in EPISODES:
-        playing, advising = teacher.begin(0), teacher.adviser.begin(0)
+        playing, advising = teacher.begin(0), teacher.expert.begin(0)
         for row, total in zip(episode[:, None], episode[:, :2].cumsum(0), strict=True):
-            action = teacher.step(Sight(row, row, None, [playing]))
-            advice = teacher.adviser.step(Sight(row, row, None, [advising]))
-            np.testing.assert_allclose([action[0], advice[0]], [total, total], atol=1e-6)
+            action = teacher.step(ObservationBatch(row, row, None, [playing]))
+            labels = teacher.expert.step(ObservationBatch(row, row, None, [advising]))
+            np.testing.assert_allclose([action[0], labels[0]], [total, total], atol=1e-6)
 
 
 def test_an_input_for_the_last_action(saved):
@@ -252,6 +254,6 @@ def test_our_own_policy_with_memory():
         for time, observation in enumerate(episode):
             action, state = policy.predict(observation, state, time == 0)
             expected.append(action)
-    advice = staggered(load_teacher(policy, Noise(SMALL, FREE)))
-    np.testing.assert_array_equal(advice.reshape(-1, 2), expected)
-    np.testing.assert_allclose(advice[:, 1:], EPISODES[:, :-1, :2], atol=1e-6)
+    labels = staggered(load_teacher(policy, Noise(SMALL, FREE)))
+    np.testing.assert_array_equal(labels.reshape(-1, 2), expected)
+    np.testing.assert_allclose(labels[:, 1:], EPISODES[:, :-1, :2], atol=1e-6)

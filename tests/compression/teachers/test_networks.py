@@ -19,7 +19,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.runtime.heads import Scores
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.task import Task
 from tests.compression.teachers.making import Noise, make_model, observations
 
 SMALL = spaces.Box(-1, 1, (3,))

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from fuzzy_gym.compression.teachers import layers, load_teacher
 from fuzzy_gym.compression.teachers.networks import NetworkTeacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.tasks.actors import Sight
+from fuzzy_gym.simulation.actors import ObservationBatch
 from tests.compression.teachers.making import BOX, Noise, make_model, observations, write_run
 
 RAW = np.float32([[98, 102, 200]])
@@ -163,7 +163,7 @@ def assert_follows(model, env):
     raw, _ = own_env.reset(seed=5)
     for _ in range(6):
         expected, _ = model.predict(seen, deterministic=True)
-        action = teacher.step(Sight([raw], np.float64([raw]), None, [memory]))
+        action = teacher.step(ObservationBatch([raw], np.float64([raw]), None, [memory]))
         np.testing.assert_allclose(action, expected, atol=1e-4)
         seen, raw = env.step(expected)[0], own_env.step(expected[0])[0]
     return teacher

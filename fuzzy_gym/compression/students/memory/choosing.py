@@ -1,4 +1,4 @@
-"""Choosing the few terms that explain the teacher's advice, and their rates."""
+"""Choosing the few terms that explain the teacher's labels, and their rates."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _HEADROOM = 2.0  # of a limit that the teacher has not shown, over the largest s
 class Chooser:
     """Forward selection among all plain terms, each step followed by a look at the earlier ones.
 
-    If only a `window` of the latest observations decides the advice, no term reaches further.
+    If only a `window` of the latest observations decides the labels, no term reaches further.
     """
 
     def __init__(self, history: History, seed: int, window: float = math.inf) -> None:
@@ -37,7 +37,7 @@ class Chooser:
         self._prices = np.array([_price(term) for term in self._candidates])
 
     def error(self, terms: Sequence[Kept]) -> float:
-        """The share of the advice's variance that the features and these terms leave."""
+        """The share of the labels' variance that the features and these terms leave."""
         return self._beside(terms).error + _EXPLAINED
 
     def choose(self, least_gain: float) -> list[Kept]:

@@ -10,7 +10,7 @@ from fuzzy_gym.runtime.heads import Head
 from fuzzy_gym.runtime.memory import Change, Earlier, EarlierAction, Integral, Memory
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.spaces import FEATURE_LIMIT
-from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.simulation.episodes import Episodes
 
 _ROWS = 4000
 _MOST_STEPS, _LONGEST, _MOST_EPISODES = 8000, 1000, 48  # of each batch of episodes
@@ -45,12 +45,12 @@ class History:
     """A sample of the steps of some episodes, with all that came before each.
 
     Args:
-        shown: The teacher's own episodes, with its advice.
-        lessons: Batches of students' episodes, with its advice.
+        shown: The teacher's own episodes, with its labels.
+        lessons: Batches of students' episodes, with its labels.
 
     Attributes:
         present: The sampled steps' features.
-        targets: The advice there: Box actions, or scores less their mean in each dimension.
+        targets: The labels there: Box actions, or scores less their mean in each dimension.
         weights: Below 1 for states far from the teacher's own.
         folds: 0 or 1, the same for all steps that come from one seed.
         settled: The features in the later half of the teacher's episodes.
@@ -67,7 +67,7 @@ class History:
             _side_by_side(own[kept], times[kept], owners[kept])
             for own in (features, head.to_positions(played.actions))
         )
-        targets, usable = _targets(played.advice, head)
+        targets, usable = _targets(played.labels, head)
         rows = np.flatnonzero(kept & usable)
         # Each episode counts equally, and its start for more: that is where most happens.
         early = 1 / (1 + times)
@@ -133,20 +133,20 @@ def _side_by_side(values: np.ndarray, times: np.ndarray, owners: np.ndarray) -> 
     return padded
 
 
-def _targets(advice: np.ndarray, head: Head) -> tuple[np.ndarray, np.ndarray]:
+def _targets(labels: np.ndarray, head: Head) -> tuple[np.ndarray, np.ndarray]:
     """What is to be explained, and flags for the rows that tell."""
-    advice, space = advice.astype(np.float64), head.space
-    usable = ~np.isnan(advice).any(axis=1)
+    labels, space = labels.astype(np.float64), head.space
+    usable = ~np.isnan(labels).any(axis=1)
     if space.kind == "box":
         # A clipped action hides what the teacher computed, unless clipping is all that it does.
-        inside = usable & np.any((advice > space.low) & (advice < space.high), axis=1)
+        inside = usable & np.any((labels > space.low) & (labels < space.high), axis=1)
         tells = inside.mean() >= _LEAST_UNCLIPPED and (
-            advice[inside].std() > _LEAST_UNCLIPPED * advice[usable].std()
+            labels[inside].std() > _LEAST_UNCLIPPED * labels[usable].std()
         )
-        return head.to_positions(advice), inside if tells else usable
+        return head.to_positions(labels), inside if tells else usable
     ends = np.cumsum(space.high - space.low + 1).astype(int)
     centred = []
-    for scores in np.split(advice, ends[:-1], axis=1):
+    for scores in np.split(labels, ends[:-1], axis=1):
         allowed = np.isfinite(scores)
         own = np.where(allowed, scores, 0)
         centred.append((own - (own.sum(axis=1) / allowed.sum(axis=1).clip(1))[:, None]) * allowed)

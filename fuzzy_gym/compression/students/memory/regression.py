@@ -1,4 +1,4 @@
-"""How much of the teacher's advice a term explains, beyond what other inputs do."""
+"""How much of the teacher's labels a term explains, beyond what other inputs do."""
 
 from typing import Any
 

@@ -7,18 +7,18 @@ import numpy as np
 
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.compression.teachers.function import as_given
-from fuzzy_gym.tasks.actors import Sight
-from fuzzy_gym.tasks.conditions.settings import Delay
-from fuzzy_gym.tasks.episodes import Episodes
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.actors import ObservationBatch
+from fuzzy_gym.simulation.conditions.settings import Delay
+from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.task import Task
 
 _QUESTIONS = 64
-_ROUNDING = 1e-3  # of the advice's range
+_ROUNDING = 1e-3  # of the labels' range
 _LONGEST_WINDOW = 5  # a filter may have forgotten what lies beyond this, and is better kept as one
 
 
 def window(teacher: Teacher, shown: Episodes) -> float:
-    """How many of the latest observations decide its advice: 1, a few, or else infinity.
+    """How many of the latest observations decide its labels: 1, a few, or else infinity.
 
     A function may keep a state without saying so. So it is asked again about some steps of
     `shown`, each time with only so many of the steps that led there.
@@ -43,8 +43,8 @@ def longest_delay(task: Task) -> int:
 
 def _is_enough(teacher: Teacher, shown: Episodes, steps: int) -> bool:
     rows = np.random.default_rng(0).permutation(np.flatnonzero(shown.times >= steps))[:_QUESTIONS]
-    slack = _ROUNDING * np.ptp(np.nan_to_num(shown.advice[rows], neginf=0), axis=0)
-    answers = ((_answer(teacher, shown, row, steps), shown.advice[row]) for row in rows)
+    slack = _ROUNDING * np.ptp(np.nan_to_num(shown.labels[rows], neginf=0), axis=0)
+    answers = ((_answer(teacher, shown, row, steps), shown.labels[row]) for row in rows)
     return all(np.allclose(*pair, 0, slack) for pair in answers)
 
 
@@ -53,5 +53,5 @@ def _answer(teacher: Teacher, shown: Episodes, last: int, steps: int) -> np.ndar
     for row in range(last + 1 - steps, last + 1):
         features, masks = shown.features[[row]], shown.masks[[row]] if shown.masks.size else None
         observation = as_given(teacher.observation_space.unflatten(features[0]))
-        advice = teacher.advise(Sight([observation], features, masks, [memory]))
-    return advice[0]
+        labels = teacher.label(ObservationBatch([observation], features, masks, [memory]))
+    return labels[0]

@@ -9,7 +9,7 @@ from fuzzy_gym.compression.students.refinement.ground import Ground, usual_input
 from fuzzy_gym.compression.students.refinement.neighbourhood import Neighbourhood
 from fuzzy_gym.compression.students.refinement.search import Outcome, Search
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.simulation.episodes import Episodes
 
 _POPULATION = 16
 _STEPS_PER_GENERATION = 12_000

@@ -23,8 +23,8 @@ from fuzzy_gym.policy_gradient import (
 from fuzzy_gym.runtime.heads import Continuous
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import FEATURE_LIMIT
-from fuzzy_gym.tasks.actors import Actor, Sight
-from fuzzy_gym.tasks.episodes import Episodes
+from fuzzy_gym.simulation.actors import Actor, ObservationBatch
+from fuzzy_gym.simulation.episodes import Episodes
 
 _STEPS_PER_BATCH = 8000
 _LEAST_PAIRS, _MOST_PAIRS = 2, 50
@@ -47,17 +47,17 @@ class Explorer(Actor):
     def begin(self, seed: int) -> tuple[np.random.Generator, np.ndarray]:
         return np.random.default_rng([seed, 1]), self.policy.initial_state(1)[0]
 
-    def step(self, sight: Sight) -> np.ndarray:
+    def step(self, batch: ObservationBatch) -> np.ndarray:
         policy, memory = self.policy, self.policy.memory
-        noise = np.array([rng.standard_normal(len(self.deviation)) for rng, _ in sight.memories])
-        inputs = np.minimum(np.maximum(sight.features, -FEATURE_LIMIT), FEATURE_LIMIT)
+        noise = np.array([rng.standard_normal(len(self.deviation)) for rng, _ in batch.memories])
+        inputs = np.minimum(np.maximum(batch.features, -FEATURE_LIMIT), FEATURE_LIMIT)
         if memory is None:
             return policy.head.act(policy.outputs(inputs) + self.deviation * noise)
-        inputs, states = memory.advance(inputs, np.array([state for _, state in sight.memories]))
+        inputs, states = memory.advance(inputs, np.array([state for _, state in batch.memories]))
         actions, positions = policy.head.decide(
             policy.core.outputs(inputs) + self.deviation * noise
         )
-        for (_, state), after in zip(sight.memories, memory.record(states, positions), strict=True):
+        for (_, state), after in zip(batch.memories, memory.record(states, positions), strict=True):
             state[:] = after
         return actions
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import FEATURE_LIMIT
-from fuzzy_gym.tasks.episodes import RUIN, Episodes
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Player, Task
+from fuzzy_gym.simulation.episodes import RUIN, Episodes
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Player, Task
 
 Merit = Callable[[Episodes], np.ndarray]
 

@@ -12,9 +12,9 @@ from fuzzy_gym.compression.students.refinement.ground import Ground, Merit, tame
 from fuzzy_gym.compression.students.refinement.search import Outcome, Search
 from fuzzy_gym.compression.students.refinement.shadow import shadow_of
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.tasks.episodes import RUIN, Episodes
-from fuzzy_gym.tasks.seeds import Seeds
-from fuzzy_gym.tasks.task import Task
+from fuzzy_gym.simulation.episodes import RUIN, Episodes
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.task import Task
 
 _FIRST_EPISODES, _FIRST_STEPS, _MOST_FIRST_EPISODES = 8, 500, 200
 # CMA-ES takes policies of up to so many numbers; more of them where a gradient is a poor guide.

@@ -1,0 +1,154 @@
+"""What a task plays: anything that answers a batch of observations with actions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.runtime.spaces import FEATURE_LIMIT, Space
+from fuzzy_gym.simulation.episodes import Episodes
+
+Act = Callable[..., np.ndarray]
+
+_MOST_UNUSED_RANGE = 20
+
+
+class ObservationBatch(NamedTuple):
+    """One moment of n episodes that are played side by side."""
+
+    observations: Sequence[Any]  # as the environments returned them
+    features: np.ndarray  # (n, d): the same, flat and in float64
+    masks: np.ndarray | None  # (n, flags): each action dimension's flags, end to end
+    memories: Sequence[Any]  # what `begin` returned for each episode; change them in place
+    slots: Sequence[int] = ()  # of a VecEnv; empty outside a task's episodes
+
+
+class Actor(ABC):
+    """A teacher, a student or a baseline, with a memory of its own for each episode."""
+
+    @property
+    def batched(self) -> bool:
+        """False if it may keep a state outside its memories, so that episodes cannot overlap."""
+        return True
+
+    def begin(self, seed: int) -> Any:
+        """Called before each episode. Returns that episode's memory."""
+        return None
+
+    @abstractmethod
+    def step(self, batch: ObservationBatch) -> np.ndarray:
+        """Actions (n, *action shape), ready for the environment."""
+
+
+@dataclass(frozen=True)
+class Student(Actor):
+    """A policy, given its features in float32 as a chip would get them."""
+
+    policy: Policy
+
+    def begin(self, seed: int) -> np.ndarray:
+        return self.policy.initial_state(1)[0]
+
+    def step(self, batch: ObservationBatch) -> np.ndarray:
+        features = np.minimum(np.maximum(batch.features, -FEATURE_LIMIT), FEATURE_LIMIT)
+        if self.policy.memory is None:
+            return self.policy.act(features.astype(np.float32), batch.masks)
+        before = np.array(batch.memories)
+        actions, after = self.policy.step(features.astype(np.float32), before, batch.masks)
+        for memory, state in zip(batch.memories, after, strict=True):
+            memory[:] = state
+        return actions
+
+    def inputs(self, played: Episodes) -> np.ndarray:
+        """What its `core` read at each recorded step: the features, and what it remembered."""
+        if (memory := self.policy.memory) is None:
+            return played.features
+        return memory.replay(played.features, played.actions, played.times, self.policy.head)
+
+    def along(self, played: Episodes) -> np.ndarray:
+        """What it would have done at each step of recorded episodes, whoever played them."""
+        space, masks = self.policy.action_space, played.masks if played.masks.size else None
+        actions = np.zeros((len(played.features), *space.shape), space.dtype)
+        memories = [self.begin(0) for _ in played.seeds]
+        for time in range(played.lengths.max()):
+            alive = np.flatnonzero(played.lengths > time)
+            rows = played.starts[alive] + time
+            own = None if masks is None else masks[rows]
+            actions[rows] = self.step(
+                ObservationBatch((), played.features[rows], own, [memories[i] for i in alive])
+            )
+        return actions
+
+
+@dataclass(frozen=True)
+class Sampler(Actor):
+    """A policy that draws from its table of probabilities, with the episode's seed."""
+
+    policy: Policy
+
+    def begin(self, seed: int) -> np.random.Generator:
+        return np.random.default_rng([seed, 1])
+
+    def step(self, batch: ObservationBatch) -> np.ndarray:
+        outputs, masks = self.policy.outputs(batch.features.astype(np.float32)), batch.masks
+        draw = self.policy.head.sample
+        rows = enumerate(zip(outputs, batch.memories, strict=True))
+        return np.array(
+            [draw(own, rng, None if masks is None else masks[i]) for i, (own, rng) in rows]
+        )
+
+
+@dataclass(frozen=True)
+class Reflex(Actor):
+    """A function of float32 features (n, d), and of masks too in a task that has them."""
+
+    act: Act
+
+    def step(self, batch: ObservationBatch) -> np.ndarray:
+        features = batch.features.astype(np.float32)
+        return self.act(features) if batch.masks is None else self.act(features, batch.masks)
+
+
+@dataclass(frozen=True)
+class Uniform(Actor):
+    """Draws each action uniformly from `space`, or from what a mask allows.
+
+    With equal bounds it is a constant, and takes a random allowed action where that is masked.
+    """
+
+    space: Space
+    low: np.ndarray
+    high: np.ndarray
+
+    def begin(self, seed: int) -> np.random.Generator:
+        return np.random.default_rng([seed, 1])  # not the stream that the environment gets
+
+    def step(self, batch: ObservationBatch) -> np.ndarray:
+        space, masks = self.space, batch.masks
+        width = space.size if masks is None else masks.shape[1]
+        draws = np.array([rng.random(width) for rng in batch.memories])
+        if masks is None:
+            spans = draws * (self.high - self.low + space.discrete)
+            return space.unflatten(self.low + (spans if space.kind == "box" else np.floor(spans)))
+        counts = (space.high - space.low + 1).astype(int)
+        values = np.concatenate([np.arange(count) for count in counts]) + space.low.repeat(counts)
+        wanted = (values >= self.low.repeat(counts)) & (values <= self.high.repeat(counts))
+        ranks = np.split((1 + wanted + draws) * masks, counts.cumsum()[:-1], axis=1)
+        return space.unflatten(space.low + np.stack([own.argmax(1) for own in ranks], 1))
+
+
+def at_random(space: Space, actions: np.ndarray) -> Uniform:
+    """Random play. Where bounds are absent or far beyond a teacher's `actions`, theirs serve."""
+    if space.kind != "box":
+        return Uniform(space, space.low, space.high)
+    used = actions.reshape(len(actions), -1).astype(np.float64).clip(space.low, space.high)
+    reach = _MOST_UNUSED_RANGE * (np.abs(used).max() or 1)
+    low = np.where(space.low < -reach, used.min(axis=0), space.low)
+    return Uniform(space, low, np.where(space.high > reach, used.max(axis=0), space.high))
+
+
+def as_actor(player: Actor | Policy) -> Actor:
+    return Student(player) if isinstance(player, Policy) else player

@@ -1,0 +1,252 @@
+"""Binding conditions to an environment, and showing that each of their settings takes effect."""
+
+import pickle
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.simulation.actors import Actor
+from fuzzy_gym.simulation.conditions import Condition, Site, attributes
+from fuzzy_gym.simulation.conditions.mujoco_models import is_model
+from fuzzy_gym.simulation.conditions.plant import SettingError
+from fuzzy_gym.simulation.conditions.settings import (
+    Argument,
+    Attribute,
+    Delay,
+    Length,
+    Sensor,
+    Setting,
+)
+from fuzzy_gym.simulation.conditions.values import ends_of, is_numeric, same_value
+from fuzzy_gym.simulation.episodes import Ending, Episodes
+from fuzzy_gym.simulation.introspection import (
+    global_generators,
+    is_library,
+    kept_as_they_are,
+    reachable,
+)
+from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.source import quietly
+from fuzzy_gym.simulation.tapes import Tape, same_episodes
+from fuzzy_gym.simulation.task import Task
+
+_EPISODES_TO_FIND_AN_EFFECT, _MOST_STEPS = (2, 16, 256), 10_000
+_EPISODES_TO_FIND_A_CLOCK, _EPISODES_TO_COMPARE, _BY_CHANCE = 8, 32, 1e-4
+
+
+@dataclass(frozen=True)
+class EffectCheck:
+    """Tries conditions with the player in `task`, and with random actions in `short`.
+
+    Attributes:
+        played: The player's episodes as trained.
+        spread: Each feature's standard deviation, of which noise is a share.
+        keys: Those of `info` in which a change is an effect.
+    """
+
+    task: Task
+    player: Actor
+    short: Task
+    random: Actor
+    seeds: Seeds
+    played: Episodes
+    spread: np.ndarray
+    keys: Collection[str] = ()
+
+    def bind(self, condition: Condition) -> Condition:
+        """Attributes are looked up in the environment that the condition's arguments make."""
+        task, seed = self.task, int(self.played.seeds[0])
+        arguments = [one for one in condition.settings if isinstance(one, Argument)]
+        others = [one for one in condition.settings if one not in arguments]
+        with task.arena.lend(task.route.way) as instance:
+            site = Site(instance.env, task.observation_space, self.spread, task.masked)
+            if not any(isinstance(one, Attribute) for one in others):
+                return condition.bound(site)
+            made = condition.only(*arguments).bound(site)
+        with ExitStack() as stack:
+            stack.enter_context(kept_as_they_are(global_generators()))
+            stack.enter_context(quietly())
+            with _blaming(made):
+                env = stack.enter_context(task.arena.lend(task.route.way, made, seed)).env
+                # After a step, what is state no longer looks like what the constructor computed.
+                env.reset(seed=seed)
+                env.step(self.played.actions[0].copy())
+            return condition.only(*made.settings, *others).bound(replace(site, env=env))
+
+    def require_playable(self, condition: Condition) -> None:
+        """An exception under the condition is put down to the setting that raises it alone."""
+        try:
+            with _blaming(condition):
+                self._play(condition, 1)
+        except SettingError:
+            for setting in condition.settings:
+                with _blaming(alone := condition.only(setting)):
+                    if not isinstance(setting, Attribute) or self._bound_or_none(alone):
+                        self._play(self.bind(alone), 1)
+            raise
+
+    def require_effects(self, condition: Condition) -> None:
+        for setting in condition.settings:
+            is_longer = setting.time_limit > self.played.lengths.max()
+            if setting.time_limit and self._reaches_limit(condition, setting) and is_longer:
+                continue
+            if self._has_effect(condition, setting):
+                continue
+            problem = (
+                "it has no effect on the episodes. It may be the value that is there already, or "
+                "one that the environment does not use"
+            )
+            if isinstance(setting, Attribute):
+                problem += ", or reads only when it is built (then use env_kwargs)"
+            if isinstance(setting, Argument | Attribute) and not self.task.route.repeats:
+                problem += ". If reset(seed=...) repeated an episode, a small effect would show"
+            raise condition.error(setting, problem=problem)
+
+    def _has_effect(self, condition: Condition, setting: Setting) -> bool:
+        if isinstance(setting, Sensor):
+            seen, rng = self.played.features, np.random.default_rng(0)
+            return any(
+                not np.array_equal(setting.disturbed(features, value, rng), features)
+                for value in ends_of(setting.value)
+                for features in seen
+            )
+        rest = self._bound_or_none(condition.without(setting))
+        if rest is None:  # the others cannot do without it
+            return True
+        if self._tells_apart(condition, rest, setting):
+            return True
+        # A derived value may be spelled out, although it would have been computed alike.
+        is_one_of_many = isinstance(setting, Attribute) and len(condition.settings) > 1
+        alone = self._bound_or_none(condition.only(setting)) if is_one_of_many else None
+        return alone is not None and self._tells_apart(alone, condition.only(), setting)
+
+    def _tells_apart(self, condition: Condition, rest: Condition, setting: Setting) -> bool:
+        if self.task.route.repeats:
+            return self._replays_differ(condition, rest)
+        if isinstance(setting, Length | Delay):
+            return bool(ends_of(setting.value)[1] > 0)
+        if self._changes_what_is_read(condition, rest, setting):
+            return True
+        from scipy.stats import mannwhitneyu  # slow to import, and seldom needed
+
+        returns = (self._play(one, _EPISODES_TO_COMPARE).returns for one in (condition, rest))
+        return bool(mannwhitneyu(*returns).pvalue < _BY_CHANCE)
+
+    def _replays_differ(self, first: Condition, second: Condition) -> bool:
+        """Whether any episode tells them apart. More are played while none does."""
+        for count in _EPISODES_TO_FIND_AN_EFFECT:
+            for view, actor in ((self.task, self.player), (self.short, self.random)):
+                tape = view.under(first).play(actor, self.seeds.take(count), record=True)
+                other = view.under(second).play(Tape.of(tape), tape.seeds, record=True)
+                if not same_episodes(tape, other, self.keys):
+                    return True
+            if tape.lengths.sum() > _MOST_STEPS:
+                break
+        return False
+
+    def _changes_what_is_read(
+        self, condition: Condition, rest: Condition, setting: Setting
+    ) -> bool:
+        """Where no episode repeats, the evidence is that an episode reads a changed attribute."""
+        seed = int(self.played.seeds[0])
+        with self.task.arena.lend(self.task.route.way, rest, seed) as instance:
+            base = instance.env.unwrapped
+            if isinstance(setting, Attribute):
+                steps = attributes.steps_of(setting.target)
+                usual = attributes.read(base, steps)
+                is_plain = is_numeric(usual) or isinstance(usual, str)
+                if is_plain and all(same_value(end, usual) for end in ends_of(setting.value)):
+                    return False
+                owners = [type(attributes.read(base, steps[:end])) for end in range(len(steps))]
+                kind, name = [
+                    pair for pair in zip(owners, steps, strict=True) if not is_library(pair[0])
+                ][-1]
+                names = {name}
+            else:
+                before, again, after = (self._built(one, seed) for one in (rest, rest, condition))
+                paths = [p for p in after if before.get(p) == again.get(p) != after[p]]
+                kind, names = type(base), {path.split(".")[1] for path in paths}
+                if any(path.split(".")[0] != kind.__name__ for path in paths):  # a wrapper's
+                    return True
+        with _attributes_read(kind) as read:
+            self._play(condition, 2)
+        return not names.isdisjoint(read)
+
+    def _built(self, condition: Condition, seed: int) -> dict[str, bytes]:
+        """By path, the plain values in a new instance."""
+        with closing(self.task.source.remade(condition.arguments(seed))) as env:
+            return {
+                path: pickle.dumps(value)
+                for path, value, _ in reachable(env, code=False)
+                if is_numeric(value) or isinstance(value, str) or is_model(value)
+            }
+
+    def _reaches_limit(self, condition: Condition, setting: Setting) -> bool:
+        """Episodes may end early for what happens in them. If their time is up, it is an error."""
+
+        def limited_to(steps: int) -> Condition:
+            fixed = replace(setting, value=steps)
+            return replace(condition, settings=(*condition.without(setting).settings, fixed))
+
+        limit, count = setting.time_limit, _EPISODES_TO_FIND_A_CLOCK
+        if self._play(limited_to(limit), 1).lengths.max() >= limit:
+            return True
+        players = self._play(limited_to(limit), count)
+        at_random = self.short.under(limited_to(limit)).play(self.random, self.seeds.take(count))
+        every = Episodes.join([players, at_random])
+        longest = every.lengths.max()
+        different_ends = len(np.unique(every.ends[every.lengths == longest], axis=0))
+        is_regular = different_ends >= 3 and longest >= self.played.lengths.max()
+        if longest >= limit or not (is_regular or np.all(players.endings == Ending.TRUNCATED)):
+            return bool(longest >= limit)
+        # Under a wrapper that repeats actions, the limit counts more steps than the policy takes.
+        if self._play(limited_to(2 * limit), count).lengths.max() >= 1.5 * longest:
+            return True
+        problem = (
+            f"it has no effect past step {longest:,}, by which the environment ends its episodes "
+            "itself. Lengthen its own time limit too, with set or env_kwargs"
+        )
+        raise condition.error(setting, problem=problem)
+
+    def _bound_or_none(self, condition: Condition) -> Condition | None:
+        with suppress(SettingError):
+            return self.bind(condition)
+        return None
+
+    def _play(self, condition: Condition, count: int) -> Episodes:
+        view = self.short.under(condition)
+        job = view.job(self.player, self.seeds.take(count))
+        way = replace(self.task.route.teachers_way, width=1, in_workers=False)
+        return view.run([replace(job, way=way)])[0]
+
+
+@contextmanager
+def _blaming(condition: Condition) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, SettingError) or not condition.settings:
+            raise
+        cause = error if isinstance(error, FuzzyGymError) else f"{error!r:.200}"
+        problem = f"no episode can be played with it: {cause}"
+        raise condition.error(*condition.settings, problem=problem) from error
+
+
+@contextmanager
+def _attributes_read(kind: Any) -> Iterator[set[str]]:
+    """The names that are looked up on the class's instances, other than by this package."""
+    names, look_up = set(), kind.__getattribute__
+
+    def traced(instance: Any, name: str) -> Any:
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith(__package__):
+            names.add(name)
+        return look_up(instance, name)
+
+    with mock.patch.object(kind, "__getattribute__", traced):
+        yield names

@@ -1,0 +1,120 @@
+"""What is kept of episodes once they have been played."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property, partial
+
+import numpy as np
+
+from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.simulation.figures import Figures
+
+# The return of an episode whose numbers overflowed or became NaN.
+RUIN = -1e30
+_PER_EPISODE = ("seeds", "returns", "lengths", "endings", "ends", "last_rewards", "best_rewards")
+_PER_STEP = ("features", "actions", "rewards", "masks", "labels")
+_nothing = partial(np.empty, 0)
+
+
+class Ending(IntEnum):
+    TERMINATED = 0
+    TRUNCATED = 1
+    CUT = 2  # by us: the environment would have gone on
+    DIVERGED = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Episodes:
+    """The arrays from `features` on have a row for each step, episode after episode.
+
+    They are empty unless the episodes were recorded.
+    """
+
+    seeds: np.ndarray
+    returns: np.ndarray
+    lengths: np.ndarray
+    endings: np.ndarray  # an `Ending` each
+    ends: np.ndarray  # (episodes, 2, d): the first and last observation
+    last_rewards: np.ndarray
+    best_rewards: np.ndarray  # of the steps before the last; -inf if there were none
+    figures: Figures
+    features: np.ndarray = field(default_factory=_nothing)  # what the actor saw, in float64
+    actions: np.ndarray = field(default_factory=_nothing)
+    rewards: np.ndarray = field(default_factory=_nothing)
+    masks: np.ndarray = field(default_factory=_nothing)  # no columns where there were none
+    labels: np.ndarray = field(default_factory=_nothing)  # no columns without an expert
+
+    @classmethod
+    def join(cls, parts: Sequence["Episodes"]) -> "Episodes":
+        if len(parts) == 1:  # recorded steps can be large, so they are not copied
+            return parts[0]
+        arrays = {
+            name: np.concatenate([getattr(part, name) for part in parts])
+            for name in (*_PER_EPISODE, *_PER_STEP)
+        }
+        return cls(figures=Figures.join([part.figures for part in parts]), **arrays)
+
+    def __len__(self) -> int:
+        return len(self.seeds)
+
+    def select(self, positions: Sequence[int] | np.ndarray) -> "Episodes":
+        """The episodes at these positions, in that order."""
+        chosen = np.asarray(positions, dtype=np.int64)
+        if np.array_equal(chosen, np.arange(len(self))):
+            return self
+        arrays = {name: getattr(self, name)[chosen] for name in _PER_EPISODE}
+        if len(self.features):
+            steps = np.concatenate([self.starts[i] + np.arange(self.lengths[i]) for i in chosen])
+            arrays |= {name: getattr(self, name)[steps] for name in _PER_STEP}
+        return Episodes(figures=self.figures.select(chosen), **arrays)
+
+    def unrecorded(self) -> "Episodes":
+        return Episodes(
+            figures=self.figures, **{name: getattr(self, name) for name in _PER_EPISODE}
+        )
+
+    def sample(self, most: int) -> np.ndarray:
+        """At most this many of the recorded features, evenly spaced, in float32."""
+        return self.features[:: 1 + len(self.features) // most].astype(np.float32)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Each episode's first recorded step."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """The position in `seeds` of each step's episode."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    @cached_property
+    def times(self) -> np.ndarray:
+        """How many steps into its episode each step came."""
+        return np.arange(len(self.owners)) - self.starts[self.owners]
+
+    @property
+    def terminated(self) -> np.ndarray:
+        """Which episodes ended for a reason other than time."""
+        return (self.endings == Ending.TERMINATED) | (self.endings == Ending.DIVERGED)
+
+    @property
+    def all_alike(self) -> bool:
+        """Whether the seed made no difference."""
+        outcomes = (self.returns, self.lengths, self.ends, *self.figures.table.values())
+        return all(np.allclose(own, own[0], 0, 0, equal_nan=True) for own in outcomes)
+
+    def whole(self) -> "Episodes":
+        """The same episodes, if each has a return. Otherwise, an error that says why not."""
+        for seed, steps, ending in zip(self.seeds, self.lengths, self.endings, strict=True):
+            if ending == Ending.CUT:
+                raise FuzzyGymError(
+                    f"an episode did not end within {steps:,} steps, so it has no return. Set a "
+                    "time limit: --env-kwargs max_episode_steps:1000"
+                )
+            if ending == Ending.DIVERGED:
+                raise FuzzyGymError(
+                    f"non-finite reward or observation at step {steps} of the episode with seed "
+                    f"{seed}, or a MuJoCo simulation that blew up there"
+                )
+        return self

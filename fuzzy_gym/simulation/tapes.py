@@ -1,0 +1,74 @@
+"""Repeating recorded actions, and telling whether the same episodes came of them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from fuzzy_gym.simulation.actors import Actor, ObservationBatch
+from fuzzy_gym.simulation.episodes import Episodes
+
+# A network's answers round a little differently in a batch.
+_ROUNDING = 1e-4
+
+
+@dataclass(frozen=True)
+class Tape(Actor):
+    """Repeats the actions of recorded episodes, whatever it sees."""
+
+    actions: dict[int, np.ndarray]
+
+    @classmethod
+    def of(cls, played: Episodes) -> "Tape":
+        episodes = np.split(played.actions, played.starts[1:])
+        return cls(dict(zip(played.seeds.tolist(), episodes, strict=True)))
+
+    def begin(self, seed: int) -> list[np.ndarray]:
+        return list(self.actions[seed][::-1])
+
+    def step(self, batch: ObservationBatch) -> np.ndarray:
+        return np.array([left.pop() if len(left) > 1 else left[0] for left in batch.memories])
+
+
+def same_episodes(taped: Episodes, replayed: Episodes, keys: Collection[str] = ()) -> bool:
+    """Whether the environment gave the same for each seed, bit for bit, with these `info` keys."""
+    ordered, names = (
+        _in_order(taped, replayed),
+        ("lengths", "endings", "features", "masks", "rewards"),
+    )
+    is_same = all(np.array_equal(getattr(taped, name), getattr(ordered, name)) for name in names)
+    return is_same and differing_keys(taped, replayed).isdisjoint(keys)
+
+
+def differing_keys(taped: Episodes, replayed: Episodes) -> set[str]:
+    ours, theirs = taped.figures, _in_order(taped, replayed).figures
+    return {
+        key
+        for key in ours.table | theirs.table
+        if not np.array_equal(ours.rows(key), theirs.rows(key), equal_nan=True)
+    }
+
+
+def same_labels(taped: Episodes, replayed: Episodes) -> bool:
+    size = np.abs(taped.labels[np.isfinite(taped.labels)]).max(initial=0)
+    return bool(np.allclose(taped.labels, _in_order(taped, replayed).labels, 0, _ROUNDING * size))
+
+
+def first_departures(taped: Episodes, replayed: Episodes) -> list[float]:
+    """How far each episode differs at the first step that does, as a share of the feature."""
+    replayed, departures = _in_order(taped, replayed), []
+    is_switch = np.isin(taped.features, (0, 1)).all(axis=0)  # the least noise can flip a contact
+    sizes = np.where(is_switch, np.inf, np.abs(taped.features).max(axis=0))
+    for one, other in zip(*map(_by_episode, (taped, replayed)), strict=True):
+        shared = min(len(one), len(other))
+        gaps = (np.abs(one[:shared] - other[:shared]) / sizes).max(axis=1)
+        departures.append(gaps[np.argmax(gaps > 0)])
+    return departures
+
+
+def _by_episode(played: Episodes) -> list[np.ndarray]:
+    return np.split(played.features, played.starts[1:])
+
+
+def _in_order(taped: Episodes, replayed: Episodes) -> Episodes:
+    return replayed.select([replayed.seeds.tolist().index(seed) for seed in taped.seeds])
