@@ -91,7 +91,9 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
         spread = report.get("environment", {}).get("spread")
         views = checked_views(task, player, setup, arguments.seed, spread)
         if arguments.replay:
-            every, teachers = replay.play(views, player, arguments.replay, arguments.confidence)
+            every, teachers = replay.play(
+                views, player, teacher, arguments.replay, arguments.confidence
+            )
             sentences = [*map(replay.sentences, every, teachers)]
         else:
             every, teachers = measure(views, player, setup, arguments.seed, arguments.episodes), []

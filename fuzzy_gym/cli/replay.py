@@ -17,7 +17,11 @@ MOST_UNASKED = 10
 
 
 def play(
-    views: Sequence[Task], player: Player, seeds: Sequence[int], confidence: float
+    views: Sequence[Task],
+    player: Player,
+    teacher: Player | None,
+    seeds: Sequence[int],
+    confidence: float,
 ) -> tuple[list[Measurement], list[Measurement | None]]:
     """In each view: the player's recorded episodes, and the teacher's if there is one."""
 
@@ -25,7 +29,7 @@ def play(
         return Measurement(view.conditions[0], view.play(one, seeds, record=True), {}, confidence)
 
     ours = [measured(view, player) for view in views]
-    theirs = [measured(view, view.teacher) if view.teacher else None for view in views]
+    theirs = [measured(view, teacher) if teacher else None for view in views]
     # Beside its teacher, a student that diverges is what the user came to see.
     (theirs[0] or ours[0]).played.whole()
     return ours, theirs
