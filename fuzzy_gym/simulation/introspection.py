@@ -15,6 +15,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from fuzzy_gym.simulation.wrapper_stack import layers_of
+
 _MOST_DEPTH, _MOST_OBJECTS, _MOST_MEMBERS = 7, 5000, 256
 # No environment's setting or generator hides in the code of these.
 _LIBRARIES = frozenset({"numpy", "scipy", "torch", "mujoco", "Box2D", *sys.stdlib_module_names})
@@ -87,11 +89,6 @@ def changed(
         or before[path].shape != now.shape
         or not np.allclose(before[path], now, share, share, equal_nan=True)
     ]
-
-
-def layers_of(env: gym.Env[Any, Any]) -> list[Any]:
-    """The environment and its wrappers, from the inside out."""
-    return [*layers_of(env.env), env] if isinstance(env, gym.Wrapper) else [env]
 
 
 def reachable(env: gym.Env[Any, Any], code: bool = True) -> Iterator[tuple[str, Any, bool]]:

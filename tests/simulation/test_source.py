@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.simulation.recipe import EnvRecipe
 from fuzzy_gym.simulation.source import env_source
+from fuzzy_gym.simulation.wrapper_stack import time_limit
 
 
 def test_a_recipe_rebuilds_arguments_wrappers_and_frames():
@@ -86,3 +87,13 @@ def test_only_the_first_instance_warns(recwarn):
     source = env_source(make)
     source.make(), source.make()
     assert [str(one.message) for one in recwarn] == ["the rig is slow"]
+
+
+@pytest.mark.parametrize("inner, outer", [(7, None), (7, 4), (4, 7), (-1, 5)])
+def test_the_time_limit_is_the_step_at_which_episodes_are_truncated(inner, outer):
+    env = gym.make("Pendulum-v1", max_episode_steps=inner)
+    env = gym.wrappers.TimeLimit(env, outer) if outer else env
+    env.reset(seed=0)
+    truncations = [env.step(np.zeros(1, np.float32))[3] for _ in range(10)]
+    assert time_limit(env) == truncations.index(True) + 1
+    assert time_limit(env.unwrapped) is None

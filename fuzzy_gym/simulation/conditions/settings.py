@@ -24,9 +24,9 @@ from fuzzy_gym.simulation.conditions.values import (
     shown,
     with_ranges,
 )
-from fuzzy_gym.simulation.introspection import layers_of
 from fuzzy_gym.simulation.recipe import Env
 from fuzzy_gym.simulation.spaces import features_of
+from fuzzy_gym.simulation.wrapper_stack import limiting_layers
 
 Rng = np.random.Generator
 MAX_DELAY = 1000
@@ -202,7 +202,7 @@ class Length(_Steps):
 
     def apply(self, env: Env, rng: Rng, undo: ExitStack) -> Env:
         steps = drawn(self.value, rng)
-        limits = [layer for layer in layers_of(env) if "_max_episode_steps" in vars(layer)]
+        limits = limiting_layers(env)
         for limit in limits:
             undo.callback(setattr, limit, "_max_episode_steps", limit._max_episode_steps)
             limit._max_episode_steps = steps
