@@ -105,8 +105,11 @@ def export_file(
         "or pass --force",
     )
     if target.suffix.lower() == ".onnx":
-        from fuzzy_gym.export.onnx_model import render_onnx
-
+        try:
+            from fuzzy_gym.export.onnx_model import render_onnx
+        except ImportError as error:
+            message = "writing ONNX needs the extra: pip install 'fuzzy-gym[onnx]'"
+            raise FuzzyGymError(message) from error
         contents = render_onnx(saved.policy, saved.visited, [*saved.evidence, *saved.notes])
     else:
         contents = saved.header(name).encode()

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from fuzzy_gym.export.header import as_features, environment
-from fuzzy_gym.export.rounding import RELATIVE_ERROR, judge_actions
-from fuzzy_gym.export.vectors import gliding
+from fuzzy_gym.export.header import environment
+from fuzzy_gym.export.reference import RELATIVE_ERROR, as_features, gliding, judge_actions
 from fuzzy_gym.runtime.policy import Policy
 
 _TIMEOUT_SECONDS = 300

@@ -11,17 +11,16 @@ from numpy.typing import ArrayLike
 
 from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.runtime.fused import Reader, fused_reader
 from fuzzy_gym.runtime.heads import Head
+from fuzzy_gym.runtime.integer.arithmetic import Scales
 from fuzzy_gym.runtime.integer.program import Program
-from fuzzy_gym.runtime.integer.scales import Scales
 from fuzzy_gym.runtime.layers import Layers
 from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.numbers import Component, Numbers
 from fuzzy_gym.runtime.partitions import Partition, Whole
 from fuzzy_gym.runtime.parts import Part
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.runtime.tables import Table
+from fuzzy_gym.runtime.tables import Reader, Table, fused_reader
 
 # Batches are split so that offsets from every centre take bounded memory.
 _BATCH_ENTRIES = 2**20
@@ -102,7 +101,9 @@ class Policy(Part):
     @cached_property
     def program(self) -> Program | None:
         """The integer arithmetic of an integer policy."""
-        return None if self.scales is None else Program(self, self.scales)
+        if self.scales is None:
+            return None
+        return Program(self.scales, self.memory, self.layers, self.partition, self.table, self.head)
 
     def in_floats(self) -> "Policy":
         """The same numbers, computed in floating point."""

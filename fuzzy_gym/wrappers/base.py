@@ -1,4 +1,4 @@
-"""What the wrappers share: getting samples, and keeping a fit."""
+"""Base classes of the wrappers: collecting samples, fitting centres and saving a fit."""
 
 from functools import partial
 from os import PathLike
@@ -8,9 +8,11 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fuzzy_gym.fuzzy.fitting import as_samples
+from fuzzy_gym.fuzzy.fitting import as_samples, feature_scale, fit_centers
 from fuzzy_gym.runtime.archive import read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.numbers import Numbers
+from fuzzy_gym.runtime.partitions import Representatives
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.simulation.actors import Reflex
 from fuzzy_gym.simulation.recipe import Env
@@ -23,6 +25,8 @@ FitFile = str | PathLike[str]
 ROLLOUT_STEPS = 10_000
 MAX_EPISODE_STEPS = 1_000
 _PARALLEL_EPISODES = 8
+DEFAULT_CLUSTERS = 50
+MAX_CLUSTERS = 4096
 
 
 class FittedWrapper(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -127,3 +131,51 @@ def _random_actions(
         return space.unflatten(space.low + np.floor(draws * counts))
     ranks = np.split((1 + rng.random(masks.shape)) * masks, counts.cumsum()[:-1], axis=1)
     return space.unflatten(space.low + np.stack([own.argmax(1) for own in ranks], 1))
+
+
+class ClusterWrapper(FittedWrapper):
+    partition: Representatives
+
+    @property
+    def centers(self) -> np.ndarray:
+        """The representatives, (clusters, features), in the observation's own units."""
+        return self.partition.centers.values.copy()
+
+    @property
+    def scale(self) -> np.ndarray:
+        """What each feature is multiplied by before distances are measured."""
+        return self.partition.scale.values.copy()
+
+    def _representatives(
+        self,
+        n_clusters: int | None,
+        centers: ArrayLike | None,
+        scale: ArrayLike | None,
+        observations: Any,
+        seed: int,
+    ) -> tuple[Numbers, Numbers]:
+        """The centres and scale: as given, or else fitted."""
+        size = self._space.size
+        if scale is not None:
+            scale = real_array("scale", scale)
+            require(
+                scale.shape == (size,),
+                f"the scale has shape {scale.shape}, but this environment needs ({size},)",
+            )
+        if centers is None:
+            n_clusters = DEFAULT_CLUSTERS if n_clusters is None else n_clusters
+            require_count("n_clusters", n_clusters, MAX_CLUSTERS)
+            samples = self._samples(observations, seed)
+            scale = feature_scale(samples) if scale is None else scale
+            return Numbers.of(fit_centers(samples, n_clusters, scale, seed)), Numbers.of(scale)
+        require(observations is None, "give `observations` to fit on or ready centres, not both")
+        centers = real_array("centers", centers)
+        require(
+            centers.shape[1:] == (size,),
+            f"the centres have shape {centers.shape}, but this environment needs (n, {size})",
+        )
+        require(
+            n_clusters in (None, len(centers)),
+            f"n_clusters is {n_clusters} but there are {len(centers)} centres",
+        )
+        return Numbers.of(centers), Numbers.of(np.ones(size) if scale is None else scale)

@@ -8,8 +8,7 @@ from numpy.typing import ArrayLike
 
 from fuzzy_gym.runtime.partitions import Voronoi
 from fuzzy_gym.simulation.recipe import Env
-from fuzzy_gym.wrappers.base import FitFile
-from fuzzy_gym.wrappers.clusters import ClusterWrapper
+from fuzzy_gym.wrappers.base import ClusterWrapper, FitFile
 
 
 class KMeansDiscretizer(ClusterWrapper):

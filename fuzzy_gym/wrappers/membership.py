@@ -11,8 +11,7 @@ from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Memberships
 from fuzzy_gym.simulation.recipe import Env
-from fuzzy_gym.wrappers.base import FitFile, real_array
-from fuzzy_gym.wrappers.clusters import ClusterWrapper
+from fuzzy_gym.wrappers.base import ClusterWrapper, FitFile, real_array
 
 
 class FuzzyMembershipEncoder(ClusterWrapper):

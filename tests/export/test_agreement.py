@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym.export.host import EPISODE_STEPS, compare, run_driver
-from fuzzy_gym.export.vectors import invent_features
+from fuzzy_gym.export.reference import invent_features
 from fuzzy_gym.runtime import heads, partitions, tables
 from fuzzy_gym.runtime.numbers import REAL_FORMATS, Numbers
 from fuzzy_gym.runtime.policy import Policy

@@ -7,7 +7,7 @@ import pytest
 
 from fuzzy_gym.export import render_header
 from fuzzy_gym.export.host import compare, run_driver
-from fuzzy_gym.export.vectors import invent_features
+from fuzzy_gym.export.reference import invent_features
 from fuzzy_gym.runtime import partitions, tables
 from fuzzy_gym.runtime.memory import Integral, Memory
 from fuzzy_gym.runtime.numbers import Numbers

@@ -10,7 +10,7 @@ import pytest
 
 from fuzzy_gym import load_policy
 from fuzzy_gym.export import header, render_header
-from fuzzy_gym.export.vectors import Vector
+from fuzzy_gym.export.reference import Vector
 from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.integer.converting import to_integer
 from tests.export.policies import (

@@ -8,10 +8,8 @@ import onnxruntime
 import pytest
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.export.graphs.floats import FloatGraph
-from fuzzy_gym.export.graphs.int32 import BASE, Int32
-from fuzzy_gym.export.graphs.tensors import GraphBuilder
-from fuzzy_gym.export.onnx_model import render_onnx
+from fuzzy_gym.export.onnx_model import FloatGraph, render_onnx
+from fuzzy_gym.export.onnx_tensors import BASE, GraphBuilder, Int32
 from fuzzy_gym.runtime.integer.converting import to_integer
 from fuzzy_gym.runtime.policy import Policy
 from tests.export.policies import (

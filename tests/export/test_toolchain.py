@@ -12,7 +12,7 @@ from gymnasium import spaces
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.compression.readable import rule_table
 from fuzzy_gym.export import check_header, header, host, render_header
-from fuzzy_gym.export.vectors import choose_vectors, invent_features
+from fuzzy_gym.export.reference import choose_vectors, invent_features
 from fuzzy_gym.runtime import partitions, tables
 from fuzzy_gym.runtime.integer.converting import to_integer
 from fuzzy_gym.runtime.layers import Layers

@@ -3,12 +3,11 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.runtime.fused import fused_reader
 from fuzzy_gym.runtime.heads import Continuous, Probabilities, Scores
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Grid, Lattice, Memberships, NearestFew, Voronoi, Whole
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.runtime.tables import Dense, Sloped
+from fuzzy_gym.runtime.tables import Dense, Sloped, fused_reader
 from fuzzy_gym.simulation.spaces import from_gymnasium
 
 N = Numbers.of

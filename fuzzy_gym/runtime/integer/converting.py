@@ -7,10 +7,15 @@ import numpy as np
 
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Continuous, Head
-from fuzzy_gym.runtime.integer.arithmetic import MOST_BIAS, Signals, fold, sum_exponents
-from fuzzy_gym.runtime.integer.memory import remembered_signals
-from fuzzy_gym.runtime.integer.readers import Lookup, Rules, reader_for
-from fuzzy_gym.runtime.integer.scales import INT16_MAX, Scales
+from fuzzy_gym.runtime.integer.arithmetic import (
+    INT16_MAX,
+    MOST_BIAS,
+    Scales,
+    Signals,
+    fold,
+    sum_exponents,
+)
+from fuzzy_gym.runtime.integer.program import Lookup, Rules, reader_for, remembered_signals
 from fuzzy_gym.runtime.layers import Layers
 from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.numbers import EXPONENT_LIMIT, Numbers, fitting_exponents

@@ -1,39 +1,67 @@
-"""The arithmetic of an integer policy, worked out from its stages and its scales."""
+"""The stages of a policy in integer arithmetic, derived from its weights and its `Scales`."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.heads import Continuous
-from fuzzy_gym.runtime.integer.actions import Stepped
-from fuzzy_gym.runtime.integer.arithmetic import Affine, Bound, Signals, clamp
-from fuzzy_gym.runtime.integer.memory import IntegerMemory
-from fuzzy_gym.runtime.integer.readers import Reader, reader_for
-from fuzzy_gym.runtime.integer.scales import INT16_MAX, Scales, exponents_of
-from fuzzy_gym.runtime.numbers import Numbers
+from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.heads import Continuous, Head
+from fuzzy_gym.runtime.integer.arithmetic import (
+    INT16_MAX,
+    MOST_BIAS,
+    MOST_SUM,
+    ONE,
+    Affine,
+    Bound,
+    Scales,
+    Shifts,
+    Signals,
+    clamp,
+    exponents_of,
+    fraction,
+    narrowed,
+    share,
+)
+from fuzzy_gym.runtime.layers import Layers
+from fuzzy_gym.runtime.memory import Memory
+from fuzzy_gym.runtime.numbers import Numbers, collapsed
+from fuzzy_gym.runtime.partitions import Boxes, Grid, Lattice, Memberships, Partition, Whole
+from fuzzy_gym.runtime.tables import Dense, Sloped, Sparse, Table
 
-if TYPE_CHECKING:
-    from fuzzy_gym.runtime.policy import Policy
+MAX_POWER = 16
+_FARTHEST_CENTER = 2**22
 
 
 class Program:
     """Saved certificates rest on these bits: a change to them needs a new part, or a new format."""
 
-    def __init__(self, policy: "Policy", scales: Scales) -> None:
-        self.scales, self._layers, self.head = scales, policy.layers, policy.head
-        exponents_of("inputs", scales.inputs, policy.observation_space.size)
-        exponents_of("outputs", scales.outputs, policy.head.n_outputs)
+    def __init__(
+        self,
+        scales: Scales,
+        memory: Memory | None,
+        layers: Layers | None,
+        partition: Partition,
+        table: Table,
+        head: Head,
+    ) -> None:
+        self.scales, self._layers, self.head = scales, layers, head
+        exponents_of("inputs", scales.inputs, (memory or layers or partition).n_features)
+        exponents_of("outputs", scales.outputs, head.n_outputs)
         signals = Signals(scales.inputs, scales.origins.astype(np.float64))
         self.memory = None
-        if policy.memory is not None:
-            self.memory = IntegerMemory(policy.memory, signals, scales.integrals, scales.actions)
+        if memory is not None:
+            self.memory = IntegerMemory(memory, signals, scales.integrals, scales.actions)
             signals = self.memory.signals
             if scales.actions is not None:
-                exponents_of("actions", scales.actions, policy.action_space.size)
+                exponents_of("actions", scales.actions, head.space.size)
         self.layers: list[Affine] = []
-        if (layers := policy.layers) is not None:
+        if layers is not None:
             require(len(scales.units) == len(layers.weights), "the scales do not fit the layers")
             signals = read = signals.at(layers.positions)
             for weights, biases, own in zip(
@@ -44,9 +72,9 @@ class Program:
                 signals = Signals.from_zero(units)
             if layers.bypass and layers.weights:
                 signals = signals.then(read)
-        kind: Any = reader_for(policy.partition, policy.table)
-        self.reader: Reader = kind(policy.partition, policy.table, signals, scales)
-        if isinstance(head := policy.head, Continuous):
+        kind: Any = reader_for(partition, table)
+        self.reader: Reader = kind(partition, table, signals, scales)
+        if isinstance(head, Continuous):
             self.head = Stepped(head.space, head.scaled, exponents=scales.outputs)
         else:
             require(len(set(scales.outputs)) <= 1, "scores that compete need the same scale")
@@ -80,3 +108,286 @@ class Program:
     def require_no_overflow(self) -> None:
         for name, largest in self.bounds():
             require(largest < 2**31, f"{name} could reach {largest:.3g}, and overflow an int32")
+
+
+def remembered_signals(
+    memory: Memory, inputs: Signals, integrals: np.ndarray | None, actions: np.ndarray | None
+) -> Signals:
+    """What the memory's outputs stand for, given the exponents of its integrals and actions."""
+    exponents = {"feature": inputs.exponents, "integral": integrals, "action": actions}
+    terms = Signals.from_zero(np.zeros(len(memory.terms), np.int32))
+    for term, (slot, *subtracted) in enumerate(memory.sources):
+        own = exponents[slot.kind]
+        require(own is not None and slot.number < len(own), "the scales do not fit the memory")
+        assert own is not None
+        terms.exponents[term] = own[slot.number]
+        if slot.kind == "feature" and not subtracted:
+            terms.origins[term] = inputs.origins[slot.number]
+    return inputs.then(terms)
+
+
+class IntegerMemory:
+    """An integral counts in the units of its feature, and is handed on shifted to fit an int16."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        inputs: Signals,
+        integrals: np.ndarray | None,
+        actions: np.ndarray | None,
+    ) -> None:
+        self.memory, self.action_exponents = memory, actions
+        self.signals = remembered_signals(memory, inputs, integrals, actions)
+        summed = memory.integrals
+        require(
+            all(np.ptp(inputs.exponents.take(term.features)) == 0 for term in summed),
+            "the two features of an integral need the same scale",
+        )
+        units = inputs.exponents[[term.feature for term in summed]]
+        limits, leaks, setpoints = memory.rates.astype(np.float64)
+        setpoints -= memory.errors(inputs.origins[None].astype(np.float64))[0]
+        self.limits = np.rint(np.ldexp(limits, -units)).clip(0, MOST_SUM)
+        self.leaks = np.rint(leaks * ONE)
+        self.setpoints = np.rint(np.ldexp(setpoints, -units)).clip(-MOST_BIAS, MOST_BIAS)
+        handed = exponents_of("integrals", integrals, len(summed)) if summed else units
+        self.shifts = Shifts.of(handed - units)
+        first = memory.n_features
+        self.handed = [first + i for i, term in enumerate(memory.terms) if term in summed]
+
+    def advance(self, inputs: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        state = state.astype(np.float64)
+        sums = state[:, : len(self.limits)]
+        grown = sums - share(sums, self.leaks) + self.memory.errors(inputs) - self.setpoints
+        sums[:] = clamp(grown, -self.limits, self.limits)
+        extended, state = self.memory.shift(inputs, state)
+        extended[:, self.handed] = self.shifts.apply(sums)
+        return clamp(extended, -ONE, INT16_MAX), state
+
+    def record(self, state: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        if self.action_exponents is None:
+            return state
+        counts = np.floor(np.ldexp(positions, -self.action_exponents))
+        return self.memory.record(state, clamp(counts, -ONE, INT16_MAX))
+
+    def constants(self) -> dict[str, Numbers]:
+        constants = {"limits": Numbers.on_grid(self.limits, "int32")}
+        if self.memory.leaks is not None:
+            constants["leaks"] = Numbers("uint16", self.leaks.astype(np.uint16))
+        if self.memory.setpoints is not None or self.setpoints.any():
+            constants["setpoints"] = Numbers.on_grid(self.setpoints, "int32")
+        if self.action_exponents is not None:
+            kept = self.action_exponents[list(self.memory.depths("action"))]
+            constants["kept_action_exponents"] = Numbers.on_grid(kept, "int8")
+        return constants | {"integral_shifts": self.shifts.stored}
+
+    def bounds(self) -> Iterator[Bound]:
+        yield "an integral", (self.limits + np.abs(self.setpoints)).max(initial=0) + 3 * ONE
+
+
+class Reader(ABC):
+    @abstractmethod
+    def read(self, features: np.ndarray) -> np.ndarray:
+        """(..., d) to (..., outputs)."""
+
+    @abstractmethod
+    def constants(self) -> dict[str, Numbers]: ...
+
+    @abstractmethod
+    def bounds(self) -> Iterator[Bound]: ...
+
+
+class Linear(Reader):
+    def __init__(self, partition: Whole, table: Sloped, inputs: Signals, scales: Scales) -> None:
+        self.affine = Affine(table.slopes, table.values.values, inputs, scales.outputs)
+
+    def read(self, features: np.ndarray) -> np.ndarray:
+        return self.affine.apply(features)
+
+    def constants(self) -> dict[str, Numbers]:
+        return self.affine.constants("")
+
+    def bounds(self) -> Iterator[Bound]:
+        return self.affine.bounds()
+
+
+class Rules(Reader):
+    """Memberships are shares of 2**15, found from each distance's ratio to the nearest."""
+
+    def __init__(
+        self, partition: Memberships, table: Sloped, inputs: Signals, scales: Scales
+    ) -> None:
+        self.n_rules, self.power = partition.n_cells, round(1 / (partition.m - 1))
+        require(
+            self.power <= MAX_POWER and math.isclose(self.power, 1 / (partition.m - 1)),
+            f"in integers, 1 / (fuzzifier - 1) must be a whole number up to {MAX_POWER}",
+        )
+        centers, scale = partition.centers, partition.scale
+        require(scale.format == "int8", "an integer policy's distance weights must be int8")
+        self.affine = Affine(
+            table.slopes, table.values.values, inputs, scales.outputs, centers.values[:, None]
+        )
+        counts = np.ldexp(centers.values - inputs.origins, -inputs.exponents)
+        format = "int8" if centers.format == "int8" else "int16"
+        self.centers = narrowed(counts.clip(-_FARTHEST_CENTER, _FARTHEST_CENTER), format, True)
+        self.scale = Numbers("int8", scale.codes)
+        distance = exponents_of("rules", scales.distance, 1)
+        self.scale_shifts = Shifts.of(distance - inputs.exponents - scale.powers)
+        self.reach = self.reach_for(partition.n_features)
+
+    @staticmethod
+    def reach_for(n_features: int) -> int:
+        """Where a weighted offset saturates, so that a sum of their squares fits."""
+        return min(math.isqrt((2**31 - 2) // n_features), INT16_MAX)
+
+    def read(self, features: np.ndarray) -> np.ndarray:
+        offsets = (features[..., None, :] - self.centers.values) * self.scale.values
+        offsets = clamp(self.scale_shifts.apply(offsets), -self.reach, self.reach)
+        squared = np.vecdot(offsets, offsets) + 1
+        closeness = ratios = fraction(squared.min(axis=-1, keepdims=True), squared)
+        for _ in range(self.power - 1):
+            closeness = share(closeness, ratios)
+        memberships = share(closeness, fraction(ONE, closeness.sum(axis=-1, keepdims=True)))
+        rows = self.affine.apply(features)
+        rows = rows.reshape(*memberships.shape, self.affine.n_rows // self.n_rules)
+        return share(rows, memberships[..., None]).sum(axis=-2)
+
+    def constants(self) -> dict[str, Numbers]:
+        return {
+            "centers": self.centers,
+            "scale": self.scale,
+            "scale_shifts": self.scale_shifts.stored,
+            **self.affine.constants(""),
+        }
+
+    def bounds(self) -> Iterator[Bound]:
+        farthest = ONE + np.abs(self.centers.values).max(axis=0)
+        yield "a weighted offset", (farthest * np.abs(self.scale.values)).max()
+        yield "a squared distance", len(farthest) * self.reach**2 + 1
+        yield "the total of the memberships", self.n_rules * ONE
+        *_, (_, rows) = own = list(self.affine.bounds())
+        yield from own
+        # The memberships sum to at most 1. Each product, made in two halves, is rounded down.
+        yield "a blend of rules", rows + ONE + self.n_rules
+
+
+class Lookup(Reader):
+    """The codes of a plain table, shifted left, are its outputs."""
+
+    def __init__(
+        self, partition: Boxes, table: Dense | Sparse, inputs: Signals, scales: Scales
+    ) -> None:
+        values, shifts = table.values, table.values.powers - scales.outputs
+        require(
+            values.is_whole and values.bits <= 16 and np.isin(shifts, range(16)).all(),
+            "the scales do not fit the table",
+        )
+        exponents = collapsed(shifts).astype(np.int8) if shifts.any() else None
+        self.table = replace(table, values=Numbers(values.format, values.codes, exponents))
+        self.partition: Boxes
+        if isinstance(partition, Grid):
+            own = inputs.at(
+                np.repeat(range(partition.n_features), np.subtract(partition.counts, 1))
+            )
+            edges = np.ldexp(partition.edges.values - own.origins, -own.exponents)
+            self.partition = Grid(partition.counts, Numbers.on_grid(edges, "int16"))
+        else:
+            assert isinstance(partition, Lattice)
+            starts = np.subtract(partition.starts, inputs.origins).astype(int)
+            require(
+                not inputs.exponents.any() and np.all(starts + partition.counts <= ONE),
+                "in integers, a feature can have at most 65,535 states",
+            )
+            self.partition = Lattice(partition.counts, tuple(starts.tolist()))
+
+    def read(self, features: np.ndarray) -> np.ndarray:
+        return self.table.dense[self.partition.cell(features)]
+
+    def constants(self) -> dict[str, Numbers]:
+        return self.partition.constants() | self.table.constants()
+
+    def bounds(self) -> Iterator[Bound]:
+        yield "a position in the table", math.prod(self.table.size)
+        yield "an entry", np.abs(self.table.values.values).max(initial=0)
+
+
+def reader_for(partition: Partition, table: Table) -> type[Linear | Rules | Lookup]:
+    match partition, table:
+        case Whole(), Sloped():
+            return Linear
+        case Memberships(), Sloped(fade=None):
+            return Rules
+        case Boxes(), Dense() | Sparse():
+            return Lookup
+    raise FuzzyGymError(
+        "only rules, networks and plain tables can be computed in integers, not a "
+        f"{type(table).__name__} table over a {type(partition).__name__} partition"
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Stepped(Continuous):
+    """An output's integer, clamped to `ends`, is the action `(integer + zeros) * steps`.
+
+    That is one float32 product, so no compiler can fuse it with a sum and round it differently.
+    """
+
+    exponents: np.ndarray = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.exponents.shape == (self.space.size,)
+            and np.all(np.abs(self.zeros) <= MOST_SUM)
+            and np.all(self._allows(self.ends)),
+            "the action's bounds are too close together, for their size, to count in int16",
+        )
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        steps = np.where(self._pinned, self.space.low, np.ldexp(self.radius, self.exponents))
+        return steps.astype(np.float32)
+
+    @cached_property
+    def zeros(self) -> np.ndarray:
+        return np.where(self._pinned, 1, np.rint(self.middle / self._divisors))
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """The least and the greatest integer (2, dimensions) whose action is within the bounds."""
+        ends = np.rint(np.array([self.space.low, self.space.high]) / self._divisors) - self.zeros
+        ends = ends.clip(-INT16_MAX, INT16_MAX)
+        inward = np.ceil(np.abs(ends + self.zeros) / 2**22) * [[1], [-1]]
+        return np.where(self._pinned, 0, np.where(self._allows(ends), ends, ends + inward))
+
+    def to_fixed(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
+        return clamp(np.ldexp(outputs, -self.exponents), *self.ends)
+
+    def act(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
+        if masks is not None:
+            raise FuzzyGymError("action masks need discrete actions")
+        return self.space.unflatten(self.decode(self.to_fixed(outputs)))
+
+    def decide(
+        self, outputs: np.ndarray, masks: ArrayLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return self.act(outputs, masks), np.ldexp(self.to_fixed(outputs), self.exponents)
+
+    def decode(self, integers: np.ndarray) -> np.ndarray:
+        return (integers + self.zeros).astype(np.float32) * self.steps
+
+    def constants(self) -> dict[str, Numbers]:
+        """The steps, zeros and ends all follow from the bounds and the exponents."""
+        exponents = Numbers.on_grid(collapsed(self.exponents), "int8")
+        return super().constants() | {"action_exponents": exponents}
+
+    @property
+    def _pinned(self) -> np.ndarray:
+        return self.space.low == self.space.high
+
+    @property
+    def _divisors(self) -> np.ndarray:
+        return np.where(self._pinned, 1.0, self.steps.astype(np.float64))
+
+    def _allows(self, integers: np.ndarray) -> np.ndarray:
+        actions = self.decode(integers)
+        return self._pinned | ((self.space.low <= actions) & (actions <= self.space.high))

@@ -1,12 +1,18 @@
-"""The test vectors that a header carries, and inputs for checking one."""
+"""What an export must compute: test inputs, expected actions, and the tolerance for rounding.
 
-from typing import NamedTuple
+Exported float code computes in float32 and Python in float64, so their actions may differ a little.
+The functions that bound this difference take a policy without memory. For a policy with memory,
+pass its `core` and the memory's outputs.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuzzy_gym.export.rounding import allowed_choices, allowed_interval
-from fuzzy_gym.runtime.heads import Chooser
+from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.heads import Chooser, Continuous
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.runtime.spaces import FEATURE_LIMIT
 
 N_VECTORS = 16
 N_OUT_OF_RANGE = 2
@@ -14,6 +20,10 @@ _CANDIDATES = 512
 # An interval wider than this share of the action's range would prove little.
 _WIDEST_INTERVAL = 0.02
 _WIDEST_BOUNDS = 1e9  # wider ones stand for infinity
+# The error allowed in an output, as a share of the size of the terms that it sums.
+RELATIVE_ERROR = 1e-4
+_EPSILON = float(np.finfo(np.float32).eps)
+_BATCH = 64
 
 
 class Vector(NamedTuple):
@@ -25,6 +35,17 @@ class Vector(NamedTuple):
     observation: np.ndarray
     least: np.ndarray
     most: np.ndarray
+
+
+def as_features(policy: Policy, observations: np.ndarray) -> np.ndarray:
+    """Checked, rounded and clamped as `predict` would."""
+    space, features = policy.observation_space, np.asarray(observations, dtype=np.float32)
+    require(
+        features.shape[1:] == (space.size,) and len(features),
+        f"observations must be flat features of shape (n, {space.size}), not {features.shape}",
+    )
+    require(np.isfinite(features).all(), "the observations hold a non-finite value (NaN or inf)")
+    return features.clip(-FEATURE_LIMIT, FEATURE_LIMIT)
 
 
 def choose_vectors(policy: Policy, features: np.ndarray | None) -> list[Vector]:
@@ -128,3 +149,70 @@ def _expected(policy: Policy, features: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 def _evenly(length: int, count: int) -> np.ndarray:
     return np.linspace(0, length - 1, min(length, count)).astype(int)
+
+
+def allowed_choices(
+    policy: Policy, features: np.ndarray, masks: np.ndarray | None = None
+) -> np.ndarray:
+    """A flag for each of the head's scores: Python's choices, and any that tie within rounding."""
+    head = policy.head
+    assert isinstance(head, Chooser)
+    outputs = policy.outputs(features)
+    scores = head.scores(outputs)
+    open_to = np.ones(scores.shape, bool) if masks is None else head.allowed(masks)
+    best = np.maximum.reduceat(np.where(open_to, scores, -np.inf), _starts(head), axis=1)
+    ties = np.repeat(best, head.groups, axis=1) - scores < 2 * _slack(policy, features)
+    chosen = head.picks(head.act(outputs, masks).reshape(len(features), -1))
+    return open_to & (ties | chosen)
+
+
+def allowed_interval(policy: Policy, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the most that each dimension of a continuous action may be, both (n, size)."""
+    head, space = policy.head, policy.action_space
+    assert isinstance(head, Continuous)
+    outputs = policy.outputs(features)
+    slack = np.minimum(_slack(policy, features), 1e300) + 4 * _EPSILON * head.rescales
+    least, most = (head.act(outputs + sign * slack).reshape(-1, space.size) for sign in (-1, 1))
+    last_places = 2 * _EPSILON * (np.abs(head.middle) + head.radius) * head.rescales
+    least = np.maximum(least - last_places, space.low)
+    most = np.minimum(most + last_places, space.high)
+    return least.astype(np.float32), most.astype(np.float32)
+
+
+def judge_actions(
+    policy: Policy, features: np.ndarray, actions: np.ndarray, masks: np.ndarray | None = None
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """Whether rounding explains each of these flat actions, and how much it had to explain."""
+    head = policy.head
+    expected = policy.act(features, masks).reshape(actions.shape).astype(actions.dtype)
+    if isinstance(head, Chooser):
+        allowed = head.picks(actions) & allowed_choices(policy, features, masks)
+        right = np.all(np.logical_or.reduceat(allowed, _starts(head), axis=1), axis=1)
+        return right, {"near_ties": int(np.sum(right & np.any(actions != expected, axis=1)))}
+    least, most = allowed_interval(policy, features)
+    right = np.all((least <= actions) & (actions <= most), axis=1)
+    return right, {"largest_difference": np.nan_to_num(np.abs(actions - expected)).max().item()}
+
+
+def term_sizes(policy: Policy, features: np.ndarray) -> np.ndarray:
+    """The size of the terms that the outputs sum at each observation, (n,)."""
+    if layers := policy.layers:
+        features = layers.term_sizes(features) if layers.weights else layers.apply(features)
+    return np.zeros(len(features)) + policy.table.term_size(policy.partition, features)
+
+
+def _slack(policy: Policy, features: np.ndarray) -> np.ndarray:
+    """The error allowed in the outputs at each observation, (n, 1)."""
+    slack = [
+        np.where(
+            policy.partition.is_undecided(batch[:, policy.positions]),
+            np.inf,
+            RELATIVE_ERROR * term_sizes(policy, batch),
+        )
+        for batch in np.array_split(features, -(-len(features) // _BATCH))
+    ]
+    return np.concatenate(slack)[:, None]
+
+
+def _starts(head: Chooser) -> np.ndarray:
+    return np.cumsum((0, *head.groups[:-1]))

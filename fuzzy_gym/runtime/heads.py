@@ -1,18 +1,197 @@
-"""Outputs that choose among a list of actions."""
+"""Heads: the last stage of a policy, which turns a table's outputs into an action."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.heads.base import Head, has_finite_bounds
-from fuzzy_gym.runtime.numbers import Numbers, require_shape
+from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.numbers import Component, Numbers, collapsed, require_shape
 from fuzzy_gym.runtime.parts import require_sizes
+from fuzzy_gym.runtime.spaces import NO_BOUND, Space
 
 MAX_ACTIONS = 4096
+# Bounds say nothing of the actions' size if they are wider than this, or than this many times
+# the range that is used.
+_WIDEST_SCALED, _MOST_UNUSED = 2000.0, 20.0
+
+
+@dataclass(frozen=True, eq=False)
+class Head(Component):
+    space: Space
+
+    chooses: ClassVar[bool] = True  # among a list of actions, which a mask may shorten
+    samples: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        require(not self.space.parts, f"{self.space.kind} actions are not supported")
+        if self.space.kind == "box":
+            require(
+                np.dtype(self.space.dtype).kind == "f",
+                "Box actions must be floating-point; use MultiDiscrete for whole numbers",
+            )
+
+    @property
+    def n_outputs(self) -> int:
+        raise NotImplementedError
+
+    def output_names(self) -> list[str]:
+        """What each output means, in words."""
+        raise NotImplementedError
+
+    @property
+    def legend(self) -> str:
+        """A sentence on how the outputs become an action."""
+        raise NotImplementedError
+
+    def in_own_units(self, terms: np.ndarray) -> np.ndarray:
+        """Rows (..., outputs, a constant and slopes) in the units of `output_names`."""
+        return terms
+
+    def to_positions(self, actions: np.ndarray) -> np.ndarray:
+        """Actions as a memory keeps them, (n, dimensions): a choice counts from its first value."""
+        return actions.reshape(len(actions), -1) - self.space.low
+
+    def position_name(self, dimension: int) -> str:
+        return less(self.space.names("action")[dimension], self.space.low[dimension])
+
+    def to_fixed(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
+        """The action as an integer policy gives it in C, (n, dimensions)."""
+        return self.act(outputs, masks).reshape(len(outputs), -1)
+
+    def decide(
+        self, outputs: np.ndarray, masks: ArrayLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The actions for a batch of outputs, and their positions."""
+        actions = self.act(outputs, masks)
+        return actions, self.to_positions(actions)
+
+    def act(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
+        """The deterministic action, of shape (..., *space.shape)."""
+        raise NotImplementedError
+
+    def sample(
+        self,
+        outputs: np.ndarray,
+        rng: np.random.Generator,
+        masks: ArrayLike | None = None,
+        noise: bool = False,
+    ) -> np.ndarray:
+        """Only probabilities give more than one action to draw from."""
+        return self.act(outputs, masks)
+
+    def mass(self, outputs: np.ndarray, actions: ArrayLike) -> np.ndarray:
+        """The probability that `sample` gives each action, or one in its bin."""
+        own = self.space.flatten(self.act(outputs))
+        return np.isclose(own, self.space.flatten(actions), rtol=1e-6).all(axis=-1)
+
+
+def less(name: str, amount: float) -> str:
+    return f"({name} {'-' if amount > 0 else '+'} {abs(amount):g})" if amount else name
+
+
+def has_finite_bounds(space: Space) -> bool:
+    return bool(np.isfinite([space.low, space.high]).all())
+
+
+@dataclass(frozen=True, eq=False)
+class Continuous(Head):
+    """One output for each action dimension, clipped to whichever bounds the action has.
+
+    If `scaled`, and every bound is finite, outputs of -1 and 1 mean the bounds. Otherwise outputs
+    are in the action's own units. Either way the action is `middle + radius * output`.
+    """
+
+    scaled: bool = True
+
+    chooses = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.space.kind == "box", "continuous outputs need Box actions")
+        require(isinstance(self.scaled, bool), "scaled must be true or false")
+
+    @property
+    def n_outputs(self) -> int:
+        return self.space.size
+
+    @cached_property
+    def rescales(self) -> bool:
+        return self.scaled and has_finite_bounds(self.space) and not self._has_unit_bounds
+
+    @cached_property
+    def middle(self) -> np.ndarray:
+        space = self.space
+        return (space.high + space.low) / 2 if self.rescales else np.zeros(space.size)
+
+    @cached_property
+    def radius(self) -> np.ndarray:
+        space = self.space
+        return (space.high - space.low) / 2 if self.rescales else np.ones(space.size)
+
+    @cached_property
+    def limits(self) -> np.ndarray:
+        """The outputs (2, dimensions) past which the action is clipped; infinite if it is not."""
+        bounds = np.array([self.space.low, self.space.high])
+        if self.rescales:
+            return np.ones_like(bounds) * [[-1], [1]]
+        return np.where(np.abs(bounds) < NO_BOUND, bounds, [[-np.inf], [np.inf]])
+
+    def constants(self) -> dict[str, Numbers]:
+        if self._has_unit_bounds:
+            return {}
+        low, high = self.space.low, self.space.high
+        if not self.rescales:
+            low, high = (collapsed(bound[np.isfinite(bound)]) for bound in self.limits)
+        return {"action_low": Numbers.exact(low), "action_high": Numbers.exact(high)}
+
+    def output_names(self) -> list[str]:
+        return self.space.names("action")
+
+    @property
+    def legend(self) -> str:
+        return "The action is clipped to its bounds." * bool(np.isfinite(self.limits).any())
+
+    def in_own_units(self, terms: np.ndarray) -> np.ndarray:
+        terms = terms * self.radius[:, None]
+        terms[..., 0] += self.middle
+        return terms
+
+    def to_positions(self, actions: np.ndarray) -> np.ndarray:
+        return self.to_outputs(actions)
+
+    def position_name(self, dimension: int) -> str:
+        middle, radius = self.middle[dimension], self.radius[dimension]
+        name = less(self.output_names()[dimension], middle)
+        return name if radius == 1 else f"{name} / {radius:g}"
+
+    def to_outputs(self, actions: np.ndarray) -> np.ndarray:
+        """The outputs (n, dimensions) that give these actions."""
+        offsets = actions.reshape(len(actions), -1) - self.middle
+        return offsets / np.where(self.radius > 0, self.radius, 1)
+
+    def act(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
+        if masks is not None:
+            raise FuzzyGymError("action masks need discrete actions")
+        space, (low, high) = self.space, self._finite_bounds
+        if self.rescales:
+            outputs = self.middle + self.radius * outputs
+        actions = np.minimum(np.maximum(outputs, low), high).astype(space.dtype)
+        return (
+            actions if len(space.shape) == 1 else actions.reshape(actions.shape[:-1] + space.shape)
+        )
+
+    @property
+    def _has_unit_bounds(self) -> bool:
+        return bool(np.all(self.space.low == -1) and np.all(self.space.high == 1))
+
+    @cached_property
+    def _finite_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        largest = float(min(np.finfo(self.space.dtype).max, np.finfo(np.float32).max))
+        return self.space.low.clip(-largest, largest), self.space.high.clip(-largest, largest)
 
 
 @dataclass(frozen=True, eq=False)
@@ -321,3 +500,20 @@ def _flags(masks: ArrayLike, counts: tuple[int, ...]) -> np.ndarray:
     flags, expected = np.atleast_1d(np.asarray(masks, dtype=bool)), sum(counts)
     require(flags.shape[-1] == expected, f"a mask needs {expected} flags, not {flags.shape}")
     return flags
+
+
+def student_head(
+    space: Space, actions: np.ndarray | None = None
+) -> Continuous | Scores | SeparateScores:
+    """The head with the fewest outputs that can give every action of a space.
+
+    `actions`, a sample of the teacher's, show whether a Box's bounds are a useful scale.
+    """
+    if space.kind != "box":
+        return Scores(space, first_is_zero=True) if space.size == 1 else SeparateScores(space)
+    widest = _WIDEST_SCALED
+    if actions is not None:
+        widest = _MOST_UNUSED * float(np.ptp(actions.reshape(len(actions), -1), axis=0).max())
+    return Continuous(
+        space, scaled=space.bounded and bool(np.max(space.high - space.low) <= widest)
+    )

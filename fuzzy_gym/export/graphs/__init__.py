@@ -1,1 +1,0 @@
-"""A policy's arithmetic as an ONNX graph."""
