@@ -14,7 +14,7 @@ from onnx import helper
 from fuzzy_gym.export.onnx_tensors import BASE, LARGEST_EXACT, GraphBuilder, Int32, Tensor
 from fuzzy_gym.export.reference import as_features, invent_features, judge_actions
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.heads import Choice, Continuous, SeparateScores
+from fuzzy_gym.runtime.heads import Choice, Chooser, Continuous
 from fuzzy_gym.runtime.integer.arithmetic import INT16_MAX, ONE, Affine
 from fuzzy_gym.runtime.integer.program import Linear, Rules, Stepped
 from fuzzy_gym.runtime.memory import Memory
@@ -222,7 +222,7 @@ class FloatGraph:
     def score_matrices(self) -> list[np.ndarray]:
         """For each group of scores that compete, the matrix that picks them from the outputs."""
         head = self.policy.head
-        assert isinstance(head, Choice | SeparateScores)
+        assert isinstance(head, Chooser)
         return np.split(head.scores(np.eye(head.n_outputs)), np.cumsum(head.groups)[:-1], axis=1)
 
     def choose(self, groups: list[Tensor]) -> tuple[Tensor, Tensor]:

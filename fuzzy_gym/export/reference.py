@@ -160,9 +160,9 @@ def allowed_choices(
     outputs = policy.outputs(features)
     scores = head.scores(outputs)
     open_to = np.ones(scores.shape, bool) if masks is None else head.allowed(masks)
-    best = np.maximum.reduceat(np.where(open_to, scores, -np.inf), _starts(head), axis=1)
+    best = np.maximum.reduceat(head.masked_scores(outputs, masks), _starts(head), axis=1)
     ties = np.repeat(best, head.groups, axis=1) - scores < 2 * _slack(policy, features)
-    chosen = head.picks(head.act(outputs, masks).reshape(len(features), -1))
+    chosen = head.one_hot(head.act(outputs, masks).reshape(len(features), -1))
     return open_to & (ties | chosen)
 
 
@@ -186,7 +186,7 @@ def judge_actions(
     head = policy.head
     expected = policy.act(features, masks).reshape(actions.shape).astype(actions.dtype)
     if isinstance(head, Chooser):
-        allowed = head.picks(actions) & allowed_choices(policy, features, masks)
+        allowed = head.one_hot(actions) & allowed_choices(policy, features, masks)
         right = np.all(np.logical_or.reduceat(allowed, _starts(head), axis=1), axis=1)
         return right, {"near_ties": int(np.sum(right & np.any(actions != expected, axis=1)))}
     least, most = allowed_interval(policy, features)

@@ -18,9 +18,9 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.utils import check_array, check_random_state, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fuzzy_gym.fuzzy.fitting import default_fuzzifier
+from fuzzy_gym.fuzzy.fitting import resolve_fuzzifier
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.partitions import TINY_DISTANCE, memberships
+from fuzzy_gym.runtime.partitions import TINY_DISTANCE, membership_terms, memberships
 
 # Points are taken in batches of this many distances, which stay in the processor's cache.
 _BATCH_DISTANCES = 2**15
@@ -149,12 +149,6 @@ class FuzzyCMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
             )
 
 
-def resolve_fuzzifier(fuzzifier: float | None, n_features: int) -> float:
-    m = default_fuzzifier(n_features) if fuzzifier is None else fuzzifier
-    require(1 < m < np.inf, f"the fuzzifier must be finite and above 1, not {m}")
-    return m
-
-
 def random_memberships(n_samples: int, n_clusters: int, rng: np.random.RandomState) -> np.ndarray:
     """Eq. 2.7: independent uniform draws, normalised over the clusters."""
     draws = rng.uniform(size=(n_samples, n_clusters))
@@ -182,9 +176,8 @@ def _update(points: np.ndarray, centers: np.ndarray, m: float) -> tuple[np.ndarr
     for batch in _batches(points, centers):
         rows = np.vstack([batch.T, np.einsum("nd,nd->n", batch, batch), np.ones(len(batch))])
         squared = lifted @ rows
-        nearest = np.maximum(squared, TINY_DISTANCE, out=squared).min(axis=0)
-        ratios = np.divide(nearest, squared, out=squared)
-        closeness = ratios ** (1 / (m - 1))
+        np.maximum(squared, TINY_DISTANCE, out=squared)
+        (nearest,), ratios, closeness = membership_terms(squared, m, axis=0)
         totals = closeness.sum(axis=0)
         sums += np.multiply(closeness, ratios, out=closeness) @ (rows / totals**m).T
         objective += nearest @ totals ** (1 - m)

@@ -10,9 +10,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from fuzzy_gym.fuzzy.fitting import as_samples, feature_scale
 from fuzzy_gym.fuzzy.layer import MembershipLayer
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-
-# Bounds beyond this, such as the largest float32, stand for "unbounded".
-_LARGEST_BOUND = 1e30
+from fuzzy_gym.runtime.spaces import Space
 
 
 class MembershipExtractor(BaseFeaturesExtractor):
@@ -81,7 +79,7 @@ class MembershipExtractor(BaseFeaturesExtractor):
 
 def _uniform_samples(space: spaces.Box, count: int, seed: int) -> np.ndarray:
     require(
-        np.abs([space.low, space.high]).max() < _LARGEST_BOUND,
+        Space("box", (space.low.size,), "float32", space.low.ravel(), space.high.ravel()).bounded,
         "the observation space is unbounded, so representatives cannot be spread over it; "
         "pass sample observations as features_extractor_kwargs={'observations': ...}",
     )

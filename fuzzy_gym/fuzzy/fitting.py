@@ -1,9 +1,9 @@
-"""Fitting partitions to sample observations, of shape (n, d)."""
+"""Fitting partitions to sample observations (n, d), and slopes to the centres of a partition."""
 
 import numpy as np
 
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.partitions import Grid
+from fuzzy_gym.runtime.partitions import Grid, memberships
 
 # A rare flag has a tiny deviation, and would otherwise swamp every other feature.
 _LEAST_SHARE_OF_RANGE = 0.1
@@ -13,6 +13,13 @@ _MAX_KMEANS_SAMPLES = 50_000
 def default_fuzzifier(n_features: int) -> float:
     """Malle's rule of thumb, 1 + 1/d, capped because it does poorly in one dimension."""
     return min(1.75, 1 + 1 / n_features)
+
+
+def resolve_fuzzifier(fuzzifier: float | None, n_features: int) -> float:
+    """The given fuzzifier once it is checked, or the default."""
+    m = default_fuzzifier(n_features) if fuzzifier is None else fuzzifier
+    require(1 < m < np.inf, f"the fuzzifier must be finite and above 1, not {m}")
+    return m
 
 
 def as_samples(samples: np.ndarray) -> np.ndarray:
@@ -89,3 +96,37 @@ def fit_grid(samples: np.ndarray, n_bins: int, uniform_share: float = 0.0) -> Gr
     """Quantile bins along each feature; uniform bins at `uniform_share=1`."""
     edges = [fit_edges(column, n_bins, uniform_share) for column in as_samples(samples).T]
     return Grid.from_edges(edges)
+
+
+def slope_operator(centers: np.ndarray, fuzzifier: float, *, corrected: bool = True) -> np.ndarray:
+    """The linear map G, (C, d, C), from values at distinct centres to slopes: G[j] @ values.
+
+    This is Eq. 3.6 of Malle (2021), weighting neighbour k by |z_k - z_j|^(-2 / (m - 1)). As
+    printed it finds about 1 / d of a linear function's slope; `corrected` finds all of it.
+    """
+    n_centers, n_features = centers.shape
+    if n_centers == 1:
+        return np.zeros((1, n_features, 1))
+    squared = _squared_gaps(centers)
+    weights = memberships(squared, fuzzifier)
+    offsets = centers[None, :, :] - centers[:, None, :]
+    operator = (offsets * (weights / squared)[:, :, None]).transpose(0, 2, 1)
+    if corrected:
+        operator = np.linalg.pinv(operator @ offsets, rtol=1e-8, hermitian=True) @ operator
+    diagonal = np.arange(n_centers)
+    operator[diagonal, :, diagonal] = -operator.sum(axis=2)
+    return operator
+
+
+def fade_width(centers: np.ndarray) -> float:
+    """h in the fade exp(-|x - z|^2 / h^2) of Eq. 3.9: twice the usual gap between neighbours."""
+    return 2 * float(np.sqrt(np.median(_squared_gaps(centers).min(axis=1))))
+
+
+def _squared_gaps(centers: np.ndarray) -> np.ndarray:
+    """Squared distances between centres, (C, C), with infinity on the diagonal."""
+    from scipy.spatial.distance import cdist  # slow to import, and most callers do without it
+
+    squared = cdist(centers, centers, "sqeuclidean")
+    np.fill_diagonal(squared, np.inf)
+    return squared

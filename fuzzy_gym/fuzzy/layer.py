@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.cluster import kmeans_plusplus
 from torch import Tensor, nn
 
-from fuzzy_gym.fuzzy.cmeans import resolve_fuzzifier
+from fuzzy_gym.fuzzy.fitting import resolve_fuzzifier
 from fuzzy_gym.runtime.errors import FuzzyGymError
 
 

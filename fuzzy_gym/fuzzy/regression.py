@@ -13,9 +13,14 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fuzzy_gym.fuzzy.cmeans import resolve_fuzzifier
-from fuzzy_gym.fuzzy.fitting import as_samples, feature_scale, fit_centers
-from fuzzy_gym.fuzzy.slopes import fade_width, slope_operator
+from fuzzy_gym.fuzzy.fitting import (
+    as_samples,
+    fade_width,
+    feature_scale,
+    fit_centers,
+    resolve_fuzzifier,
+    slope_operator,
+)
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import memberships
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.numbers import Component, Numbers, collapsed, require_shape
 from fuzzy_gym.runtime.parts import require_sizes
-from fuzzy_gym.runtime.spaces import NO_BOUND, Space
+from fuzzy_gym.runtime.spaces import Space
 
 MAX_ACTIONS = 4096
 # Bounds say nothing of the actions' size if they are wider than this, or than this many times
@@ -56,7 +56,7 @@ class Head(Component):
         return actions.reshape(len(actions), -1) - self.space.low
 
     def position_name(self, dimension: int) -> str:
-        return less(self.space.names("action")[dimension], self.space.low[dimension])
+        return _minus(self.space.names("action")[dimension], self.space.low[dimension])
 
     def to_fixed(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
         """The action as an integer policy gives it in C, (n, dimensions)."""
@@ -88,13 +88,14 @@ class Head(Component):
         own = self.space.flatten(self.act(outputs))
         return np.isclose(own, self.space.flatten(actions), rtol=1e-6).all(axis=-1)
 
+    @property
+    def _has_finite_bounds(self) -> bool:
+        """Looser than `Space.bounded`: a saved head may scale by any bound short of infinity."""
+        return bool(np.isfinite([self.space.low, self.space.high]).all())
 
-def less(name: str, amount: float) -> str:
+
+def _minus(name: str, amount: float) -> str:
     return f"({name} {'-' if amount > 0 else '+'} {abs(amount):g})" if amount else name
-
-
-def has_finite_bounds(space: Space) -> bool:
-    return bool(np.isfinite([space.low, space.high]).all())
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +121,7 @@ class Continuous(Head):
 
     @cached_property
     def rescales(self) -> bool:
-        return self.scaled and has_finite_bounds(self.space) and not self._has_unit_bounds
+        return self.scaled and self._has_finite_bounds and not self._has_unit_bounds
 
     @cached_property
     def middle(self) -> np.ndarray:
@@ -135,10 +136,8 @@ class Continuous(Head):
     @cached_property
     def limits(self) -> np.ndarray:
         """The outputs (2, dimensions) past which the action is clipped; infinite if it is not."""
-        bounds = np.array([self.space.low, self.space.high])
-        if self.rescales:
-            return np.ones_like(bounds) * [[-1], [1]]
-        return np.where(np.abs(bounds) < NO_BOUND, bounds, [[-np.inf], [np.inf]])
+        bounds = self.space.bounds
+        return np.ones_like(bounds) * [[-1], [1]] if self.rescales else bounds
 
     def constants(self) -> dict[str, Numbers]:
         if self._has_unit_bounds:
@@ -165,7 +164,7 @@ class Continuous(Head):
 
     def position_name(self, dimension: int) -> str:
         middle, radius = self.middle[dimension], self.radius[dimension]
-        name = less(self.output_names()[dimension], middle)
+        name = _minus(self.output_names()[dimension], middle)
         return name if radius == 1 else f"{name} / {radius:g}"
 
     def to_outputs(self, actions: np.ndarray) -> np.ndarray:
@@ -195,7 +194,41 @@ class Continuous(Head):
 
 
 @dataclass(frozen=True, eq=False)
-class SeparateScores(Head):
+class Chooser(Head):
+    """A head that scores a finite set of actions and takes the best that a mask allows."""
+
+    @cached_property
+    def counts(self) -> tuple[int, ...]:
+        """The number of values that each action dimension can take."""
+        return tuple(int(count) for count in self.space.high - self.space.low + 1)
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        """The sizes of the consecutive groups of `scores`. Each group has one winner."""
+        return self.counts
+
+    def scores(self, outputs: np.ndarray) -> np.ndarray:
+        """One score for each candidate, including those that are fixed at 0 and have no output."""
+        return outputs
+
+    def allowed(self, masks: ArrayLike) -> np.ndarray:
+        """A flag for each score, from masks that list each dimension's flags in turn."""
+        flags, expected = np.atleast_1d(np.asarray(masks, dtype=bool)), sum(self.counts)
+        require(flags.shape[-1] == expected, f"a mask needs {expected} flags, not {flags.shape}")
+        return flags
+
+    def one_hot(self, actions: np.ndarray) -> np.ndarray:
+        """Flags for the scores that correspond to flat actions (n, dimensions)."""
+        raise NotImplementedError
+
+    def masked_scores(self, outputs: np.ndarray, masks: ArrayLike | None) -> np.ndarray:
+        """The scores, with -inf for any that the masks forbid."""
+        scores = self.scores(outputs)
+        return scores if masks is None else np.where(self.allowed(masks), scores, -np.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class SeparateScores(Chooser):
     """A set of scores for each dimension of a discrete action, which chooses alone.
 
     A dimension's first value scores 0 and has no output. The first of equal scores wins.
@@ -209,15 +242,6 @@ class SeparateScores(Head):
             f"an action dimension has {max(self.counts):,} values, past the limit of "
             f"{MAX_ACTIONS:,}",
         )
-
-    @cached_property
-    def counts(self) -> tuple[int, ...]:
-        return tuple(int(count) for count in self.space.high - self.space.low + 1)
-
-    @property
-    def groups(self) -> tuple[int, ...]:
-        """The lengths of the runs of `scores` that compete."""
-        return self.counts
 
     @property
     def n_outputs(self) -> int:
@@ -242,22 +266,17 @@ class SeparateScores(Head):
         return scores
 
     def allowed(self, masks: ArrayLike) -> np.ndarray:
-        """A flag for each of `scores`."""
-        flags = _flags(masks, self.counts)
+        flags = super().allowed(masks)
         require(flags[..., self._slots].any(axis=-1).all(), "the action mask allows no action")
         return flags
 
-    def picks(self, actions: np.ndarray) -> np.ndarray:
-        """Flags for the `scores` that stand for flat actions (n, dimensions)."""
+    def one_hot(self, actions: np.ndarray) -> np.ndarray:
         values = np.concatenate([np.arange(count) for count in self.counts])
         return np.repeat(actions - self.space.low, self.counts, axis=1) == values
 
     def choose(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
         """The position of the best value in each dimension, (..., dimensions)."""
-        scores = self.scores(outputs)
-        if masks is not None:
-            scores = np.where(self.allowed(masks), scores, -np.inf)
-        return scores.take(self._slots, -1).argmax(-1)
+        return self.masked_scores(outputs, masks).take(self._slots, -1).argmax(-1)
 
     def act(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
         return self.space.unflatten(self.space.low + self.choose(outputs, masks))
@@ -274,7 +293,7 @@ class SeparateScores(Head):
 
 
 @dataclass(frozen=True, eq=False)
-class Choice(Head):
+class Choice(Chooser):
     """Picks one of a list of joint actions, numbered in C order over the action's dimensions.
 
     The deterministic action has the highest output; the first, where several tie.
@@ -283,7 +302,7 @@ class Choice(Head):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(
-            has_finite_bounds(self.space),
+            self._has_finite_bounds,
             "Box actions need finite bounds here; declare them in the environment",
         )
         require(
@@ -305,7 +324,7 @@ class Choice(Head):
     def counts(self) -> tuple[int, ...]:
         if self.space.kind == "box":
             return (self._n_levels,) * self.space.size
-        return tuple(int(count) for count in self.space.high - self.space.low + 1)
+        return super().counts
 
     @property
     def n_actions(self) -> int:
@@ -317,7 +336,6 @@ class Choice(Head):
 
     @property
     def groups(self) -> tuple[int, ...]:
-        """The lengths of the runs of `scores` that compete."""
         return (self.n_actions,)
 
     @cached_property
@@ -360,19 +378,13 @@ class Choice(Head):
         return np.abs(values[..., None] - self.box_levels.values).argmin(axis=-1)
 
     def allowed(self, masks: ArrayLike) -> np.ndarray:
-        """Joint masks (..., actions) from sb3-contrib's: each dimension's flags, end to end."""
-        flags = _flags(masks, self.counts)
+        flags = super().allowed(masks)
         starts = np.cumsum((0, *self.counts[:-1]))
         allowed = np.asarray(flags[..., starts + self.digits].all(axis=-1))
         require(allowed.any(axis=-1).all(), "the action mask allows no action")
         return allowed
 
-    def scores(self, outputs: np.ndarray) -> np.ndarray:
-        """One number for each joint action."""
-        return outputs
-
-    def picks(self, actions: np.ndarray) -> np.ndarray:
-        """Flags for the `scores` that stand for flat actions (n, dimensions)."""
+    def one_hot(self, actions: np.ndarray) -> np.ndarray:
         listed = self.actions.reshape(self.n_actions, -1).astype(actions.dtype)
         return np.all(actions[:, None] == listed, axis=-1)
 
@@ -382,10 +394,7 @@ class Choice(Head):
         return self.digits[self.choose(outputs, masks)]
 
     def choose(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
-        scores = self.scores(outputs)
-        if masks is not None:
-            scores = np.where(self.allowed(masks), scores, -np.inf)
-        return scores.argmax(-1)
+        return self.masked_scores(outputs, masks).argmax(-1)
 
     def act(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
         return self.actions.take(self.choose(outputs, masks), 0)
@@ -491,15 +500,6 @@ class Probabilities(Choice):
         edges = self.edges.values
         values = rng.uniform(edges[dimensions, bins], edges[dimensions, bins + 1])
         return self.space.unflatten(values.clip(self.space.low, self.space.high))
-
-
-Chooser = Choice | SeparateScores
-
-
-def _flags(masks: ArrayLike, counts: tuple[int, ...]) -> np.ndarray:
-    flags, expected = np.atleast_1d(np.asarray(masks, dtype=bool)), sum(counts)
-    require(flags.shape[-1] == expected, f"a mask needs {expected} flags, not {flags.shape}")
-    return flags
 
 
 def student_head(

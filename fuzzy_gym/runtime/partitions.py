@@ -32,11 +32,43 @@ class Location(NamedTuple):
     squared_distances: np.ndarray | None = None  # (..., k)
 
 
-def memberships(squared_distances: np.ndarray, fuzzifier: float) -> np.ndarray:
-    """Malle's Eq. 2.5 along the last axis, scaled by the nearest distance against overflow."""
-    squared = squared_distances + TINY_DISTANCE
-    closeness = (np.minimum.reduce(squared, -1, keepdims=True) / squared) ** (1 / (fuzzifier - 1))
-    return closeness / np.add.reduce(closeness, -1, keepdims=True)
+def memberships(
+    squared_distances: np.ndarray, fuzzifier: float, axis: int = -1, min_ratio: float = 0.0
+) -> np.ndarray:
+    """Fuzzy c-means memberships (Malle 2021, Eq. 2.5), which sum to 1 along `axis`.
+
+    Args:
+        squared_distances: From each point to each centre.
+        fuzzifier: m > 1. A membership is proportional to distance^(-2 / (m - 1)).
+        axis: The axis that runs over the centres.
+        min_ratio: As for `membership_terms`.
+    """
+    weights = membership_terms(squared_distances + TINY_DISTANCE, fuzzifier, axis, min_ratio)[2]
+    return weights / np.add.reduce(weights, axis, keepdims=True)
+
+
+def membership_terms(
+    squared: np.ndarray, fuzzifier: float, axis: int = -1, min_ratio: float = 0.0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The terms of `memberships` before they are normalised.
+
+    Distances are taken relative to the nearest one, so that no power overflows.
+
+    Args:
+        squared: Positive squared distances. They are overwritten with the ratios.
+        fuzzifier: m > 1.
+        axis: The axis that runs over the centres.
+        min_ratio: A floor on the ratios, which keeps float32 clear of slow subnormal numbers.
+
+    Returns:
+        The nearest squared distance, its ratio to each squared distance, and the weights
+        ratio^(1 / (m - 1)).
+    """
+    nearest = np.minimum.reduce(squared, axis, keepdims=True)
+    ratios = np.divide(nearest, squared, out=squared)
+    if min_ratio:
+        np.maximum(ratios, min_ratio, out=ratios)
+    return nearest, ratios, ratios ** (1 / (fuzzifier - 1))
 
 
 def require_few_cells(counts: tuple[int, ...], limit: int = MAX_CELLS) -> None:

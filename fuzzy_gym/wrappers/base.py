@@ -100,17 +100,12 @@ def _random_rollouts(env: Env, seed: int) -> np.ndarray:
     require(
         source.build, "this environment cannot be copied for rollouts; pass `observations` or `fit`"
     )
-    rng = np.random.default_rng(seed)
+    actions = from_gymnasium(env.action_space)
+    require(actions.bounded, "random rollouts need bounded actions; pass `observations` or `fit`")
+    actor = Reflex(partial(_random_actions, actions, np.random.default_rng(seed)))
+    rng, steps = np.random.default_rng(seed), 0
     batches: list[np.ndarray] = []
     with Task(source.make) as task:
-        require(
-            np.isfinite([task.action_space.low, task.action_space.high]).all(),
-            "random rollouts need bounded actions; pass `observations` or `fit`",
-        )
-        actor, steps = (
-            Reflex(partial(_random_actions, task.action_space, np.random.default_rng(seed))),
-            0,
-        )
         while steps < ROLLOUT_STEPS:
             seeds = rng.integers(2**31, size=_PARALLEL_EPISODES)
             (played,) = task.cut_at(MAX_EPISODE_STEPS).play_each([actor], seeds, record=True)

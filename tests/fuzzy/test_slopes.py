@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fuzzy_gym.fuzzy.slopes import fade_width, slope_operator
+from fuzzy_gym.fuzzy.fitting import fade_width, slope_operator
 
 
 @pytest.mark.parametrize("n_features", [1, 2, 5])

@@ -9,7 +9,7 @@ from fuzzy_gym.compression.options import Request
 from fuzzy_gym.compression.students.model import Backward, Frame, Matrices, Model, Rounding
 from fuzzy_gym.compression.students.training import Trainer
 from fuzzy_gym.runtime.numbers import FLOAT8_MAGNITUDES, REAL_FORMATS, Numbers
-from fuzzy_gym.runtime.partitions import Memberships, Partition, Whole
+from fuzzy_gym.runtime.partitions import Memberships, Partition, Whole, memberships
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
 
@@ -18,7 +18,7 @@ _COUNTS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32)
 _COUNTS_BESIDE_INTEGER_NETWORKS = (1, 2, 3)
 _FUZZIFIER = 1.25  # memberships fall as distance^-8
 _POWER = 1 / (_FUZZIFIER - 1)
-_LEAST_SQUARED_DISTANCE = 1e-4
+_MIN_SQUARED_DISTANCE, _MIN_RATIO = 1e-4, 1e-3  # keep the gradients within float32's range
 _ROOMY = FLOAT8_MAGNITUDES[-1] / 4  # where a free scale puts the largest number
 
 
@@ -140,9 +140,8 @@ class RuleSet(Model):
         weighted = centers * metric
         squared = metric.dot(features * features) - 2 * weighted.dot(features)
         squared += (weighted * centers).sum(axis=1, keepdims=True)
-        squared = np.maximum(squared, _LEAST_SQUARED_DISTANCE)
-        closeness = np.maximum(squared.min(axis=0) / squared, 1e-3) ** _POWER
-        return metric, squared, closeness / closeness.sum(axis=0)
+        squared = np.maximum(squared, _MIN_SQUARED_DISTANCE)
+        return metric, squared, memberships(squared, _FUZZIFIER, axis=0, min_ratio=_MIN_RATIO)
 
 
 def _policy(frame: Frame, matrices: Matrices, format: str, reach: float) -> Policy:

@@ -1,7 +1,6 @@
 """The stages of a policy in integer arithmetic, derived from its weights and its `Scales`."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -73,7 +72,7 @@ class Program:
             if layers.bypass and layers.weights:
                 signals = signals.then(read)
         kind: Any = reader_for(partition, table)
-        self.reader: Reader = kind(partition, table, signals, scales)
+        self.reader: Linear | Rules | Lookup = kind(partition, table, signals, scales)
         if isinstance(head, Continuous):
             self.head = Stepped(head.space, head.scaled, exponents=scales.outputs)
         else:
@@ -184,19 +183,7 @@ class IntegerMemory:
         yield "an integral", (self.limits + np.abs(self.setpoints)).max(initial=0) + 3 * ONE
 
 
-class Reader(ABC):
-    @abstractmethod
-    def read(self, features: np.ndarray) -> np.ndarray:
-        """(..., d) to (..., outputs)."""
-
-    @abstractmethod
-    def constants(self) -> dict[str, Numbers]: ...
-
-    @abstractmethod
-    def bounds(self) -> Iterator[Bound]: ...
-
-
-class Linear(Reader):
+class Linear:
     def __init__(self, partition: Whole, table: Sloped, inputs: Signals, scales: Scales) -> None:
         self.affine = Affine(table.slopes, table.values.values, inputs, scales.outputs)
 
@@ -210,7 +197,7 @@ class Linear(Reader):
         return self.affine.bounds()
 
 
-class Rules(Reader):
+class Rules:
     """Memberships are shares of 2**15, found from each distance's ratio to the nearest."""
 
     def __init__(
@@ -270,7 +257,7 @@ class Rules(Reader):
         yield "a blend of rules", rows + ONE + self.n_rules
 
 
-class Lookup(Reader):
+class Lookup:
     """The codes of a plain table, shifted left, are its outputs."""
 
     def __init__(
