@@ -1,48 +1,91 @@
-"""What compression may ask of any teacher."""
+"""The two interfaces that a teacher format implements.
 
-from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+A `TeacherSource` holds what can be read without an environment. Given a `TargetEnv`, it builds a
+`Teacher`, which is all that the rest of the package sees.
+"""
+
+import hashlib
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any, Self
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, Self
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 
-from fuzzy_gym.compression.teachers.records import Provenance, RecordedReturn
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.simulation.actors import Actor, ObservationBatch
+from fuzzy_gym.simulation.describing import input_wrappers
+from fuzzy_gym.simulation.recipe import frames_in
 from fuzzy_gym.simulation.source import EnvSource
+from fuzzy_gym.simulation.spaces import from_gymnasium, require_same_layout
+
+# Earlier episodes of a short training run show a worse agent than the saved one.
+_LAST_EPISODES = 20
 
 
-@dataclass
-class Memory:
-    """What a network keeps of one episode."""
+class Provenance(NamedTuple):
+    """A teacher's name, without directories, and the digest of its file or of its weights."""
 
-    steps: int = 0
-    state: Any = None
+    name: str
+    sha256: str | None = None
+
+    @classmethod
+    def of_file(cls, path: Path, *weight_files: Path) -> Self:
+        digest = hashlib.sha256()
+        for part in (path, *weight_files):
+            with part.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+        return cls(path.name, digest.hexdigest())
+
+    @classmethod
+    def of_weights(cls, name: str, weights: Iterable[np.ndarray]) -> Self:
+        digest = hashlib.sha256()
+        for array in weights:
+            digest.update(array.tobytes())
+        return cls(name, digest.hexdigest())
 
 
-def advance(memories: Sequence[Any]) -> np.ndarray | None:
-    """Count a step. Returns how many came before it in each episode, or None outside episodes."""
-    if not memories or memories[0] is None:
-        return None
-    for own in memories:
-        own.steps += 1
-    return np.array([own.steps - 1 for own in memories])
+class TrainingReturn(NamedTuple):
+    """The return over the last episodes of training, which had exploration noise."""
+
+    mean: float
+    std: float
+    episodes: int
+
+    @classmethod
+    def of(cls, returns: Iterable[float]) -> Self | None:
+        values = np.fromiter(returns, float)[-_LAST_EPISODES:]
+        if not (values.size and np.isfinite(values).all()):
+            return None
+        return cls(float(values.mean()), float(values.std()), len(values))
+
+    def is_far_above(self, returns: np.ndarray) -> bool:
+        """Whether it exceeds their mean by a tenth of itself plus two standard errors."""
+        error = np.sqrt(self.std**2 / self.episodes + returns.var() / len(returns))
+        return bool(self.mean - returns.mean() > 0.1 * abs(self.mean) + 2 * error)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Teacher(Actor):
-    """An agent and the environment that it acts in.
+    """An agent to be compressed, and the environment that it acts in.
 
-    A task plays it through `begin` and `step`. `act`, `scores`, `actor_probabilities` and
-    `critic_values` ask about raw features (n, d) outside any episode, so a teacher with memory
-    refuses them. Joint actions are numbered in C order over the action's dimensions.
+    Episodes are played through `begin` and `step`. `act`, `scores`, `actor_probabilities` and
+    `critic_values` take raw features (n, d) outside any episode, so a teacher with memory refuses
+    them. Joint actions are numbered in C order over the action's dimensions.
 
-    `notes` are sentences for the report. A teacher that `uses_masks` was trained with them.
-    Its environment stacks `frames` observations along their last axis, oldest first.
+    Attributes:
+        notes: Sentences for the report, on what loading applied or assumed.
+        uses_masks: Whether it was trained with action masks.
+        frames: How many observations its environment stacks on their last axis, oldest first.
+        training_return: What `doubt` compares its returns with, if there is a reason to.
     """
 
     env: EnvSource
@@ -54,18 +97,18 @@ class Teacher(Actor):
     gamma: float | None = None
     uses_masks: bool = False
     frames: int = 1
-    recorded_return: RecordedReturn | None = None  # kept only if `doubt` should compare with it
+    training_return: TrainingReturn | None = None
     feature_names: tuple[str, ...] | None = None
     action_names: tuple[str, ...] | None = None
 
-    @property
     @abstractmethod
+    def _forward(self, batch: ObservationBatch) -> np.ndarray:
+        """The rows of `label`, before clipping and masking. Advances `batch.memories`."""
+
+    @property
     def n_parameters(self) -> int | None:
         """How many numbers the deterministic action depends on, where that is known."""
-
-    @abstractmethod
-    def _rows(self, batch: ObservationBatch) -> np.ndarray:
-        """What `label` gives, before clipping and masking. Advances the memories."""
+        return None
 
     @property
     def has_memory(self) -> bool:
@@ -79,30 +122,31 @@ class Teacher(Actor):
 
     @property
     def expert(self) -> "Expert":
+        """An actor that gives this teacher's labels while another actor plays."""
         return Expert(self)
 
     def doubt(self, returns: np.ndarray) -> str | None:
-        """Given its returns in some episodes, why it may have been misread, if there is a sign.
+        """A message if its `returns` in some episodes suggest that it was loaded wrongly.
 
-        No verdict may then be given: a student easily matches a crippled teacher.
+        No verdict may then be given, because a student easily matches a crippled teacher.
         """
-        record = self.recorded_return
-        if record is None or not record.is_far_above(np.asarray(returns, float)):
+        expected = self.training_return
+        if expected is None or not expected.is_far_above(np.asarray(returns, float)):
             return None
         return (
-            f"The teacher returns {np.mean(returns):.4g} here but {record.mean:.4g} at the end of "
-            "its training, so it may have been trained on normalised observations, or in another "
-            "environment. Give its statistics with --vec-normalize FILE, or say that it had none "
-            "with --vec-normalize none."
+            f"The teacher returns {np.mean(returns):.4g} here but {expected.mean:.4g} at the end "
+            "of its training, so it may have been trained on normalised observations, or in "
+            "another environment. Give its statistics with --vec-normalize FILE, or say that it "
+            "had none with --vec-normalize none."
         )
 
     def label(self, batch: ObservationBatch) -> np.ndarray:
-        """Rows (n, k) for a student to learn from.
+        """Targets (n, k) for a student to learn from.
 
-        Box actions are flat and clipped. Finite ones have each dimension's scores end to end, as
-        masks do, with -inf where they are masked.
+        Box actions are flat and clipped. For finite actions, a row holds the scores of each
+        dimension end to end, as a mask does, with -inf where an action is masked.
         """
-        rows, space = self._rows(batch), self.action_space
+        rows, space = self._forward(batch), self.action_space
         if space.kind == "box":
             return np.minimum(np.maximum(rows, space.low), space.high)
         return rows if batch.masks is None else np.where(batch.masks, rows, -np.inf)
@@ -110,23 +154,23 @@ class Teacher(Actor):
     def step(self, batch: ObservationBatch) -> np.ndarray:
         rows, space = self.label(batch), self.action_space
         if space.kind != "box":
-            rows = space.low + np.stack([rows[:, own].argmax(1) for own in self._dimensions], 1)
+            rows = space.low + np.stack([rows[:, part].argmax(1) for part in self.score_slices], 1)
         return rows.astype(space.dtype).reshape(-1, *space.shape)
 
     def act(self, features: np.ndarray) -> np.ndarray:
         """Deterministic actions (n, *action shape), inside the action space."""
-        return Teacher.step(self, self._glance(features))
+        return Teacher.step(self, self._stateless_batch(features))
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         """Logits or Q-values (n, joint actions), highest at the teacher's action."""
-        digits, rows = self._choices.digits, self._rows(self._glance(features))
-        dimensions = enumerate(self._dimensions)
-        return reduce(np.add, (rows[:, own.start + digits[:, i]] for i, own in dimensions))
+        digits, rows = self._joint_digits, self._forward(self._stateless_batch(features))
+        dimensions = enumerate(self.score_slices)
+        return reduce(np.add, (rows[:, part.start + digits[:, i]] for i, part in dimensions))
 
     def actor_probabilities(
         self, features: np.ndarray, edges: np.ndarray | None = None
     ) -> np.ndarray:
-        """The chance (n, joint actions) of each action, or of each joint bin of Box actions.
+        """The probability (n, joint actions) of each action, or of each joint bin of Box actions.
 
         `edges` is (dimensions, bins + 1). The end bins take all the mass beyond them.
         """
@@ -142,8 +186,20 @@ class Teacher(Actor):
             "Take its deterministic action as the target."
         )
 
-    def _glance(self, features: np.ndarray) -> ObservationBatch:
-        """Features that belong to no episode."""
+    @cached_property
+    def score_slices(self) -> list[slice]:
+        """The columns of a label that hold the scores of each dimension of a finite action."""
+        return consecutive_slices(self.action_space.high - self.action_space.low + 1)
+
+    def one_hot(self, actions: np.ndarray) -> np.ndarray:
+        """Finite actions as labels, for a teacher that has no scores."""
+        levels = np.rint(actions.reshape(len(actions), -1) - self.action_space.low).astype(int)
+        rows = np.zeros((len(actions), self.score_slices[-1].stop), np.float32)
+        np.put_along_axis(rows, levels + [part.start for part in self.score_slices], 1, axis=1)
+        return rows
+
+    def _stateless_batch(self, features: np.ndarray) -> ObservationBatch:
+        """A batch of features that belong to no episode."""
         if self.has_memory:
             raise FuzzyGymError(
                 f"this {self.family} teacher has memory, so an observation alone does not decide "
@@ -152,77 +208,32 @@ class Teacher(Actor):
         return ObservationBatch((), np.asarray(features), None, [None] * len(features))
 
     @cached_property
-    def _dimensions(self) -> list[slice]:
-        """Where each dimension of a finite action has its scores."""
-        ends = np.cumsum(self.action_space.high - self.action_space.low + 1, dtype=int).tolist()
-        return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
-
-    def _one_hot(self, actions: np.ndarray) -> np.ndarray:
-        """The rows of a teacher that gives finite actions and no scores."""
-        levels = np.rint(actions.reshape(len(actions), -1) - self.action_space.low).astype(int)
-        rows = np.zeros((len(actions), self._dimensions[-1].stop), np.float32)
-        np.put_along_axis(rows, levels + [own.start for own in self._dimensions], 1, axis=1)
-        return rows
-
-    @cached_property
-    def _choices(self) -> Scores:
+    def _joint_digits(self) -> np.ndarray:
         require(self.action_space.kind != "box", "Box actions have no scores; use `act`")
-        return Scores(self.action_space)
+        return Scores(self.action_space).digits
 
     def _inner_edges(self, edges: np.ndarray | None) -> np.ndarray:
-        size = self.action_space.size
-        given = np.asarray(edges, dtype=np.float64)
+        size, edges = self.action_space.size, np.asarray(edges, dtype=np.float64)
         require(
-            given.ndim == 2 and len(given) == size and given.shape[1] > 1,
+            edges.ndim == 2 and len(edges) == size and edges.shape[1] > 1,
             f"Box actions need edges of shape ({size}, bins + 1)",
         )
-        require(np.all(np.diff(given) >= 0), "action edges must rise")
-        Scores(self.action_space, max(given.shape[1] - 1, 2))  # refuses too many joint bins
-        return given[:, 1:-1]
+        require(np.all(np.diff(edges) >= 0), "action edges must rise")
+        Scores(self.action_space, max(edges.shape[1] - 1, 2))  # refuses too many joint bins
+        return edges[:, 1:-1]
 
     def _flat_actions(self, actions: np.ndarray | None) -> np.ndarray:
-        size = self.action_space.size
-        given = np.asarray(actions, dtype=np.float64)
+        size, actions = self.action_space.size, np.asarray(actions, dtype=np.float64)
         require(
-            given.ndim > 0 and given.size == len(given) * size,
+            actions.ndim > 0 and actions.size == len(actions) * size,
             f"give the Box actions to be valued, with shape (m, {size})",
         )
-        return given.reshape(-1, size)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class TeacherWrapper(Teacher):
-    """Turns what its environment gives into the input of another teacher, `reader`."""
-
-    reader: Teacher
-
-    @classmethod
-    def around(cls, reader: Teacher, **changed: Any) -> Self:
-        """With the reader's fields, but for those that are `changed`."""
-        kept = {field.name: getattr(reader, field.name) for field in fields(Teacher)}
-        return cls(reader=reader, **kept | changed)
-
-    @property
-    def n_parameters(self) -> int | None:
-        return self.reader.n_parameters
-
-    @property
-    def batched(self) -> bool:
-        return self.reader.batched
-
-    def step(self, batch: ObservationBatch) -> np.ndarray:
-        return self.reader.step(self._for_reader(batch))
-
-    def _rows(self, batch: ObservationBatch) -> np.ndarray:
-        return self.reader.label(self._for_reader(batch))
-
-    @abstractmethod
-    def _for_reader(self, batch: ObservationBatch) -> ObservationBatch: ...
+        return actions.reshape(-1, size)
 
 
 @dataclass(frozen=True)
 class Expert(Actor):
-    """Follows an episode that another may be playing, and answers with `Teacher.label`."""
+    """Follows an episode that another actor may be playing, and answers with `Teacher.label`."""
 
     teacher: Teacher
 
@@ -235,3 +246,132 @@ class Expert(Actor):
 
     def step(self, batch: ObservationBatch) -> np.ndarray:
         return self.teacher.label(batch)
+
+
+@dataclass
+class EpisodeState:
+    """What a teacher keeps during one episode: the steps taken, and any recurrent state."""
+
+    steps: int = 0
+    state: Any = None
+
+
+def count_step(episodes: Sequence[Any]) -> np.ndarray | None:
+    """Count a step. Returns how many came before it in each episode, or None outside episodes."""
+    if not episodes or episodes[0] is None:
+        return None
+    for episode in episodes:
+        episode.steps += 1
+    return np.array([episode.steps - 1 for episode in episodes])
+
+
+def consecutive_slices(sizes: Iterable[float]) -> list[slice]:
+    """The columns of parts with these sizes, when they lie end to end."""
+    return [slice(*ends) for ends in pairwise(accumulate(map(int, sizes), initial=0))]
+
+
+def bit_scores(logits: np.ndarray) -> np.ndarray:
+    """The scores of 0 and of 1 for each bit of a MultiBinary action, from the logits of 1."""
+    return np.stack([np.zeros_like(logits), logits], axis=-1).reshape(len(logits), -1)
+
+
+@dataclass(frozen=True)
+class TargetEnv:
+    """The environment that a teacher is built for, and what an instance of it showed."""
+
+    source: EnvSource
+    observation_space: Space
+    action_space: Space
+    frames: int
+    has_masks: bool
+    wrappers: Sequence[str]  # its `input_wrappers`, without the one that stacks `frames`
+
+    @classmethod
+    def of(cls, source: EnvSource) -> Self:
+        with source.make() as env:
+            spaces = from_gymnasium(env.observation_space), from_gymnasium(env.action_space)
+            frames, wrappers = frames_in(env), input_wrappers(env)
+            has_masks = env.has_wrapper_attr("action_masks")
+        return cls(source, *spaces, frames, has_masks, wrappers[:-1] if frames > 1 else wrappers)
+
+    def teacher_fields(self) -> dict[str, Any]:
+        """The fields of a `Teacher` that its environment decides."""
+        spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
+        return {"env": self.source, "frames": self.frames, **spaces}
+
+    def require_spaces(self, observations: Space, actions: Space) -> None:
+        """Refuse a teacher that was made for other spaces."""
+        if observations.size != self.observation_space.size:
+            self.refuse_width(observations.size)
+        require_same_layout("observations", observations, self.observation_space)
+        require_same_layout("actions", actions, self.action_space)
+        low, high = self.action_space.low, self.action_space.high
+        require(
+            np.allclose([actions.low, actions.high], [low, high]),
+            f"the teacher's actions run from {actions.low} to {actions.high} and the "
+            f"environment's from {low} to {high}; check the environment's wrappers",
+        )
+
+    def refuse_width(self, width: int) -> NoReturn:
+        """Refuse a teacher that takes `width` features, and suggest the likely fix."""
+        size = self.observation_space.size
+        fix = "Check the environment, its arguments and its wrappers"
+        if flag := self._flag_that_gives(width):
+            fix = f"It gives {width} with --env-kwargs {flag}"
+        elif width > size and width % size == 0:
+            fix = (
+                f"If it was trained on {width // size} stacked frames, stack them in `env` too; "
+                f"or pass --teacher-frames {width // size} for a student that takes one"
+            )
+        raise FuzzyGymError(
+            f"the teacher's observations are {width} wide, and {self.source.name} gives {size} "
+            f"features. {fix}"
+        )
+
+    def _flag_that_gives(self, width: int) -> str | None:
+        # Only Gymnasium's environments are tried. In another, a flag might start a real machine.
+        recipe = self.source.recipe
+        creator = recipe and gym.registry.get(recipe.id) and recipe.spec().entry_point
+        if not (recipe and isinstance(creator, str) and creator.startswith("gymnasium.envs.")):
+            return None
+        for name, parameter in inspect.signature(load_env_creator(creator)).parameters.items():
+            if isinstance(parameter.default, bool):
+                flipped = not recipe.kwargs.get(name, parameter.default)
+                with recipe.make(None, **{name: flipped}) as env:
+                    if gym.spaces.flatdim(env.observation_space) == width:
+                        return f"{name}:{flipped}"
+        return None
+
+
+class LoadOptions(NamedTuple):
+    """The caller's arguments to `load_teacher` that a source may need."""
+
+    env: Any = None  # as it was passed, since it may hold a `VecNormalize`
+    vec_normalize: Any = None  # False if the caller says that there was none
+    teacher_output: str | int | None = None
+    action_scaling: str | None = None
+
+
+class TeacherSource(ABC):
+    """A file or a live object in some format, read as far as it can be without an environment.
+
+    A subclass is listed in `loading.SOURCES`. Its constructor takes the object, or a `SavedModel`
+    for a file, and must run no code from the file.
+    """
+
+    family: str
+    provenance: Provenance
+    observation_size: int | None = None  # how many features it takes, if it records that
+    accepted_options: tuple[str, ...] = ()  # the `LoadOptions` that the caller may set for it
+
+    def training_env(self) -> Any:
+        """The recipe or the live environment that it was trained in, if it records one."""
+        return None
+
+    @abstractmethod
+    def build(self, env: TargetEnv, options: LoadOptions) -> Teacher:
+        """The teacher for `env`. Raises `FuzzyGymError` if the two do not fit."""
+
+    def teacher_fields(self, env: TargetEnv) -> dict[str, Any]:
+        """The arguments that every kind of `Teacher` requires."""
+        return {"family": self.family, "provenance": self.provenance, **env.teacher_fields()}

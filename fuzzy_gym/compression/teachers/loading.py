@@ -1,41 +1,55 @@
 """`load_teacher`: from whatever the user has to a `Teacher`.
 
-A source is a module with a function that returns a `Found`. To add one, write that module and
-give it a line in `_find` or `_find_on_disk`. Modules that need PyTorch or onnxruntime are
-imported only when their kind of source turns up.
+Loading goes one way: recognise the source, choose the environment, build the teacher for it, and
+wrap that teacher in any frame stacking and preprocessing that it takes over from the environment.
 """
 
 import os
+import pkgutil
 import sys
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fuzzy_gym.certification.criteria import require_counts
-from fuzzy_gym.compression.teachers import function, own
-from fuzzy_gym.compression.teachers.base import Teacher
+from fuzzy_gym.compression.teachers.base import LoadOptions, TargetEnv, Teacher, TeacherSource
 from fuzzy_gym.compression.teachers.folding import (
+    FrameStackTeacher,
+    PreprocessingTeacher,
     as_teacher_sees,
-    folded_source,
-    folded_teacher,
+    split_preprocessing,
     takes_raw_observations,
-    unfolded,
+    with_frames,
+    without_preprocessing,
 )
-from fuzzy_gym.compression.teachers.found import Found, Setting, WrongWidthError
-from fuzzy_gym.compression.teachers.stacking import build_stacking
 from fuzzy_gym.runtime.archive import is_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.runtime.locating import find_model
+from fuzzy_gym.runtime.locating import BEST, SavedModel, find_model
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.choosing import choose_env
 from fuzzy_gym.simulation.recipe import EnvRecipe, unwrap_vector
-from fuzzy_gym.simulation.source import EnvSource
 
 _ONNX_START = b"\x08"  # the tag of its first field, the format's version
 _PICKLE_START = b"\x80"
+_EXPORT_MEMBERS = ("models/model.json", "serialized_exported_program.json")
+
+# Each `TeacherSource`, with a test of what the user gave: a live object, or a `SavedModel` for a
+# path. The first that matches is imported and used, so only its own libraries are ever loaded.
+SOURCES: dict[str, Callable[[Any], bool]] = {
+    "native:NativeFileSource": lambda x: isinstance(x, SavedModel) and is_archive(x.file),
+    "onnx_file:OnnxSource": lambda x: _has_suffix(x, ".onnx") or _starts_with(x, _ONNX_START),
+    "torch_module:TorchScriptSource": lambda x: _has_member(x, "constants.pkl"),
+    "torch_export:TorchExportSource": lambda x: _has_member(x, *_EXPORT_MEMBERS),
+    # Last among files, because it takes all the rest and reports those that are damaged.
+    "sb3:Sb3FileSource": lambda x: isinstance(x, SavedModel) and not _is_pickle(x),
+    "native:NativeAgentSource": lambda x: isinstance(x, Policy) or hasattr(x, "to_policy"),
+    "sb3:Sb3ModelSource": lambda x: hasattr(x, "get_vec_normalize_env"),
+    "torch_module:TorchModuleSource": lambda x: _is_torch_module(x) and not hasattr(x, "predict"),
+    "function:FunctionSource": lambda x: callable(x) or hasattr(x, "predict"),
+}
 
 
 def load_teacher(
@@ -76,19 +90,8 @@ def load_teacher(
         >>> teacher.act([[0.0, 0.0, 0.1, 0.0]])
         array([1])
     """
-    options = {
-        "vec_normalize": vec_normalize,
-        "teacher_output": teacher_output,
-        "action_scaling": action_scaling,
-    }
-    if isinstance(source, Teacher):
-        is_plain = env is None and not (env_kwargs or _given(options))
-        require(
-            is_plain and teacher_frames in (None, source.kept_frames),
-            "a loaded Teacher has its environment",
-        )
-        return source
-    return _load(_find(source), env, env_kwargs, teacher_frames, options)
+    options = LoadOptions(env, vec_normalize, teacher_output, action_scaling)
+    return _load(source, options, env_kwargs, teacher_frames, policy=None, report={})
 
 
 def load_teacher_for(
@@ -104,133 +107,151 @@ def load_teacher_for(
     """`load_teacher`, in an environment that gives what an existing policy takes.
 
     Args:
-        policy: The policy, which may be from before wrappers were folded into teachers.
+        policy: The policy, which may have been made under wrappers that a teacher could take over.
         report: Its report, if it has one.
     """
-    if isinstance(source, Teacher):
-        return load_teacher(
-            source, env, env_kwargs=env_kwargs, teacher_frames=teacher_frames, **options
-        )
-    found, facts = _find(source), report.get("teacher") or {}
-    if facts.get("sha256") and facts["sha256"] == found.provenance.sha256:
-        teacher_frames = teacher_frames or facts.get("frames")
-    may_fold = partial(takes_raw_observations, policy=policy, report=report)
-    return _load(found, env, env_kwargs, teacher_frames, options, may_fold)
+    return _load(source, LoadOptions(env, **options), env_kwargs, teacher_frames, policy, report)
 
 
 def _load(
-    found: Found,
-    env: Any,
+    given: Any,
+    options: LoadOptions,
     env_kwargs: dict[str, Any] | None,
     frames: int | None,
-    options: dict[str, Any],
-    may_fold: Callable[[EnvSource], bool] = lambda _: True,
+    policy: Policy | None,
+    report: Mapping[str, Any],
 ) -> Teacher:
-    require_counts(1, teacher_frames=frames)
-    for name in _given(options):
+    if options.vec_normalize == "none":
+        options = options._replace(vec_normalize=False)
+    used = [name for name, value in options._asdict().items() if _is_set(value) and name != "env"]
+    if isinstance(given, Teacher):
+        is_plain = options.env is None and not (env_kwargs or used)
         require(
-            name in found.options,
-            f"a {found.family} teacher turns raw observations into actions itself, so {name} "
+            is_plain and frames in (None, given.kept_frames), "a loaded Teacher has its environment"
+        )
+        return given
+
+    source, source_notes = _open_source(given)
+    recorded = report.get("teacher") or {}
+    if recorded.get("sha256") and recorded["sha256"] == source.provenance.sha256:
+        frames = frames or recorded.get("frames")
+    require_counts(1, teacher_frames=frames)
+    for name in used:
+        require(
+            name in source.accepted_options,
+            f"a {source.family} teacher turns raw observations into actions itself, so {name} "
             "does not apply",
         )
-    if options.get("vec_normalize") == "none":
-        options = options | {"vec_normalize": False}
-    saved = found.trained_in() if env is None or isinstance(env, str) else None
-    environment, notes = choose_env(env, env_kwargs, saved)
-    setting = Setting.of(found, unfolded(environment), asked=env, notes=notes, **options)
-    raw = folded_source(found, environment) if may_fold(environment) else None
-    if raw is None:
-        return _build(setting, frames or 1)
-    # The wrappers come before the stacking, so the teacher takes that over too.
-    reader = _build(setting.moved(as_teacher_sees(raw)), max(frames or 1, setting.frames))
-    return folded_teacher(reader, setting.moved(raw))
 
-
-def _build(setting: Setting, frames: int) -> Teacher:
-    if frames > 1:
-        return build_stacking(setting, int(frames))
-    notes = [*setting.notes]
     try:
-        return setting.found.build(setting)
-    except WrongWidthError as error:
-        # A width that is a multiple proves nothing: histories are laid out in many ways.
-        frames = _trained_frames(setting.found)
-        if setting.frames > 1 or error.width != frames * setting.observations.size:
+        training_env = source.training_env()
+    except FuzzyGymError:
+        if options.env is None or isinstance(options.env, str):
             raise
-    setting.notes = notes
-    return build_stacking(setting, frames)
+        training_env = None  # the caller's environment replaces it entirely
+    chosen, env_notes = choose_env(options.env, env_kwargs, training_env)
+    env, frames = TargetEnv.of(without_preprocessing(chosen)), int(frames or 1)
+    may_split = policy is None or takes_raw_observations(chosen, policy, report)
+
+    if may_split and (raw := split_preprocessing(chosen, training_env)):
+        # Preprocessing comes before stacking, so the teacher takes over the stacking too.
+        preprocessed, frames = TargetEnv.of(as_teacher_sees(raw)), max(frames, env.frames)
+        inner, _ = _build(source, preprocessed, options, frames, training_env)
+        env = TargetEnv.of(raw)
+        teacher: Teacher = PreprocessingTeacher.around(inner, env)
+    else:
+        teacher, env = _build(source, env, options, frames, training_env)
+    return replace(teacher, notes=(*source_notes, *env_notes, *teacher.notes, _input_note(env)))
 
 
-def _given(options: dict[str, Any]) -> list[str]:
-    """The names of those that ask for something."""
-    return [
-        name
-        for name, value in options.items()
-        if not (value is None or value is False or (name, value) == ("vec_normalize", "none"))
-    ]
+def _open_source(given: Any) -> tuple[TeacherSource, list[str]]:
+    """The first of `SOURCES` that recognises `given`, and notes on which file was taken."""
+    notes = []
+    if isinstance(given, str | os.PathLike):
+        is_folder, given = Path(given).expanduser().is_dir(), find_model(given, prefer_trained=True)
+        require(
+            not _starts_with(given, b"version https://git-lfs"),
+            f"{given.file} is a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
+        )
+        if is_folder and given.file.name == BEST:
+            notes.append(f"The run has no final model, so {BEST} is the teacher.")
+    for name, recognizes in SOURCES.items():
+        if recognizes(given):
+            return pkgutil.resolve_name(f"{__package__}.{name}")(given), notes
+    if isinstance(given, SavedModel):
+        raise FuzzyGymError(
+            f"{given.file} is a checkpoint or a pickle, which needs the Python code that made it. "
+            "Export the policy to ONNX or TorchScript, or build the module in Python and pass that"
+        )
+    raise FuzzyGymError(
+        "a teacher is a path, a Stable-Baselines3 model, a PyTorch module, a fuzzy-gym agent or a "
+        f"function from an observation to an action, not a {type(given).__name__}"
+    )
 
 
-def _trained_frames(found: Found) -> int:
+def _build(
+    source: TeacherSource, env: TargetEnv, options: LoadOptions, frames: int, training_env: Any
+) -> tuple[Teacher, TargetEnv]:
+    """The teacher and its environment, which gives single frames if the teacher stacks them."""
+    size = env.observation_space.size
+    if frames == env.frames == 1 and source.observation_size not in (None, size):
+        # A width that is a multiple proves nothing by itself: histories have many layouts.
+        trained_frames = _frames_in_training(training_env)
+        frames = trained_frames if source.observation_size == trained_frames * size else 1
+    if frames == 1:
+        return source.build(env, options), env
+    require(
+        env.frames in (1, frames),
+        f"the teacher's environment stacks {env.frames} frames, not {frames}",
+    )
+    single, stacked = with_frames(env, 1), with_frames(env, frames)
+    return FrameStackTeacher.around(source.build(stacked, options), single), single
+
+
+def _frames_in_training(training_env: Any) -> int:
+    if isinstance(training_env, EnvRecipe):
+        return training_env.frame_stack
     with suppress(FuzzyGymError):
-        if saved := found.trained_in():
-            return saved.frame_stack if isinstance(saved, EnvRecipe) else unwrap_vector(saved)[1]
+        return unwrap_vector(training_env)[1] if training_env else 1
     return 1
 
 
-def _find(source: Any) -> Found:
-    if isinstance(source, str | os.PathLike):
-        return _find_on_disk(source)
-    if isinstance(source, Policy) or hasattr(source, "to_policy"):
-        return own.find_live(source)
-    if hasattr(source, "get_vec_normalize_env"):
-        from fuzzy_gym.compression.teachers import sb3
+def _input_note(env: TargetEnv) -> str:
+    what, count = f"the raw observation of {env.source.name}", env.observation_space.size
+    if env.wrappers:
+        what = f"the observation of {env.source.name} under {' and then '.join(env.wrappers)}"
+    if env.frames > 1:
+        what += f", the last {env.frames} frames, oldest first and zero before the start"
+    return f"The student's input is {what} ({count} feature{'s' * (count != 1)})."
 
-        return sb3.find_live(source)
+
+def _is_set(option: Any) -> bool:
+    return option is not None and option is not False
+
+
+def _is_torch_module(given: Any) -> bool:
     torch = sys.modules.get("torch")
-    if torch and isinstance(source, torch.nn.Module) and not hasattr(source, "predict"):
-        from fuzzy_gym.compression.teachers import torch_module
-
-        return torch_module.find_live(source)
-    require(
-        callable(source) or hasattr(source, "predict"),
-        "a teacher is a path, a Stable-Baselines3 model, a PyTorch module, a fuzzy-gym agent or a "
-        f"function from an observation to an action, not a {type(source).__name__}",
-    )
-    return function.find(source)
+    return torch is not None and isinstance(given, torch.nn.Module)
 
 
-def _find_on_disk(path: str | os.PathLike[str]) -> Found:
-    model = find_model(path, prefer_trained=True)
-    file = model.file
-    if is_archive(file):
-        return own.find_file(model)
-    members = set()
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
-        # PyTorch puts everything in one folder, named after the file.
-        members = {name.split("/", 1)[-1] for name in archive.namelist()}
-    with file.open("rb") as stream:
-        start = stream.read(64)
-    require(
-        not start.startswith(b"version https://git-lfs"),
-        f"{file} is a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
-    )
-    if file.suffix.lower() == ".onnx" or start.startswith(_ONNX_START):
-        from fuzzy_gym.compression.teachers import onnx_file
+def _is_pickle(given: Any) -> bool:
+    return _starts_with(given, _PICKLE_START) or _has_member(given, "data.pkl")
 
-        return onnx_file.find(file)
-    if "constants.pkl" in members:
-        from fuzzy_gym.compression.teachers import torch_module
 
-        return torch_module.find_file(file)
-    if members & {"models/model.json", "serialized_exported_program.json"}:
-        from fuzzy_gym.compression.teachers import torch_export
+def _has_suffix(given: Any, suffix: str) -> bool:
+    return isinstance(given, SavedModel) and given.file.suffix.lower() == suffix
 
-        return torch_export.find(file)
-    require(
-        "data.pkl" not in members and not start.startswith(_PICKLE_START),
-        f"{file} is a checkpoint or a pickle, which needs the Python code that made it. Export "
-        "the policy to ONNX or TorchScript, or build the module in Python and pass that",
-    )
-    from fuzzy_gym.compression.teachers import sb3
 
-    return sb3.find_file(model, asked_for_folder=Path(path).expanduser().is_dir())
+def _starts_with(given: Any, magic: bytes) -> bool:
+    if not isinstance(given, SavedModel):
+        return False
+    with given.file.open("rb") as stream:
+        return stream.read(len(magic)) == magic
+
+
+def _has_member(given: Any, *names: str) -> bool:
+    """Whether it is a zip with one of these files. PyTorch puts them all in one top folder."""
+    if isinstance(given, SavedModel):
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(given.file) as archive:
+            return any(member.split("/", 1)[-1] in names for member in archive.namelist())
+    return False

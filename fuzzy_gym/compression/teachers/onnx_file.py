@@ -2,66 +2,75 @@
 
 import json
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.compression.teachers import exported
-from fuzzy_gym.compression.teachers.base import Teacher
-from fuzzy_gym.compression.teachers.damage import reading
-from fuzzy_gym.compression.teachers.dataflow import Dataflow
-from fuzzy_gym.compression.teachers.found import Found, Setting
-from fuzzy_gym.compression.teachers.graphs import Graph, Port
-from fuzzy_gym.compression.teachers.records import Provenance
+from fuzzy_gym.compression.teachers.base import LoadOptions, Provenance, TargetEnv, Teacher
+from fuzzy_gym.compression.teachers.graph import Graph, GraphSource
+from fuzzy_gym.compression.teachers.safe_reading import MAX_WEIGHT_BYTES, reading
+from fuzzy_gym.compression.teachers.wiring import RANDOM, Dataflow, Origin, Port
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.locating import SavedModel
 
 try:
     import onnx
+    import onnx.inliner
     import onnxruntime
-
-    from fuzzy_gym.compression.teachers import onnx_dataflow
 except ImportError as error:
     raise FuzzyGymError("an ONNX teacher needs fuzzy-gym's `onnx` extra: install it") from error
 
-MAX_ONNX_BYTES = 256 << 20
 _RESHAPING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Cast")
 _FEATURE_NAMES = ("feature_names", "observation_names", "obs_names")
 # Not `joint_names`: mjlab lists those in the model's order, which need not be the actions'.
 _ACTION_NAMES = ("action_names",)
+_RANDOM = re.compile(r"Random\w+|Multinomial|Bernoulli")
+_SHAPE_ONLY = re.compile(r"Shape|Size|\w+Like(?<!CastLike)")
+# Where each recurrent operator takes its initial states.
+_STATE_POSITIONS = {"RNN": (5,), "GRU": (5,), "LSTM": (5, 6)}
+# PyTorch's exporter notes on each node the modules that it came from, outermost first.
+_RECURRENT_MODULE = re.compile(r"(.*): torch\.nn\.modules\.rnn\.RNN/")
 
 
-def find(path: Path) -> Found:
-    with reading(path, "an ONNX model", max_bytes=MAX_ONNX_BYTES):
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        require(model.graph.node, f"{path} is not an ONNX model: it holds no network")
-        apart = _external_files(model, path)
-        onnx.load_external_data_for_model(model, str(path.parent))
-        graph, notes = _runnable(model, path)
-    build = partial(_build, graph, model, path, notes)
-    return Found("ONNX", Provenance.of_file(path, *apart), build, options=exported.OPTIONS)
+class OnnxSource(GraphSource):
+    family = "ONNX"
+
+    def __init__(self, saved: SavedModel) -> None:
+        self.file = path = saved.file
+        with reading(path, "an ONNX model"):
+            model = onnx.load(path, format="protobuf", load_external_data=False)
+            require(model.graph.node, f"{path} is not an ONNX model: it holds no network")
+            weight_files = _external_files(model, path)
+            onnx.load_external_data_for_model(model, str(path.parent))
+            self.graph, self.notes = _runnable(model, path)
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        self.provenance = Provenance.of_file(path, *weight_files)
+
+    def build(self, env: TargetEnv, options: LoadOptions) -> Teacher:
+        teacher = self.build_from(self.graph, env, options)
+        return replace(
+            teacher,
+            notes=(*self.notes, *teacher.notes),
+            feature_names=_names(self.metadata, _FEATURE_NAMES, env.observation_space.size),
+            action_names=_names(self.metadata, _ACTION_NAMES, env.action_space.size),
+        )
 
 
-@dataclass(eq=False)
 class OnnxGraph(Graph):
-    content: bytes
-    inputs: Sequence[Port]
-    output_names: list[str]
-    n_parameters: int
-    weight_names: Sequence[str]
-
-    @classmethod
-    def of(cls, model: onnx.ModelProto) -> "OnnxGraph":
-        weights = {tensor.name: tensor for tensor in model.graph.initializer}
-        inputs = [_port(value) for value in model.graph.input if value.name not in weights]
-        tensors = _tensors(model.graph)
-        numbers = sum(math.prod(t.dims) for t in tensors if t.data_type != t.INT64)
-        outputs = [value.name for value in model.graph.output]
-        return cls(model.SerializeToString(), inputs, outputs, numbers, list(weights))
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph, self.content = model.graph, model.SerializeToString()
+        self.weight_names = [tensor.name for tensor in graph.initializer]
+        self.inputs = [_port(value) for value in graph.input if value.name not in self.weight_names]
+        self.output_names = [value.name for value in graph.output]
+        weights = (tensor for tensor in _tensors(graph) if tensor.data_type != tensor.INT64)
+        self.n_parameters = sum(math.prod(tensor.dims) for tensor in weights)
 
     @cached_property
     def session(self) -> Any:
@@ -79,11 +88,24 @@ class OnnxGraph(Graph):
         return {name: value for name, value in outputs if isinstance(value, np.ndarray)}
 
     def trace(self, feeds: Sequence[np.ndarray]) -> Dataflow:
-        return onnx_dataflow.trace(
-            onnx.load_from_string(self.content),
-            [port.name for port in self.inputs],
-            lambda model: list(OnnxGraph.of(model).run(feeds).values()),
-        )
+        model, flow = onnx.load_from_string(self.content), Dataflow()
+        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        for port in self.inputs:
+            flow.connect((), [port.name], Origin("input", port.name))
+        # The shapes of what enters each recurrent layer show how many steps it takes.
+        unrolled = _unrolled_rnns(model.graph)
+        entering = {layer: _values_entering(nodes) for layer, nodes in unrolled.items()}
+        sequences = {node.input[0] for node in model.graph.node if node.op_type in _STATE_POSITIONS}
+        shapes = _shapes(model, sorted(sequences.union(*entering.values())), feeds)
+        for layer, nodes in unrolled.items():
+            flow.connect((), [node.output[0] for node in nodes], Origin("layer", layer))
+        _record_nodes(model.graph, flow, shapes)
+        for layer, values in entering.items():
+            # The sequence enters first. Whatever else comes from an input is a state.
+            if fed := [value for value in values if flow.inputs([value])]:
+                steps = int(np.prod(shapes[fed[0]][:-1]))
+                flow.add_recurrence(layer, values, [*fed[1:]] or [""], steps)
+        return flow
 
     def ends_in_tanh(self, output: str, feeds: Sequence[np.ndarray]) -> bool:
         for node in reversed(onnx.load_from_string(self.content).graph.node):
@@ -102,17 +124,17 @@ class OnnxGraph(Graph):
         del model.graph.value_info[:]
         for output in model.graph.output:
             output.type.tensor_type.ClearField("shape")
-        yield OnnxGraph.of(model)
+        yield OnnxGraph(model)
         _free_reshapes(model)
-        yield OnnxGraph.of(model)
+        yield OnnxGraph(model)
 
 
 def _runnable(model: onnx.ModelProto, path: Path) -> tuple[OnnxGraph, list[str]]:
     """The model as onnxruntime can run it, and notes on what that took."""
-    graph, notes = OnnxGraph.of(model), []
+    graph, notes = OnnxGraph(model), []
     problem = _problem(graph)
     if problem and "NOT_IMPLEMENTED" in problem and _to_float32(model.graph):
-        graph = OnnxGraph.of(model)
+        graph = OnnxGraph(model)
         notes.append("onnxruntime cannot run this teacher in float64, so it is run in float32.")
         problem = _problem(graph)
     require(
@@ -132,7 +154,7 @@ def _problem(graph: OnnxGraph) -> str | None:
 
 
 def _to_float32(graph: onnx.GraphProto) -> bool:
-    """Many operators have no float64 kernel. Returns whether anything was float64."""
+    """Convert it in place, as many operators have no float64 kernel. Returns whether it changed."""
     double, single, changed = onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT, False
     for tensor in _tensors(graph):
         if tensor.data_type == double:
@@ -145,27 +167,13 @@ def _to_float32(graph: onnx.GraphProto) -> bool:
         for attribute in node.attribute:
             if attribute.name in ("to", "dtype") and attribute.i == double:
                 attribute.i, changed = single, True
-        for body in onnx_dataflow.subgraphs(node):
+        for body in _subgraphs(node):
             changed |= _to_float32(body)
     return changed
 
 
-def _build(
-    graph: OnnxGraph, model: onnx.ModelProto, path: Path, notes: list[str], setting: Setting
-) -> Teacher:
-    setting.notes += notes
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    return exported.build(
-        graph,
-        setting,
-        path,
-        feature_names=_names(metadata, _FEATURE_NAMES, setting.observations.size),
-        action_names=_names(metadata, _ACTION_NAMES, setting.actions.size),
-    )
-
-
 def _names(metadata: dict[str, str], keys: Sequence[str], count: int) -> tuple[str, ...] | None:
-    """A JSON or comma-separated list with a name for each value, and not for groups of them."""
+    """The first JSON or comma-separated list under `keys` that has `count` names."""
     for key in (key for key in keys if key in metadata):
         try:
             names = [str(name) for name in json.loads(metadata[key])]
@@ -203,14 +211,14 @@ def _external_files(model: onnx.ModelProto, path: Path) -> list[Path]:
             f"{path.name} keeps its weights in {file.name}, which is missing. Copy both files",
         )
     require(
-        sum(file.stat().st_size for file in files) <= MAX_ONNX_BYTES,
-        f"the weights of {path.name} are larger than the {MAX_ONNX_BYTES:,} bytes allowed",
+        sum(file.stat().st_size for file in files) <= MAX_WEIGHT_BYTES,
+        f"the weights of {path.name} are larger than the {MAX_WEIGHT_BYTES:,} bytes allowed",
     )
     return files
 
 
 def _free_reshapes(model: onnx.ModelProto) -> None:
-    """Exporters write a batch of 1 into the shapes of Reshape nodes too."""
+    """Free the batch axis in Reshape nodes, into which exporters also write a batch of 1."""
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
@@ -225,3 +233,60 @@ def _free_reshapes(model: onnx.ModelProto) -> None:
             del node.attribute[:]
             node.input[1] = name = f"{node.output[0]}/batched_shape"
             graph.initializer.append(onnx.numpy_helper.from_array(np.array(shape, np.int64), name))
+
+
+def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _record_nodes(
+    graph: onnx.GraphProto, flow: Dataflow, shapes: dict[str, tuple[int, ...]]
+) -> None:
+    for weight in graph.initializer:
+        flow.add_weight(weight.name, weight.name)
+    for node in graph.node:
+        kind, added = node.op_type, []
+        operands = [] if _SHAPE_ONLY.fullmatch(kind) else list(node.input)
+        for body in _subgraphs(node):
+            flow.connect(operands, [value.name for value in body.input])
+            _record_nodes(body, flow, shapes)
+            operands += [value.name for value in body.output]
+        if _RANDOM.fullmatch(kind) or (kind == "Dropout" and len(operands) == 3):
+            added.append(RANDOM)
+        elif kind in ("Gemm", "MatMul"):
+            flow.add_product(*operands[:2])
+        elif kind in _STATE_POSITIONS:
+            layer, given = "/".join(node.output), dict(enumerate(operands))
+            time_axis = sum(option.i for option in node.attribute if option.name == "layout")
+            steps = shapes.get(operands[0], (1, 1))[time_axis]
+            states = [given.get(position, "") for position in _STATE_POSITIONS[kind]]
+            flow.add_recurrence(layer, operands[1:3], [*states], steps)
+            added.append(Origin("layer", layer))
+        flow.connect(operands, filter(None, node.output), *added)
+
+
+def _unrolled_rnns(graph: onnx.GraphProto) -> dict[str, list[onnx.NodeProto]]:
+    """The nodes of each `torch.nn.RNN`, which is written as products with unnamed weights."""
+    modules = defaultdict(list)
+    for node in graph.node:
+        for entry in node.metadata_props:
+            if entry.key == "namespace" and (match := _RECURRENT_MODULE.match(entry.value)):
+                modules[match[1]].append(node)
+    return modules
+
+
+def _values_entering(nodes: Sequence[onnx.NodeProto]) -> list[str]:
+    """The values that `nodes` read from elsewhere, in order."""
+    made = {"", *(value for node in nodes for value in node.output)}
+    return list(dict.fromkeys(value for node in nodes for value in node.input if value not in made))
+
+
+def _shapes(
+    model: onnx.ModelProto, values: Sequence[str], feeds: Sequence[np.ndarray]
+) -> dict[str, tuple[int, ...]]:
+    """The shapes of inner `values`, found by making them the outputs of `model` and running it."""
+    if not values:
+        return {}
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=value) for value in values)
+    return {value: array.shape for value, array in OnnxGraph(model).run(feeds).items()}

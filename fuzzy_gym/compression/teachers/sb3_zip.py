@@ -20,24 +20,24 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
-from fuzzy_gym.compression.teachers.damage import reading
-from fuzzy_gym.compression.teachers.families import refuse_images
-from fuzzy_gym.compression.teachers.pickles import (
-    Record,
+from fuzzy_gym.compression.teachers.base import TrainingReturn
+from fuzzy_gym.compression.teachers.safe_reading import (
+    MAX_WEIGHT_BYTES,
+    PickleRecord,
     class_name,
     read_pickle,
+    reading,
     to_array,
     to_flat,
     to_plain,
     to_space,
 )
-from fuzzy_gym.compression.teachers.records import RecordedReturn
 from fuzzy_gym.runtime.errors import FuzzyGymError
 
 MAX_ZIP_BYTES = 1 << 30
-MAX_MEMBER_BYTES = 256 << 20
 POLICY_MODULES = {
     "stable_baselines3.common.policies": "A2C",
     "stable_baselines3.dqn.policies": "DQN",
@@ -60,28 +60,36 @@ LOAD_IT_YOURSELF = (
 
 @dataclass(frozen=True)
 class Sb3Model:
-    """`normalized` is None where the file cannot tell, as for every off-policy algorithm."""
+    """A policy network, and what its model records of its training.
+
+    Attributes:
+        normalized: Whether it was trained under `VecNormalize`. None if that cannot be told, as
+            for every saved off-policy algorithm.
+        last_observation: The last raw observation of training, flat.
+    """
 
     policy: BasePolicy
     family: str
     gamma: float | None
     normalized: bool | None
-    recorded_return: RecordedReturn | None
-    last_seen: np.ndarray | None = None  # the last raw observation of training, flat
+    training_return: TrainingReturn | None
+    last_observation: np.ndarray | None = None
 
 
 def read_sb3_zip(path: Path) -> Sb3Model:
     with reading(path, "a Stable-Baselines3 agent", max_bytes=MAX_ZIP_BYTES):
         data = json.loads(_member(path, "data"))
-        policy_class = _policy_class(_decode(data["policy_class"]))
+        policy_class = _known_class(
+            _decode(data["policy_class"]), POLICY_MODULES, BasePolicy, "policy class"
+        )
         observation_space = to_space(_decode(data["observation_space"]))
         refuse_images(observation_space)
-        arguments = _arguments(policy_class, data)
+        arguments = _policy_kwargs(policy_class, data)
         content = _member(path, "policy.pth")
         weights = _read_weights(content)
         _unshare_layers(weights, arguments)
         _number_linear_layer(policy_class, weights)
-        policy = _build(
+        policy = _construct_policy(
             policy_class,
             observation_space,
             to_space(_decode(data["action_space"])),
@@ -92,28 +100,38 @@ def read_sb3_zip(path: Path) -> Sb3Model:
         off_policy = "buffer_size" in data
         normalized = None if off_policy else data.get("_last_original_obs") is not None
         gamma = float(to_array(_decode(data["gamma"]))) if "gamma" in data else None
-        family, record = _family(policy_class, data), _aside(data, "ep_info_buffer", _record)
-        last_seen = _aside(data, "_last_original_obs", to_flat)
-        return Sb3Model(policy, family, gamma, normalized, record, last_seen)
+        returns = _optional_entry(data, "ep_info_buffer", _training_return)
+        observation = _optional_entry(data, "_last_original_obs", to_flat)
+        family = _family(policy_class, data)
+        return Sb3Model(policy, family, gamma, normalized, returns, observation)
 
 
-def _aside(data: dict[str, Any], key: str, read: Callable[[Any], Any]) -> Any:
+def refuse_images(space: spaces.Space) -> None:
+    parts = space.spaces.values() if isinstance(space, spaces.Dict) else [space]
+    if any(is_image_space(part) for part in parts):
+        raise FuzzyGymError(
+            "the teacher takes images, and a small policy needs a few meaningful features. "
+            "Train a teacher on the environment's state vector and compress that."
+        )
+
+
+def _optional_entry(data: dict[str, Any], key: str, read: Callable[[Any], Any]) -> Any:
     try:
         return read(_decode(data[key]))
-    except Exception:  # it does not decide how the teacher acts, so any damage is passed over
+    except Exception:  # it does not decide how the teacher acts, so damage is ignored
         return None
 
 
-def _record(episodes: Any) -> RecordedReturn | None:
-    return RecordedReturn.of(float(to_array(episode["r"])) for episode in episodes)
+def _training_return(episodes: Any) -> TrainingReturn | None:
+    return TrainingReturn.of(float(to_array(episode["r"])) for episode in episodes)
 
 
 def _member(path: Path, name: str) -> bytes:
     with zipfile.ZipFile(path) as archive:
         size = archive.getinfo(name).file_size
-        if size > MAX_MEMBER_BYTES:
+        if size > MAX_WEIGHT_BYTES:
             raise FuzzyGymError(
-                f"{name} in {path} unpacks to {size:,} bytes; the limit is {MAX_MEMBER_BYTES:,}. "
+                f"{name} in {path} unpacks to {size:,} bytes; the limit is {MAX_WEIGHT_BYTES:,}. "
                 + LOAD_IT_YOURSELF
             )
         with archive.open(name) as member:
@@ -147,10 +165,6 @@ def _known_class(pickled: Any, modules: Any, base: type, role: str) -> type:
     )
 
 
-def _policy_class(pickled: Any) -> type:
-    return _known_class(pickled, POLICY_MODULES, BasePolicy, "policy class")
-
-
 def _family(policy_class: type, data: dict[str, Any]) -> str:
     """Algorithms that share a policy class differ in the settings that they save."""
     family = POLICY_MODULES[policy_class.__module__]
@@ -161,34 +175,34 @@ def _family(policy_class: type, data: dict[str, Any]) -> str:
     return family
 
 
-def _arguments(policy_class: type, data: dict[str, Any]) -> dict[str, Any]:
+def _policy_kwargs(policy_class: type, data: dict[str, Any]) -> dict[str, Any]:
     arguments = to_plain(_decode(data.get("policy_kwargs") or {}))
     for name in TRAINING_ARGUMENTS:
         arguments.pop(name, None)
     for name, value in arguments.items():
-        if isinstance(value, Record | type):
+        if isinstance(value, PickleRecord | type):
             arguments[name] = _known_class(value, LAYER_MODULES, nn.Module, name)
     accepted = inspect.signature(policy_class).parameters
-    not_trained = {
+    inference_only = {
         "lr_schedule": lambda progress: 0.0,
         "ortho_init": False,
         # Making a real optimiser imports PyTorch's compiler, which takes seconds.
         "optimizer_class": lambda *args, **kwargs: None,
     }
-    arguments |= {name: value for name, value in not_trained.items() if name in accepted}
+    arguments |= {name: value for name, value in inference_only.items() if name in accepted}
     if "use_sde" in accepted:
         arguments.setdefault("use_sde", bool(data.get("use_sde")))
     return arguments
 
 
 def _unshare_layers(weights: dict[str, torch.Tensor], arguments: dict[str, Any]) -> None:
-    """Before SB3 1.8 an actor and its value function could share their first layers."""
+    """Give the actor and the critic copies of the layers that they shared before SB3 1.8."""
     architecture = arguments.get("net_arch")
     if not isinstance(architecture, list) or "action_net.weight" not in weights:
         return
     shared = [width for width in architecture if not isinstance(width, dict)]
-    own = next((part for part in architecture if isinstance(part, dict)), {})
-    arguments["net_arch"] = {role: shared + own.get(role, []) for role in ("pi", "vf")}
+    separate = next((part for part in architecture if isinstance(part, dict)), {})
+    arguments["net_arch"] = {role: shared + separate.get(role, []) for role in ("pi", "vf")}
     if "mlp_extractor.shared_net.0.weight" not in weights:
         return
     layers = {key: weights.pop(key) for key in list(weights) if key.startswith("mlp_extractor.")}
@@ -202,20 +216,20 @@ def _unshare_layers(weights: dict[str, torch.Tensor], arguments: dict[str, Any])
 
 
 def _number_linear_layer(policy_class: type, weights: dict[str, torch.Tensor]) -> None:
-    """ARS's linear policy was once a bare layer, and is now a sequence of one."""
+    """Rename the weights of an older ARS linear policy, which was not yet a `Sequential`."""
     if POLICY_MODULES[policy_class.__module__] == "ARS":
         for key in {"action_net.weight", "action_net.bias"} & set(weights):
             weights[key.replace(".", ".0.")] = weights.pop(key)
 
 
-def _build(
+def _construct_policy(
     policy_class: type,
     observation_space: spaces.Space,
     action_space: spaces.Space,
     arguments: dict[str, Any],
     max_parameters: int,
 ) -> BasePolicy:
-    """Stops as soon as the network outgrows the weights that the file can hold for it."""
+    """Construct the policy, but stop once it has more parameters than the file could hold."""
     remaining = max_parameters
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:

@@ -7,27 +7,25 @@ Python. Here the file is read as data: a list of PyTorch's own operators, and ra
 import json
 import operator
 import re
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from pathlib import Path
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
-from fuzzy_gym.compression.teachers import exported
-from fuzzy_gym.compression.teachers.damage import reading
-from fuzzy_gym.compression.teachers.found import Found
-from fuzzy_gym.compression.teachers.graphs import Graph, Port
-from fuzzy_gym.compression.teachers.records import Provenance
-from fuzzy_gym.compression.teachers.torch_running import MAX_TORCH_BYTES, OUTSIDE, TorchGraph
+from fuzzy_gym.compression.teachers.base import LoadOptions, Provenance, TargetEnv, Teacher
+from fuzzy_gym.compression.teachers.graph import Graph, GraphSource
+from fuzzy_gym.compression.teachers.safe_reading import reading, unzipped
+from fuzzy_gym.compression.teachers.torch_graph import UNSAFE_OPERATORS, TorchGraph
+from fuzzy_gym.compression.teachers.wiring import Port
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.locating import SavedModel
 
 _SCHEMA = 8
 _DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16"], 1))
 _DTYPES |= {7: "float32", 8: "float64", 12: "bool"}
-_ATEN = re.compile(rf"torch\.ops\.aten\.(?!(?:{OUTSIDE})\.)(_?[a-z]\w*)\.([A-Za-z]\w*)")
+_ATEN = re.compile(rf"torch\.ops\.aten\.(?!(?:{UNSAFE_OPERATORS})\.)(_?[a-z]\w*)\.([A-Za-z]\w*)")
 _ARITHMETIC = re.compile(r"_operator\.(add|sub|mul|floordiv|mod|neg|eq|ne|lt|le|gt|ge|getitem)")
 _RESHAPES = re.compile(r"torch\.ops\.aten\.(view|reshape|_unsafe_view)\.default")
 _LOAD_IT_YOURSELF = "If you trust the file, pass torch.export.load(path).module() in Python"
@@ -46,26 +44,30 @@ class _Call(NamedTuple):
     results: list[Any]
 
 
-def find(path: Path) -> Found:
-    with reading(path, "a torch.export program", max_bytes=MAX_TORCH_BYTES):
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
+class TorchExportSource(GraphSource):
+    family = "torch.export"
+
+    def __init__(self, saved: SavedModel) -> None:
+        self.file = path = saved.file
+        with reading(path, "a torch.export program"):
+            files = {name.partition("/")[2]: content for name, content in unzipped(path).items()}
             require(
-                unpacked <= MAX_TORCH_BYTES, f"{path} unpacks to over {MAX_TORCH_BYTES:,} bytes"
+                "data/weights/model_weights_config.json" in files,
+                f"{path} keeps its weights in a pickle, as older PyTorch did. {_LOAD_IT_YOURSELF}",
             )
-            files = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
-        require(
-            "data/weights/model_weights_config.json" in files,
-            f"{path} keeps its weights in a pickle, as older PyTorch did. {_LOAD_IT_YOURSELF}",
-        )
-        program = _read(files)
-    build = partial(exported.build, program, file=path)
-    return Found("torch.export", Provenance.of_file(path), build, options=exported.OPTIONS)
+            self.graph = _read_program(files)
+        self.provenance = Provenance.of_file(path)
+
+    def build(self, env: TargetEnv, options: LoadOptions) -> Teacher:
+        return self.build_from(self.graph, env, options)
 
 
 @dataclass(eq=False)
-class Program(TorchGraph):
-    """`buffers` are the `weights` that it may change, and `updates` say to what."""
+class ProgramGraph(TorchGraph):
+    """Runs the operator `calls` of an exported program in order.
+
+    `buffers` names the `weights` that it may change, and `updates` the values that replace them.
+    """
 
     inputs: Sequence[Port]
     calls: Sequence[_Call]
@@ -77,18 +79,18 @@ class Program(TorchGraph):
     n_parameters: int
 
     def compute(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-        values = self.weights | dict(zip((own.name for own in self.inputs), tensors, strict=True))
+        values = self.weights | dict(zip((port.name for port in self.inputs), tensors, strict=True))
 
-        def filled(own: Any) -> Any:
-            if isinstance(own, list):
-                return [filled(item) for item in own]
-            return values[own.name] if isinstance(own, _Name) else own
+        def filled(argument: Any) -> Any:
+            if isinstance(argument, list):
+                return [filled(item) for item in argument]
+            return values[argument.name] if isinstance(argument, _Name) else argument
 
         for target, args, kwargs, results in self.calls:
             result = _operator(target)(*filled(args), **{k: filled(v) for k, v in kwargs.items()})
             _store(values, results[0] if len(results) == 1 else results, result)
         self.weights.update({buffer: values[new] for buffer, new in self.updates.items()})
-        return {name: torch.as_tensor(values[own]) for name, own in self.outputs.items()}
+        return {name: torch.as_tensor(values[value]) for name, value in self.outputs.items()}
 
     def fresh(self) -> Graph:
         return self.restarted() if self.buffers else self
@@ -96,7 +98,7 @@ class Program(TorchGraph):
     def named_weights(self) -> Iterable[tuple[str, torch.Tensor]]:
         return self.weights.items()
 
-    def restarted(self) -> "Program":
+    def restarted(self) -> "ProgramGraph":
         copies = {name: self.weights[name].clone() for name in self.buffers}
         return replace(self, weights=self.weights | copies)
 
@@ -105,7 +107,7 @@ class Program(TorchGraph):
         yield replace(self, calls=[_free_reshape(call) for call in self.calls])
 
 
-def _read(files: dict[str, bytes]) -> Program:
+def _read_program(files: dict[str, bytes]) -> ProgramGraph:
     model = json.loads(files["models/model.json"])
     require(
         model["schema_version"]["major"] == _SCHEMA,
@@ -113,57 +115,58 @@ def _read(files: dict[str, bytes]) -> Program:
     )
     graph, signature = model["graph_module"]["graph"], model["graph_module"]["signature"]
     stored = _tensors(files, "weights") | _tensors(files, "constants")
-    inputs, weights, known_as, n_parameters = [], {}, {}, 0
-    for kind, spec in map(_only, signature["input_specs"]):
-        if kind == "user_input" and isinstance(own := _argument(spec["arg"]), _Name):
-            meta = graph["tensor_values"][own.name]
+    inputs, weights, value_names, n_parameters = [], {}, {}, 0
+    for kind, spec in map(_kind_and_value, signature["input_specs"]):
+        if kind == "user_input" and isinstance(value := _argument(spec["arg"]), _Name):
+            meta = graph["tensor_values"][value.name]
             shape = tuple(length.get("as_int") for length in meta["sizes"])
-            inputs.append(Port(own.name, shape, _DTYPES[meta["dtype"]]))
+            inputs.append(Port(value.name, shape, _DTYPES[meta["dtype"]]))
         elif kind in ("parameter", "buffer", "tensor_constant"):
-            name = known_as[spec[f"{kind}_name"]] = spec["arg"]["name"]
+            name = value_names[spec[f"{kind}_name"]] = spec["arg"]["name"]
             weights[name] = stored[spec[f"{kind}_name"]]
             n_parameters += weights[name].numel() * (kind == "parameter")
     returned, updates = [], {}
-    for kind, spec in map(_only, signature["output_specs"]):
+    for kind, spec in map(_kind_and_value, signature["output_specs"]):
         if kind == "user_output":
             returned.append(_argument(spec["arg"]))
         elif kind == "buffer_mutation":
-            updates[known_as[spec["buffer_name"]]] = spec["arg"]["name"]
+            updates[value_names[spec["buffer_name"]]] = spec["arg"]["name"]
     nest = json.loads(model["graph_module"]["module_call_graph"][0]["signature"]["out_spec"])[1]
     named = zip(_output_names(nest, "output"), returned, strict=True)
-    outputs = {name: own.name for name, own in named if isinstance(own, _Name)}
+    outputs = {name: value.name for name, value in named if isinstance(value, _Name)}
     calls = [_call(node) for node in graph["nodes"] if "._assert" not in node["target"]]
     buffers = sorted({*updates, *_written(calls, weights)})
-    return Program(inputs, calls, outputs, weights, buffers, updates, list(stored), n_parameters)
+    return ProgramGraph(
+        inputs, calls, outputs, weights, buffers, updates, list(stored), n_parameters
+    )
 
 
 def _tensors(files: dict[str, bytes], folder: str) -> dict[str, torch.Tensor]:
-    tensors = {}
-    for name, own in json.loads(files[f"data/{folder}/model_{folder}_config.json"])[
-        "config"
-    ].items():
-        require(not own["use_pickle"], f"the teacher's {name} is a pickle. {_LOAD_IT_YOURSELF}")
-        meta, content = own["tensor_meta"], bytearray(files[f"data/{folder}/{own['path_name']}"])
+    tensors, config = {}, json.loads(files[f"data/{folder}/model_{folder}_config.json"])
+    for name, item in config["config"].items():
+        require(not item["use_pickle"], f"the teacher's {name} is a pickle. {_LOAD_IT_YOURSELF}")
+        meta, content = item["tensor_meta"], bytearray(files[f"data/{folder}/{item['path_name']}"])
         dtype = getattr(torch, _DTYPES[meta["dtype"]])
         flat = torch.frombuffer(content, dtype=dtype) if content else torch.empty(0, dtype=dtype)
-        sizes, strides = ([one["as_int"] for one in meta[key]] for key in ("sizes", "strides"))
+        sizes, strides = ([size["as_int"] for size in meta[key]] for key in ("sizes", "strides"))
         tensors[name] = flat.as_strided(sizes, strides, meta["storage_offset"]["as_int"])
     return tensors
 
 
 def _call(node: dict[str, Any]) -> _Call:
-    _operator(node["target"])
+    _operator(node["target"])  # refuses it now, and not at the first step
     args, kwargs = [], {}
-    for own in node["inputs"]:
-        if own.get("kind") == 1 or node["target"].startswith("_operator"):
-            args.append(_argument(own["arg"]))
+    for item in node["inputs"]:
+        if item.get("kind") == 1 or node["target"].startswith("_operator"):
+            args.append(_argument(item["arg"]))
         else:
-            kwargs[own["name"]] = _argument(own["arg"])
-    return _Call(node["target"], args, kwargs, [_argument(own) for own in node["outputs"]])
+            kwargs[item["name"]] = _argument(item["arg"])
+    return _Call(node["target"], args, kwargs, [_argument(item) for item in node["outputs"]])
 
 
 @cache
 def _operator(target: str) -> Any:
+    """The function that a node calls. Only ATen's safe operators and arithmetic are allowed."""
     if match := _ATEN.fullmatch(target):
         return getattr(getattr(torch.ops.aten, match[1]), match[2])
     if match := _ARITHMETIC.fullmatch(target):
@@ -172,24 +175,25 @@ def _operator(target: str) -> Any:
 
 
 def _argument(tagged: dict[str, Any]) -> Any:
-    kind, value = _only(tagged)
+    """Decode an argument, which is saved as {"as_<kind>": value}."""
+    kind, value = _kind_and_value(tagged)
     match kind.removeprefix("as_"):
         case "name":
             return _Name(value)
         case "tensor":
             return _Name(value["name"])
         case "tensors":
-            return [_Name(own["name"]) for own in value]
+            return [_Name(item["name"]) for item in value]
         case "sym_int" | "sym_bool" | "sym_float" | "optional_tensor":
             return _argument(value)
         case "sym_ints" | "sym_bools" | "sym_floats" | "optional_tensors":
-            return [_argument(own) for own in value]
+            return [_argument(item) for item in value]
         case "int" | "ints" | "bool" | "bools" | "string":
             return value
         case "float":
             return float(value)  # infinities are saved as text
         case "floats":
-            return [float(own) for own in value]
+            return [float(item) for item in value]
         case "scalar_type":
             return getattr(torch, _DTYPES[value])
         case "device":
@@ -205,7 +209,7 @@ def _argument(tagged: dict[str, Any]) -> Any:
     )
 
 
-def _only(tagged: dict[str, Any]) -> tuple[str, Any]:
+def _kind_and_value(tagged: dict[str, Any]) -> tuple[str, Any]:
     [item] = tagged.items()
     return item
 
@@ -214,8 +218,8 @@ def _store(values: dict[str, Any], names: Any, result: Any) -> None:
     if isinstance(names, _Name):
         values[names.name] = result
     elif names:
-        for name, own in zip(names, result, strict=True):
-            _store(values, name, own)
+        for name, item in zip(names, result, strict=True):
+            _store(values, name, item)
 
 
 def _written(calls: Sequence[_Call], weights: dict[str, Any]) -> Iterator[str]:
@@ -225,8 +229,8 @@ def _written(calls: Sequence[_Call], weights: dict[str, Any]) -> Iterator[str]:
         schema = getattr(_operator(call.target), "_schema", None)
         alias = schema and schema.arguments and schema.arguments[0].alias_info
         if alias and call.args and (weight := views.get(getattr(call.args[0], "name", ""))):
-            results = [own if isinstance(own, list) else [own] for own in call.results]
-            views |= {one.name: weight for own in results for one in own}
+            groups = [result if isinstance(result, list) else [result] for result in call.results]
+            views |= {result.name: weight for group in groups for result in group}
             if alias.is_write:
                 yield weight
 
@@ -241,7 +245,7 @@ def _output_names(nest: dict[str, Any], name: str) -> Iterator[str]:
 
 
 def _free_reshape(call: _Call) -> _Call:
-    """An export with a batch of 1 writes that into its reshapes."""
+    """Free the batch axis of a reshape, into which an export with a batch of 1 writes that 1."""
     shape = call.args[1] if _RESHAPES.fullmatch(call.target) else []
     if shape[:1] != [1] or -1 in shape:
         return call

@@ -1,18 +1,22 @@
-"""Working out what feeds each input of an exported network."""
+"""What feeds each input of an exported network, and which of its outputs is the action.
+
+Exports say neither, so both are inferred from names, shapes and the network's `Dataflow`. Whatever
+stays ambiguous is refused, with a message that says how to settle it.
+"""
 
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from fuzzy_gym.compression.teachers.found import Setting
-from fuzzy_gym.compression.teachers.graphs import Port
-from fuzzy_gym.compression.teachers.outputs import has_known_name
-from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.compression.teachers.base import TargetEnv, consecutive_slices
+from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.spaces import Space
 
+# The names of inputs that are neither observations nor states, by what they are fed.
 _SIGNALS = {
     "masks": re.compile(r"(action_?)?masks?"),
     "start": re.compile(r"episode_?starts?|is_init|is_first"),
@@ -26,20 +30,45 @@ _STATE_PREFIX = re.compile(rf"{_STATE.pattern}|(^|_)(prev|previous|last|initial)
 _DIRECTION = re.compile(r"(?<![a-z])(ins?|outs?|input|output|next|new|prev|last)(?![a-z])|[\W_]")
 # TensorFlow appends ":0" to a name, PyTorch ".1" and Keras "_input".
 _EXPORTERS_SUFFIX = re.compile(r"(_in|_input)?([:.]\d+)?$")
+_ACTION = re.compile(r"action|logits|q_?val|(^|_)(mus?|mean|loc)(_|$)")
+_NO_ACTION = re.compile(r"(?<!q_)(?<!q)value|vf_|critic|log_?p|std|sigma|variance|entropy|shape")
+_MEAN_AND_STD = re.compile(r"(mean|mu|loc).*(std|sigma)")
+# PyTorch's names for the weights that a recurrent layer applies to its input and to its state.
+_RECURRENT_WEIGHT = re.compile(r"(.*)weight_(ih|hh)(.*)")
+
+
+class Port(NamedTuple):
+    """An input or an output. An axis of any length has None in `shape`."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: str = "float32"
+
+    @property
+    def unit_shape(self) -> tuple[int, ...]:
+        """Its shape for a single observation."""
+        return tuple(1 if length is None else length for length in self.shape)
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.unit_shape))
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.unit_shape}"
 
 
 @dataclass(frozen=True)
 class Wire:
-    """What feeds one input: "features", "state", "zeros" or one of the `_SIGNALS`."""
+    """What feeds one input. `role` is "features", "state", "zeros" or a key of `_SIGNALS`."""
 
     port: Port
     role: str
-    columns: slice | None = None  # of the features
-    output: str | None = None  # that gives the next state
+    columns: slice | None = None  # which of the features it is fed
+    output: str | None = None  # which output gives its next state
 
     @property
-    def axis(self) -> int | None:
-        """Along which episodes are joined. An LSTM's state is (layers, episodes, width)."""
+    def batch_axis(self) -> int | None:
+        """The axis on which episodes are joined. An LSTM's state is (layers, episodes, width)."""
         shape = self.port.shape
         if None in shape:
             return shape.index(None)
@@ -50,7 +79,88 @@ class Wire:
         return 0 if shape[:1] == (1,) else None
 
 
-class Part(NamedTuple):
+class Origin(NamedTuple):
+    """Something that a value can depend on."""
+
+    kind: Literal["input", "random", "layer", "state weight"]
+    name: str = ""
+
+
+RANDOM = Origin("random")
+# Stands for every value that the network's code reads in order to choose what to do next.
+CONTROL = object()
+
+
+class Dataflow:
+    """The `Origin`s of each value in a network, found by following its operations in order.
+
+    A value is any key, and an output's key is its name. Trying inputs could not replace this: a
+    clipped sample looks deterministic wherever it saturates, and a recurrent layer that has lost
+    its state looks like any other function of the observation.
+    """
+
+    def __init__(self) -> None:
+        self._origins: dict[Hashable, frozenset[Origin]] = {}
+        self._recurrences: list[tuple[set[str], list[set[str]]]] = []
+
+    def origins(self, values: Iterable[Hashable]) -> frozenset[Origin]:
+        return frozenset().union(*(self._origins.get(value, ()) for value in values))
+
+    def inputs(self, values: Iterable[Hashable]) -> set[str]:
+        """The names of the network's inputs that reach any of `values`."""
+        return self._names("input", values)
+
+    def upstream(self, values: list[Any], wires: Sequence[Wire]) -> list[Any]:
+        """`values`, and the outputs that reach them at a later step by way of a state."""
+        inputs = self.inputs(values)
+        states = [wire.output for wire in wires if wire.output and wire.port.name in inputs]
+        earlier = [state for state in states if state not in values]
+        return self.upstream(values + earlier, wires) if earlier else values
+
+    def connect(
+        self, operands: Iterable[Hashable], results: Iterable[Hashable], *added: Origin
+    ) -> None:
+        """Record an operation. A value that is written again keeps its earlier origins."""
+        origins = self.origins(operands).union(added)
+        for result in results:
+            self._origins[result] = origins | self.origins([result])
+
+    def add_weight(self, value: Hashable, name: str) -> None:
+        """Record a weight. Only names show a recurrent layer that was exported as products."""
+        if match := _RECURRENT_WEIGHT.fullmatch(name):
+            layer = match[1] + match[3]
+            self.connect(
+                (), [value], Origin("layer" if match[2] == "ih" else "state weight", layer)
+            )
+
+    def add_product(self, left: Hashable, right: Hashable) -> None:
+        """Record the factors of a matrix product, which may be a step of a recurrent layer."""
+        for weight, state in ((left, right), (right, left)):
+            if not self.inputs([weight]) and (layers := self._names("state weight", [weight])):
+                self._recurrences.append((layers, [self.inputs([state])]))
+
+    def add_recurrence(
+        self, layer: str, weights: Iterable[Hashable], states: list[Hashable], steps: int
+    ) -> None:
+        """Record that `layer` takes `steps` steps from its initial `states`."""
+        layers = {layer} | self._names("layer", [*weights, *states])
+        # Over a window of observations, a layer may rightly start from a constant.
+        needed = [self.inputs([state]) for state in states] if steps == 1 else []
+        self._recurrences.append((layers, needed))
+
+    def has_lost_state(self, values: Iterable[Hashable], varying: Set[str]) -> bool:
+        """Whether they come from a recurrent layer whose state no `varying` input reaches."""
+        layers = self._names("layer", values)
+        for stepped, states in self._recurrences:
+            if all(inputs & varying for inputs in states):
+                layers -= stepped
+        return bool(layers)
+
+    def _names(self, kind: str, values: Iterable[Hashable]) -> set[str]:
+        return {source.name for source in self.origins(values) if source.kind == kind}
+
+
+class _Part(NamedTuple):
     """A member of a Dict observation, at any depth. `path` is its keys, joined by dots."""
 
     path: str
@@ -60,27 +170,26 @@ class Part(NamedTuple):
     def size(self) -> int:
         return self.columns.stop - self.columns.start
 
-    def overlaps(self, columns: slice | None) -> bool:
-        return columns is not None and (
-            columns.start < self.columns.stop and self.columns.start < columns.stop
-        )
+    def is_read_by(self, wires: Iterable[Wire]) -> bool:
+        start, stop = self.columns.start, self.columns.stop
+        return any(w.columns and w.columns.start < stop and start < w.columns.stop for w in wires)
 
 
-def parts_of(space: Space, *, nested: bool = False, start: int = 0) -> Iterator[Part]:
-    """None, unless `space` is a Dict."""
+def _parts_of(space: Space, *, nested: bool = False, start: int = 0) -> Iterator[_Part]:
+    """The members of a Dict space. Any other space has none."""
     for key, member in zip(space.keys, space.parts, strict=False):
-        yield Part(key, slice(start, start + member.size))
+        yield _Part(key, slice(start, start + member.size))
         if nested:
-            for inner in parts_of(member, nested=True, start=start):
+            for inner in _parts_of(member, nested=True, start=start):
                 yield inner._replace(path=f"{key}.{inner.path}")
         start += member.size
 
 
 def wire_inputs(
-    inputs: Sequence[Port], outputs: Sequence[Port], read: Set[str], setting: Setting
+    inputs: Sequence[Port], outputs: Sequence[Port], read: Set[str], env: TargetEnv
 ) -> list[Wire]:
     """One wire for each input, in their order. `read` names those that reach some output."""
-    space = setting.observations
+    space = env.observation_space
     wires = _wire_named_parts(inputs, outputs, space)
     for port in inputs:
         if port not in wires and len(inputs) > 1 and (role := _signal(port)):
@@ -92,10 +201,30 @@ def wire_inputs(
         if not any(_spare_outputs(port, outputs, outputs[0]) for port in unnamed):
             wires |= _wire_by_size(unnamed, _unused_parts(wires, space))
     else:
-        wires |= _wire_observation(rest, outputs, setting)
+        wires |= _wire_observation(rest, outputs, env)
     rest = [port for port in inputs if port not in wires]
     wires |= _wire_states(rest, outputs, read, _unused_parts(wires, space))
     return [wires[port] for port in inputs]
+
+
+def input_notes(wires: Sequence[Wire], read: Set[str], space: Space) -> list[str]:
+    """Sentences on the states, and on the parts of the observation that no `read` input takes."""
+    notes = [
+        f"The teacher's {wire.port.name} is its last {wire.output}, zero at first."
+        for wire in wires
+        if wire.output
+    ]
+    pieces = [str(wire.port) for wire in wires if wire.columns]
+    if len(pieces) > 1 and not space.keys:
+        notes.insert(0, f"The observation is split, in order, over {', '.join(pieces)}.")
+    used = [wire for wire in wires if wire.port.name in read]
+    keys = [part.path for part in _parts_of(space) if part.is_read_by(used)]
+    if 0 < len(keys) < len(space.keys):
+        notes.append(
+            f"The teacher reads only the observation's {', '.join(map(repr, keys))}. The student "
+            "may read all of it: leave out with a wrapper what your device cannot measure."
+        )
+    return notes
 
 
 def _signal(port: Port) -> str | None:
@@ -109,8 +238,11 @@ def _signal(port: Port) -> str | None:
 def _wire_named_parts(
     inputs: Sequence[Port], outputs: Sequence[Port], space: Space
 ) -> dict[Port, Wire]:
-    """Exporters put the argument's name before a key, so a name need only end in the key."""
-    parts, matches = list(parts_of(space, nested=True)), []
+    """Wire the inputs that are named after keys of a Dict observation, best match first.
+
+    Exporters put the argument's name before a key, so a name need only end in the key.
+    """
+    parts, matches = list(_parts_of(space, nested=True)), []
     for port in inputs:
         for part in parts:
             prefix = _prefix(port.name, part.path)
@@ -126,7 +258,7 @@ def _wire_named_parts(
                 matches.append(((port.name != part.path, len(prefix or "")), port, part))
     wires: dict[Port, Wire] = {}
     for _, port, part in sorted(matches, key=lambda match: match[0]):
-        if port not in wires and not any(part.overlaps(wire.columns) for wire in wires.values()):
+        if port not in wires and not part.is_read_by(wires.values()):
             wires[port] = Wire(port, "features", part.columns)
     return wires
 
@@ -144,16 +276,12 @@ def _words(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
 
 
-def _unused_parts(wires: dict[Port, Wire], space: Space) -> list[Part]:
-    return [
-        part
-        for part in parts_of(space)
-        if not any(part.overlaps(wire.columns) for wire in wires.values())
-    ]
+def _unused_parts(wires: dict[Port, Wire], space: Space) -> list[_Part]:
+    return [part for part in _parts_of(space) if not part.is_read_by(wires.values())]
 
 
-def _wire_by_size(ports: Sequence[Port], parts: Sequence[Part]) -> dict[Port, Wire]:
-    """Nothing, unless their sizes pair all `ports` with all `parts` in just one way."""
+def _wire_by_size(ports: Sequence[Port], parts: Sequence[_Part]) -> dict[Port, Wire]:
+    """Pair all `ports` with all `parts` if their sizes allow just one way, and else none."""
     by_size = {part.size: part for part in parts}
     if len(by_size) < len(parts) or sorted(by_size) != sorted(port.size for port in ports):
         return {}
@@ -161,30 +289,28 @@ def _wire_by_size(ports: Sequence[Port], parts: Sequence[Part]) -> dict[Port, Wi
 
 
 def _wire_observation(
-    inputs: list[Port], outputs: Sequence[Port], setting: Setting
+    inputs: list[Port], outputs: Sequence[Port], env: TargetEnv
 ) -> dict[Port, Wire]:
-    """Where no input is named after a part of it."""
-    space, parts = setting.observations, list(parts_of(setting.observations))
+    """Wire the whole observation, its pieces or one part, when no input is named after a key."""
+    space, parts = env.observation_space, list(_parts_of(env.observation_space))
     ports = [port for port in inputs if not _STATE.search(port.name.lower())] or inputs
     require(ports, "the teacher has no input for an observation")
     whole = [port for port in ports if port.size == space.size]
     if whole and (whole[0] == ports[0] or "obs" in whole[0].name.lower()):
         return {whole[0]: Wire(whole[0], "features", slice(0, space.size))}
     ports = [ports[0], *(port for port in ports[1:] if not _has_partner(port, outputs))]
-    ends = np.cumsum([port.size for port in ports]).tolist()
+    ends = list(accumulate(port.size for port in ports))
     if space.size in ends:
         ports = ports[: ends.index(space.size) + 1]
-        listed = ", ".join(map(str, ports))
         if parts:
             wires = _wire_by_size(ports, parts)
             require(
                 wires,
-                f"the teacher's inputs are {listed}, and the observation's keys are "
-                f"{', '.join(space.keys)}. Export it with those keys as its input names",
+                f"the teacher's inputs are {', '.join(map(str, ports))}, and the observation's "
+                f"keys are {', '.join(space.keys)}. Export it with those keys as its input names",
             )
             return wires
-        setting.notes.append(f"The observation is split, in order, over {listed}.")
-        pieces = zip(ports, map(slice, [0, *ends], ends), strict=False)
+        pieces = zip(ports, consecutive_slices(port.size for port in ports), strict=True)
         return {port: Wire(port, "features", columns) for port, columns in pieces}
     fitting = [part for part in parts if part.size == ports[0].size]
     if len(fitting) != 1:
@@ -193,13 +319,14 @@ def _wire_observation(
             f"the teacher's input {ports[0]} could be any of the observation's "
             f"{', '.join(part.path for part in fitting)}. Export it with the key as its name",
         )
-        setting.refuse_width(ports[0].size)
+        env.refuse_width(ports[0].size)
     return {ports[0]: Wire(ports[0], "features", fitting[0].columns)}
 
 
 def _wire_states(
-    ports: Sequence[Port], outputs: Sequence[Port], read: Set[str], unused: Sequence[Part]
+    ports: Sequence[Port], outputs: Sequence[Port], read: Set[str], unused: Sequence[_Part]
 ) -> dict[Port, Wire]:
+    """Pair each remaining input with the output that returns it: by name, or else by order."""
     wires, free = {}, list(outputs)
     for index, port in enumerate(ports):
         partners = [output for output in free if _has_partner(port, [output])]
@@ -218,34 +345,143 @@ def _wire_states(
             f"the teacher's input {port} is neither part of the observation nor a state that an "
             "output hands back. Export it without that input, or pass a function that supplies it",
         )
-        waiting = sum(later.single == port.single for later in ports[index:])
+        waiting = sum(later.unit_shape == port.unit_shape for later in ports[index:])
         free.remove(output := (partners or spare[-waiting:])[0])
         wires[port] = Wire(port, "state", output=output.name)
     return wires
 
 
 def _spare_outputs(port: Port, outputs: Sequence[Port], first: Port) -> list[Port]:
-    """Those that could hand `port` back. An action may be as wide as a state, but comes first."""
+    """The outputs that could be the next `port`. The `first` is left out as the likely action."""
     return [
         output
         for output in outputs
-        if output.single == port.single and output != first and not has_known_name(output.name)
+        if output.unit_shape == port.unit_shape
+        and output != first
+        and not any(name.search(output.name.lower()) for name in (_ACTION, _NO_ACTION))
     ]
 
 
 def _is_state(port: Port, outputs: Sequence[Port]) -> bool:
-    """By the name of an output, or by a name that says nothing else, as `cell_voltage` does."""
+    """Whether it has a partner, or is named only as a state: `cell`, but not `cell_voltage`."""
     is_named = _STATE.search(port.name.lower()) and _ONLY_STATE.fullmatch(_stem(port.name))
     return bool(is_named) or _has_partner(port, outputs)
 
 
 def _has_partner(port: Port, outputs: Sequence[Port]) -> bool:
-    """As `h_in` has in `h_out`, or `last_action` in `actions`."""
+    """Whether an output matches it, as `h_out` does `h_in` and `actions` does `last_action`."""
     return any(
-        output.single == port.single and _stem(output.name) == _stem(port.name)
+        output.unit_shape == port.unit_shape and _stem(output.name) == _stem(port.name)
         for output in outputs
     )
 
 
 def _stem(name: str) -> str:
     return _DIRECTION.sub("", name.lower()).removesuffix("s")
+
+
+def choose_output(
+    samples: dict[str, np.ndarray],
+    env: TargetEnv,
+    *,
+    sampled: Set[str],
+    random: Set[str],
+    states: Set[str | None],
+    asked: str | int | None,
+) -> tuple[str, str, list[str]]:
+    """The output that holds the action, its `_meaning`, and notes for the report.
+
+    Args:
+        samples: Each output's values (n, k) for some observations.
+        sampled: The outputs that were seen to change from call to call.
+        random: The outputs that a random number reaches.
+        states: The outputs that are fed back.
+        asked: The caller's choice, as a name or a position.
+    """
+    space, notes = env.action_space, []
+    listed = ", ".join(f"{name} ({values.shape[1]} wide)" for name, values in samples.items())
+    names = [name for name in samples if name not in states or _ACTION.search(name.lower())]
+    if asked is not None:
+        by_position = {str(position): name for position, name in enumerate(samples)}
+        names = [str(asked) if asked in samples else by_position.get(str(asked), "")]
+        require(names[0], f"the teacher has no output {asked!r}; it has {listed}")
+    meanings = {
+        name: meaning
+        for name in names
+        if (meaning := _meaning(samples[name], space))
+        and (asked is not None or _name_allows(name.lower(), meaning, is_alone=len(names) == 1))
+    }
+    require(
+        meanings,
+        f"the teacher gives {listed}, and {env.source.name} takes {_wanted(space)}. "
+        "Check that it was trained in this environment",
+    )
+    named = [name for name in meanings if _ACTION.search(name.lower())]
+    fitting = [name for name in meanings if name not in sampled]
+    # Beside a sampled action there is often a value of the same width.
+    if len(fitting) < len(meanings):
+        fitting = [name for name in fitting if name in named or samples[name].shape[1] > 1]
+    require(
+        fitting,
+        f"the teacher samples its action, and a certificate needs a deterministic one. Export the "
+        f"mean or the logits or, if it is among {listed}, name it with --teacher-output",
+    )
+    preferred = [name for name in fitting if name in named] or fitting
+    doubtful = {name for name in preferred if name in random or meanings[name] == "gaussian"}
+    if preferred[0] in named:
+        preferred.sort(key=lambda name: (name in random, name in doubtful))
+    elif len(preferred) > 1 and (preferred[0] != names[0] or names[0] in doubtful):
+        raise FuzzyGymError(
+            f"any of the teacher's outputs {', '.join(preferred)} could be the action. Name one "
+            "with --teacher-output (`teacher_output` in Python)"
+        )
+    output = preferred[0]
+    if len(names) > 1:
+        notes.append(f"Of the teacher's outputs, {output} is taken for its action.")
+    if meanings[output] == "gaussian":
+        notes.append(
+            f"The teacher's {output} is twice as wide as the action, so it is read as means and "
+            "then log deviations. The means are taken."
+        )
+    return output, meanings[output], notes
+
+
+def _name_allows(name: str, meaning: str, *, is_alone: bool) -> bool:
+    if meaning == "gaussian" and name.endswith(("action", "actions")):
+        return False  # these are the actions of another environment
+    if meaning == "gaussian" and _MEAN_AND_STD.search(name):
+        return True
+    return is_alone or not _NO_ACTION.search(name)
+
+
+def _meaning(values: np.ndarray, space: Space) -> str | None:
+    """What the values (n, k) of an output can be, or None if they do not fit the action space.
+
+    They are "actions", "scores", a "gaussian" (means, then log deviations), or the
+    "probabilities" or "logits" of bits.
+    """
+    width, is_float = values.shape[1], values.dtype.kind == "f"
+    if space.kind == "box":
+        whole = np.dtype(space.dtype).kind != "f"
+        if is_float and not whole and width == 2 * space.size:
+            return "gaussian"
+        return "actions" if width == space.size and (is_float or whole) else None
+    if is_float and width == _n_scores(space) > space.size:
+        return "scores"
+    if width != space.size:
+        return None
+    if np.array_equal(values, np.rint(values.astype(float)).clip(space.low, space.high)):
+        return "actions"
+    if space.kind == "multi_binary" and is_float:
+        return "probabilities" if np.all((values >= 0) & (values <= 1)) else "logits"
+    return None
+
+
+def _wanted(space: Space) -> str:
+    if space.kind == "box":
+        return f"{space.size} continuous action{'s' * (space.size > 1)}"
+    return f"{space.size} whole number{'s' * (space.size > 1)} or {_n_scores(space)} scores"
+
+
+def _n_scores(space: Space) -> int:
+    return int((space.high - space.low + 1).sum())

@@ -4,10 +4,9 @@ The zoo reads these files with an unsafe YAML loader and `eval`. Here nothing in
 """
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from fuzzy_gym.compression.teachers.damage import every_value
+from fuzzy_gym.compression.teachers.safe_reading import nested_values
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.locating import SavedModel
 from fuzzy_gym.simulation.recipe import WATCHERS, EnvRecipe
@@ -16,7 +15,8 @@ from fuzzy_gym.yaml_files import PythonObject, YamlFile, as_kind, python_value, 
 
 @dataclass(frozen=True)
 class ZooRun:
-    statistics: Path | None
+    """The settings of a run that decide what its agent observes."""
+
     normalized: bool | None  # None where the settings do not say
     env_id: str
     env_kwargs: dict[str, Any]
@@ -26,7 +26,8 @@ class ZooRun:
     packages: list[str]
 
     def recipe(self) -> EnvRecipe:
-        values = [*every_value(self.env_kwargs), *every_value([own for _, own in self.wrappers])]
+        """The training environment. Refused if rebuilding it would take code from the run."""
+        values = nested_values([self.env_kwargs, *(arguments for _, arguments in self.wrappers)])
         needs_code = [value.tag for value in values if isinstance(value, PythonObject)]
         needs_code += [name for name in self.vec_wrappers if not name.endswith(tuple(WATCHERS))]
         require(
@@ -38,9 +39,9 @@ class ZooRun:
             {
                 "id": self.env_id,
                 "kwargs": self.env_kwargs,
-                "wrappers": [(_current_path(path), own) for path, own in self.wrappers],
+                "wrappers": [(_current_path(path), kwargs) for path, kwargs in self.wrappers],
                 "frame_stack": self.frame_stack,
-                "module": next((own for own in self.packages[::-1] if own != "fuzzy_gym"), None),
+                "module": next((name for name in self.packages[::-1] if name != "fuzzy_gym"), None),
             }
         )
 
@@ -61,7 +62,6 @@ def read_run(model: SavedModel) -> ZooRun | None:
         raise arguments.error("env", problem="it names no env")
     env_kwargs = arguments.get("env_kwargs", kind=dict) or config.get("env_kwargs", kind=dict) or {}
     return ZooRun(
-        statistics=model.statistics,
         normalized=_normalizes_observations(config),
         env_id=env_id,
         env_kwargs={key: value for key, value in env_kwargs.items() if key != "render_mode"},

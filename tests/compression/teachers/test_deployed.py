@@ -212,7 +212,7 @@ def test_godots_dummy_state_is_no_memory(form, saved):
     source = saved(net, form, (*ONE, torch.zeros(1)), **names)
     teacher = load(source, spaces.Box(-9, 9, (1,)), spaces.Dict(obs=SMALL))
     np.testing.assert_allclose(teacher.act(BATCH), net.truth(), atol=1e-5)
-    assert not teacher.has_memory and teacher.runner.at_once
+    assert not teacher.has_memory and teacher.runner.takes_batches
 
 
 def test_a_state_that_changes_only_on_a_rare_branch_is_memory():

@@ -61,7 +61,7 @@ def test_a_batch_of_one_runs_in_batches_with_unbounded_actions(form, saved):
     net = Net(last=lambda y: 1000 * y.reshape(len(y), 2))
     teacher = load(saved(net, form))
     np.testing.assert_allclose(teacher.act(BATCH), 1000 * net.truth(), atol=1e-2)
-    assert teacher.runner.at_once or form == "traced"  # a trace fixes len(y)
+    assert teacher.runner.takes_batches or form == "traced"  # a trace fixes len(y)
     assert not teacher.has_memory and teacher.n_parameters in (50, 51)
     assert teacher.doubt(np.zeros(4)) is None
 
@@ -71,7 +71,7 @@ def test_a_network_that_mixes_its_rows_is_run_one_row_at_a_time(form, saved):
     net = Net(last=lambda y: y - y.mean())
     teacher, rows = load(saved(net, form)), net.truth()
     np.testing.assert_allclose(teacher.act(BATCH), rows - rows.mean(1, keepdims=True), atol=1e-5)
-    assert not teacher.runner.at_once
+    assert not teacher.runner.takes_batches
 
 
 @pytest.mark.parametrize("shape", [(3,), (1, 1, 3), (16, 3)])
@@ -89,7 +89,7 @@ def test_a_declared_batch_axis(saved):
         saved(net, "pt2", two, dynamic_shapes=({0: torch.export.Dim("n")},)),
     ):
         teacher = load(path)
-        assert teacher.runner.at_once
+        assert teacher.runner.takes_batches
         np.testing.assert_allclose(teacher.act(BATCH), net.truth(), atol=1e-5)
 
 
@@ -380,7 +380,7 @@ def test_the_real_robots_policy(public_agents, monkeypatch):
     session = onnxruntime.InferenceSession(folder / "policy.onnx")
     expected = [session.run(None, {"obs": row[None]})[0][0] for row in batch]
     np.testing.assert_allclose(teacher.act(batch), expected, atol=1e-4)
-    assert teacher.runner.at_once and teacher.action_names is None
+    assert teacher.runner.takes_batches and teacher.action_names is None
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -424,4 +424,4 @@ def test_a_graph_in_the_form_of_mujoco_playground(tmp_path):
     teacher, hidden = load(tmp_path / "a.onnx"), (BATCH - w["mean"]) @ w["first"]
     expected = np.tanh(hidden / (1 + np.exp(-hidden)) @ w["last"])[:, :2]
     np.testing.assert_allclose(teacher.act(BATCH), expected, atol=1e-5)
-    assert teacher.runner.at_once
+    assert teacher.runner.takes_batches

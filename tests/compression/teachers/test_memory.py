@@ -141,7 +141,7 @@ def test_exports_with_hidden_state(kind, form, saved):
     source = saved(module, form, (torch.zeros(1, 3), *states))
     teacher = load_teacher(source, Noise(SMALL, FREE))
     np.testing.assert_allclose(staggered(teacher), module.truth(), atol=1e-5)
-    assert teacher.runner.at_once == (kind is not Kept) or form == "dynamo"
+    assert teacher.runner.takes_batches == (kind is not Kept) or form == "dynamo"
 
 
 def test_states_are_paired_by_name_before_order(saved):
@@ -183,7 +183,7 @@ def test_a_reset_that_does_nothing_is_no_memory(saved):
 
     for form in ("live", "scripted"):
         teacher = load_teacher(saved(Plain(), form), Noise(SMALL, FREE))
-        assert not teacher.has_memory and teacher.runner.at_once
+        assert not teacher.has_memory and teacher.runner.takes_batches
 
 
 def test_a_live_module_that_has_just_run_with_gradients():

@@ -10,8 +10,8 @@ from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from fuzzy_gym.compression.teachers import layers, load_teacher
-from fuzzy_gym.compression.teachers.networks import NetworkTeacher
+from fuzzy_gym.compression.teachers import load_teacher
+from fuzzy_gym.compression.teachers.numpy_network import Affine, NetworkTeacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.simulation.actors import ObservationBatch
 from tests.compression.teachers.making import BOX, Noise, make_model, observations, write_run
@@ -186,7 +186,7 @@ def test_any_order_and_dtype_of_normalising_stacking_and_normalising_rewards(ord
 
 
 def test_layers_that_are_misread_give_way_to_predict(model, monkeypatch):
-    monkeypatch.setattr(layers.Affine, "__call__", lambda self, inputs: inputs @ self.weights)
+    monkeypatch.setattr(Affine, "__call__", lambda self, inputs: inputs @ self.weights)
     teacher = load_teacher(model)
     expected, _ = model.predict(np.float32([[-1, 1, 10]]), deterministic=True)
     np.testing.assert_allclose(teacher.act(RAW), expected, atol=1e-5)

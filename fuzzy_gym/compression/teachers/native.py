@@ -1,14 +1,18 @@
-"""Our own policies as teachers."""
+"""fuzzy-gym's own agents, policies and saved files as teachers."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.compression.teachers.base import Memory, Teacher
-from fuzzy_gym.compression.teachers.found import Found, Setting
-from fuzzy_gym.compression.teachers.records import Provenance
+from fuzzy_gym.compression.teachers.base import (
+    EpisodeState,
+    LoadOptions,
+    Provenance,
+    TargetEnv,
+    Teacher,
+    TeacherSource,
+)
 from fuzzy_gym.compression.teachers.zoo import read_run
 from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.heads import Choice, Probabilities, Scores, SeparateScores
@@ -18,13 +22,66 @@ from fuzzy_gym.simulation.actors import ObservationBatch
 from fuzzy_gym.simulation.recipe import EnvRecipe, recipe_in
 
 # Keeps the logit of an action that is never taken finite, and on the scale of the others.
-_LEAST_PROBABILITY = 1e-6
-_WITHOUT_VALUES = ("CompressedAgent", "Policy")
+_MIN_PROBABILITY = 1e-6
+_FAMILIES_WITHOUT_VALUES = ("CompressedAgent", "Policy")
+
+
+class _NativeSource(TeacherSource):
+    def __init__(self, policy: Policy, family: str, gamma: float | None) -> None:
+        self.policy, self.family, self.gamma = policy, family, gamma
+        self.observation_size = policy.observation_space.size
+
+    def build(self, env: TargetEnv, options: LoadOptions) -> Teacher:
+        policy = self.policy
+        env.require_spaces(policy.observation_space, policy.action_space)
+        return PolicyTeacher(
+            policy=policy,
+            has_values=policy.head.chooses and self.family not in _FAMILIES_WITHOUT_VALUES,
+            gamma=self.gamma,
+            uses_masks=True,
+            feature_names=policy.observation_space.labels or None,
+            action_names=policy.action_space.labels or None,
+            **self.teacher_fields(env),
+        )
+
+
+class NativeAgentSource(_NativeSource):
+    """A `Policy`, or an agent with `to_policy`."""
+
+    def __init__(self, agent: Any) -> None:
+        policy = agent if isinstance(agent, Policy) else agent.to_policy()
+        gamma = getattr(getattr(agent, "settings", None), "gamma", None)
+        super().__init__(policy, type(agent).__name__, gamma)
+        weights = (numbers.values for numbers in policy.constants().values())
+        self.agent, self.provenance = agent, Provenance.of_weights(self.family, weights)
+
+    def training_env(self) -> Any:
+        return getattr(self.agent, "env", None) or getattr(self.agent, "recipe", None)
+
+
+class NativeFileSource(_NativeSource):
+    """A saved policy or agent, on its own or in an RL Zoo run folder."""
+
+    def __init__(self, saved: SavedModel) -> None:
+        self.saved, self.tree = saved, read_archive(saved.file)
+        family, gamma = "Policy", None
+        match self.tree.get("agent"):
+            case {"class": str(family), "settings": {"gamma": float() | int() as discount}}:
+                gamma = float(discount)
+            case {"class": str(family)}:
+                pass
+        super().__init__(policy_in(self.tree, saved.file), family, gamma)
+        self.provenance = Provenance.of_file(saved.file)
+
+    def training_env(self) -> EnvRecipe | None:
+        recipe = recipe_in(self.tree)
+        run = None if recipe else read_run(self.saved)
+        return run.recipe() if run else recipe
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PolicyTeacher(Teacher):
-    """`has_values` says that the policy's scores are Q-values."""
+    """Acts through a runtime `Policy`, whose scores are Q-values if it `has_values`."""
 
     policy: Policy
     has_values: bool
@@ -37,37 +94,37 @@ class PolicyTeacher(Teacher):
     def has_memory(self) -> bool:
         return self.policy.memory is not None
 
-    def begin(self, seed: int) -> Memory:
-        return Memory(state=self.policy.initial_state(1)[0])
+    def begin(self, seed: int) -> EpisodeState:
+        return EpisodeState(state=self.policy.initial_state(1)[0])
 
     def step(self, batch: ObservationBatch) -> np.ndarray:
         features = batch.features.astype(np.float32)
         if not self.has_memory:
             return self.policy.act(features, batch.masks)
-        before = np.stack([own.state for own in batch.memories])
+        before = np.stack([episode.state for episode in batch.memories])
         actions, states = self.policy.step(features, before, batch.masks)
-        for own, state in zip(batch.memories, states, strict=True):
-            own.state = state
+        for episode, state in zip(batch.memories, states, strict=True):
+            episode.state = state
         return actions
 
     def act(self, features: np.ndarray) -> np.ndarray:
-        return self.step(self._glance(features))
+        return self.step(self._stateless_batch(features))
 
-    def _rows(self, batch: ObservationBatch) -> np.ndarray:
+    def _forward(self, batch: ObservationBatch) -> np.ndarray:
         head = self.policy.head
         if self.action_space.kind == "box":
             return self.step(batch).reshape(len(batch.features), -1)
         if isinstance(head, SeparateScores) and not self.has_memory:
             return head.scores(self.policy.outputs(batch.features.astype(np.float32)))
         if self.has_memory or not isinstance(head, Choice):
-            return self._one_hot(self.step(batch))
+            return self.one_hot(self.step(batch))
         joint = self.scores(batch.features.astype(np.float32))
         if batch.masks is not None:
             joint = np.where(head.allowed(batch.masks), joint, -np.inf)
-        # A level scores as the best joint action that has it.
+        # Each value of a dimension gets the score of the best joint action that includes it.
         joint = joint.reshape(-1, *head.counts)
         axes = set(range(1, joint.ndim))
-        return np.hstack([joint.max(axis=tuple(axes - {own})) for own in sorted(axes)])
+        return np.hstack([joint.max(axis=tuple(axes - {axis})) for axis in sorted(axes)])
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         head = self.policy.head
@@ -75,7 +132,7 @@ class PolicyTeacher(Teacher):
             return super().scores(features)
         if isinstance(head, Scores):
             return head.scores(self.policy.outputs(features))
-        return np.log(self.actor_probabilities(features) + _LEAST_PROBABILITY)
+        return np.log(self.actor_probabilities(features) + _MIN_PROBABILITY)
 
     def actor_probabilities(
         self, features: np.ndarray, edges: np.ndarray | None = None
@@ -101,46 +158,3 @@ class PolicyTeacher(Teacher):
         if self.action_space.kind != "box":
             return values
         return values[:, head.index(self.action_space.unflatten(self._flat_actions(actions)))]
-
-
-def find_live(source: Any) -> Found:
-    """A `Policy`, or an agent with `to_policy`."""
-    policy = source if isinstance(source, Policy) else source.to_policy()
-    family = type(source).__name__
-    gamma = getattr(getattr(source, "settings", None), "gamma", None)
-    return Found(
-        family,
-        Provenance.of_weights(family, (own.values for own in policy.constants().values())),
-        partial(_build, policy, gamma),
-        lambda: getattr(source, "env", None) or getattr(source, "recipe", None),
-    )
-
-
-def find_file(model: SavedModel) -> Found:
-    tree, family, gamma = read_archive(model.file), "Policy", None
-    match tree.get("agent"):
-        case {"class": str(family), "settings": {"gamma": float() | int() as discount}}:
-            gamma = float(discount)
-        case {"class": str(family)}:
-            pass
-
-    def trained_in() -> EnvRecipe | None:
-        recipe = recipe_in(tree)
-        run = None if recipe else read_run(model)
-        return run.recipe() if run else recipe
-
-    build = partial(_build, policy_in(tree, model.file), gamma)
-    return Found(family, Provenance.of_file(model.file), build, trained_in)
-
-
-def _build(policy: Policy, gamma: float | None, setting: Setting) -> PolicyTeacher:
-    setting.require_spaces(policy.observation_space, policy.action_space)
-    return PolicyTeacher(
-        policy=policy,
-        has_values=policy.head.chooses and setting.found.family not in _WITHOUT_VALUES,
-        gamma=gamma,
-        uses_masks=True,
-        feature_names=policy.observation_space.labels or None,
-        action_names=policy.action_space.labels or None,
-        **setting.fields(),
-    )
