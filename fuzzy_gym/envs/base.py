@@ -27,7 +27,7 @@ def check_number(name: str, value: Any, low: float = -math.inf, high: float = ma
 
 
 def check_records(name: str, rows: Any, fields: tuple[str, ...]) -> list[tuple[Any, ...]]:
-    """`rows` as tuples, if each has one entry a field."""
+    """`rows` as tuples, if each has one entry for each field."""
     problem = f"{name} must be a list of ({', '.join(fields)}), not {rows!r}"
     try:
         tuples = [tuple(row) for row in rows]
@@ -85,7 +85,7 @@ class DrawnEnv(gymnasium.Env[Observation, Action], ABC):
             return self.draw()
         if self.render_mode is None:
             gymnasium.logger.warn("render() draws nothing unless you pass a render_mode to make()")
-        self._show_if_watched()
+        self._update_window()
         return None
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class DrawnEnv(gymnasium.Env[Observation, Action], ABC):
             pygame.display.quit()
             self._window = None
 
-    def _show_if_watched(self) -> None:
+    def _update_window(self) -> None:
         if self.render_mode != "human":
             return
         import pygame

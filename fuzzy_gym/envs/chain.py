@@ -81,7 +81,7 @@ class ChainEnv(DrawnEnv[Any, SupportsIndex]):
     ) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)
         self.state = 0
-        self._show_if_watched()
+        self._update_window()
         return self.state, {}
 
     def step(self, action: SupportsIndex) -> tuple[int, float, bool, bool, dict[str, Any]]:
@@ -89,7 +89,7 @@ class ChainEnv(DrawnEnv[Any, SupportsIndex]):
         reward = float(self.rewards[self.state, chosen])
         slipped = self.np_random.random() < self.slip
         self.state = self._neighbor(self.state, 1 - chosen if slipped else chosen)
-        self._show_if_watched()
+        self._update_window()
         return self.state, reward, False, False, {}
 
     def draw(self) -> Frame:

@@ -115,7 +115,7 @@ class SurfaceEnv(DrawnEnv[NDArray[np.float32], SupportsIndex]):
         return frame
 
     def _observe(self) -> NDArray[np.float32]:
-        self._show_if_watched()
+        self._update_window()
         return np.array(self.state[: self._observed], np.float32)
 
     @cached_property

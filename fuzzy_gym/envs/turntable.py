@@ -87,7 +87,7 @@ class TurntableEnv(DrawnEnv[Any, NDArray[np.float32]]):
     ) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)
         self._chosen = None
-        self._show_if_watched()
+        self._update_window()
         return 0, {}
 
     def step(self, action: NDArray[np.float32]) -> tuple[int, float, bool, bool, dict[str, Any]]:
@@ -95,7 +95,7 @@ class TurntableEnv(DrawnEnv[Any, NDArray[np.float32]]):
             raise InvalidAction(f"the action must be one finite angle, not {action!r}")
         self._chosen = float(np.asarray(action).item())
         reward = self.np_random.normal(float(self.mean_reward(self._chosen)), self.reward_noise)
-        self._show_if_watched()
+        self._update_window()
         return 0, reward, True, False, {}
 
     def draw(self) -> Frame:

@@ -1,4 +1,4 @@
-"""Any policy as one C99 header, a check of that header against Python, and ONNX."""
+"""Exporting a policy as a C99 header or an ONNX model, and checking a header against Python."""
 
 from fuzzy_gym.export.files import export_file, header_of_file
 from fuzzy_gym.export.header import render_header

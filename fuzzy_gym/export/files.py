@@ -22,7 +22,9 @@ FIRMWARE = Path(__file__).with_name("firmware")
 
 
 @dataclass(frozen=True)
-class _Saved:
+class _SavedPolicy:
+    """A saved policy, with what its export should say about it."""
+
     policy: Policy
     report: dict[str, Any]  # empty for a learner
     visited: np.ndarray | None
@@ -30,7 +32,7 @@ class _Saved:
     evidence: list[str]
 
     @classmethod
-    def read(cls, source: Path) -> "_Saved":
+    def read(cls, source: Path) -> "_SavedPolicy":
         tree = read_archive(source)
         policy, digest = policy_in(tree, source), hashlib.sha256(source.read_bytes()).hexdigest()
         recipe = recipe_in(tree)
@@ -50,8 +52,8 @@ class _Saved:
 
 
 def header_of_file(file: str | PathLike[str], name: str = "policy") -> str:
-    """The header for a saved policy, with the file's verdict, whatever that is, and its hash."""
-    return _Saved.read(find_model(file).file).header(name)
+    """The header for a saved policy, which states the file's verdict and its hash."""
+    return _SavedPolicy.read(find_model(file).file).header(name)
 
 
 def export_file(
@@ -95,7 +97,7 @@ def export_file(
         not firmware or (target.name, name) == ("policy.h", "policy"),
         "the example firmware needs a header called policy.h, with the default --name",
     )
-    saved = _Saved.read(source)
+    saved = _SavedPolicy.read(source)
     verdict, options = verdict_of(saved.report), saved.report.get("grounds", {}).get("options", [])
     command = " ".join(["fuzzy-gym evaluate FILE --against TEACHER --save", *options])
     require(
@@ -116,7 +118,7 @@ def export_file(
     files = {target: contents}
     if firmware:
         sources = (path for path in FIRMWARE.rglob("*") if path.is_file())
-        files |= {target.parent / own.relative_to(FIRMWARE): own.read_bytes() for own in sources}
+        files |= {target.parent / path.relative_to(FIRMWARE): path.read_bytes() for path in sources}
     for path, data in files.items():
         require(
             overwrite or not path.exists() or path.read_bytes() == data,

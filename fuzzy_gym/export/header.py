@@ -64,7 +64,7 @@ def render_header(
         f"the policy's constants take {policy.nbytes:,} bytes, past the export limit of "
         f"{MAX_BYTES:,}; make it smaller with `fuzzy-gym compress`",
     )
-    templates, layout = environment(name), Layout(policy, name)
+    templates, layout = template_environment(name), Layout(policy, name)
     features = None if observations is None else as_features(policy, observations)
 
     def render(template: str, **more: Any) -> str:
@@ -73,9 +73,9 @@ def render_header(
     # The header is built from its entry points upward, so that it holds only what they use.
     code = render("code")
     for helper in reversed(render("helpers").strip().split("\n\n")):
-        if re.findall(r"(\w+)\(", _COMMENT.sub("", helper))[0] in _words(code):
+        if re.findall(r"(\w+)\(", _COMMENT.sub("", helper))[0] in _c_words(code):
             code = f"{helper}\n\n{code}"
-    used = _words(code)
+    used = _c_words(code)
     declarations = [
         text
         for constant in layout.constants.values()
@@ -100,8 +100,8 @@ def render_header(
 
 
 @lru_cache
-def environment(name: str) -> jinja2.Environment:
-    """Templates are written as plain C for the name `policy`, and renamed as they are loaded."""
+def template_environment(name: str) -> jinja2.Environment:
+    """The templates for one prefix. They are written for `policy`, and renamed on loading."""
     require(
         _NAME.fullmatch(name),
         f"the name must be a letter followed by at most 39 letters, digits or _, not {name!r}",
@@ -119,7 +119,7 @@ def environment(name: str) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals.update(axes=syntax.axes, zip=zip, template=_template)
+    templates.globals.update(axes=syntax.axes, zip=zip, template=_template_for)
     templates.filters.update(
         comment=syntax.comment,
         paragraph=syntax.paragraph,
@@ -131,18 +131,20 @@ def environment(name: str) -> jinja2.Environment:
     return templates
 
 
-def _template(folder: str, part: object) -> str:
-    """The file in `folder` that is named after the part's class, or its nearest base class."""
+def _template_for(folder: str, part: object) -> str:
+    """The template in `folder` that is named after the part's class, or its nearest base."""
     names = (re.sub(r"\B([A-Z])", r"_\1", kind.__name__).lower() for kind in type(part).__mro__)
     paths = (f"{folder}/{name}.jinja" for name in names)
     return next(path for path in paths if (TEMPLATES / path).exists())
 
 
-def _words(code: str) -> set[str]:
+def _c_words(code: str) -> set[str]:
     return set(re.findall(r"\w+", _COMMENT.sub("", code)))
 
 
 class Layout:
+    """The choices and names that shape one policy's C. `context` passes them to the templates."""
+
     def __init__(self, policy: Policy, name: str) -> None:
         self.policy, self.name = policy, name
         self.constants = {
@@ -152,7 +154,7 @@ class Layout:
 
     @cached_property
     def context(self) -> dict[str, Any]:
-        """Each constant is there under its own name too."""
+        """The templates' variables. Each constant is also a variable under its own name."""
         policy, program = self.policy, self.policy.program
         head, partition = program.head if program else policy.head, policy.partition
         gains = linear_terms(policy)
@@ -196,16 +198,23 @@ class Layout:
         }
 
     def _arrays(self) -> dict[str, Any]:
-        """With the empty ones of a table, which its code reads in branches that are never taken."""
+        """The policy's arrays, including a table's empty ones, which dead branches still name."""
         policy = self.policy
         if policy.program:
-            every = policy.program.constants()
-            return {key: own for key, own in every.items() if own.nbytes or "shifts" not in key}
+            constants = policy.program.constants()
+            return {
+                key: numbers
+                for key, numbers in constants.items()
+                if numbers.nbytes or "shifts" not in key
+            }
         return {
-            key: own for part in policy.components.values() for key, own in part.constants().items()
+            key: numbers
+            for part in policy.components.values()
+            for key, numbers in part.constants().items()
         }
 
     def _rules(self) -> list[str]:
+        """The rules as lines of a comment, or none if they would not fit."""
         table = rule_table(self.policy) if self.policy.partition.blends else None
         lines = rule_lines(table) if table else []
         fits = 0 < len(lines) <= _MAX_COMMENT_ROWS and len(lines[0]) <= _MAX_COMMENT_WIDTH
@@ -221,7 +230,7 @@ class Layout:
 
 
 def _identifiers(space: Space) -> list[str]:
-    """Words for the values of a space; their positions, where they have no names."""
+    """C identifiers for the features of a space, or their positions if they have no names."""
     if space.labels or space.keys:
         return syntax.identifiers(space.names(""))
     return [str(position) for position in range(space.size)]

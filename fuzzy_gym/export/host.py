@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from fuzzy_gym.export.header import environment
-from fuzzy_gym.export.reference import RELATIVE_ERROR, as_features, gliding, judge_actions
+from fuzzy_gym.export.header import template_environment
+from fuzzy_gym.export.reference import RELATIVE_ERROR, as_features, check_actions, smooth_trajectory
 from fuzzy_gym.runtime.policy import Policy
 
 _TIMEOUT_SECONDS = 300
 # The driver resets a policy with memory this often, so that first steps are checked too.
 EPISODE_STEPS = 200
-# A header that cannot be at fault. A compiler that fails with it says nothing about a real one.
+# A trivial header. If it fails to build or run, the compiler is at fault and not the policy.
 _PROBE_ANSWER = 42
 _PROBE = f"""
 #include <math.h>
@@ -46,7 +46,7 @@ def _split(command: str) -> list[str]:
     words = shlex.shlex(command, posix=True)
     words.whitespace_split, words.commenters = True, ""
     if sys.platform == "win32":
-        words.escape = ""  # a backslash parts folders there
+        words.escape = ""  # a backslash separates folders on Windows
     try:
         return list(words)
     except ValueError:  # an open quote
@@ -57,13 +57,15 @@ def build_driver(header: str, name: str, folder: Path, compiler: Sequence[str]) 
     """Compile a program that answers observations on its input: see `driver.jinja`."""
     (folder / "exported.h").write_text(header, encoding="utf-8")
     source, program = folder / "driver.c", folder / "driver.exe"
-    source.write_text(environment(name).get_template("driver.jinja").render(), encoding="utf-8")
+    source.write_text(
+        template_environment(name).get_template("driver.jinja").render(), encoding="utf-8"
+    )
     _run([*compiler, source, "-o", program, "-lm"])
     return program
 
 
 def reply_type(policy: Policy, fixed: bool = False) -> np.dtype:
-    """The driver's answer to one observation."""
+    """The layout of the driver's reply to one observation."""
     space = policy.action_space
     action = "i4" if space.kind != "box" else "i2" if fixed else "f4"
     fields: list[Any] = [("status", "i4"), ("action", action, (space.size,))]
@@ -91,7 +93,9 @@ def run_driver(
 def compare(
     policy: Policy, features: np.ndarray, replies: np.ndarray, masks: np.ndarray | None = None
 ) -> dict[str, Any]:
-    """Count the replies that differ, in an integer policy, or that rounding cannot explain.
+    """Count the C's replies that differ from Python's by more than rounding can explain.
+
+    An integer policy must match exactly.
 
     With memory, each step is judged from the state that the C itself had reached.
     """
@@ -107,19 +111,19 @@ def compare(
         else:
             expected, state = policy.step(as_features(policy, features), before, masks)
         expected = expected.reshape(actions.shape).astype(actions.dtype)
-        right = np.all(actions == expected, axis=1) & np.all(after == state, axis=1)
+        correct = np.all(actions == expected, axis=1) & np.all(after == state, axis=1)
         rounding: dict[str, Any] = {"exact": True}
     elif memory is None:
-        right, rounding = judge_actions(policy, as_features(policy, features), actions, masks)
+        correct, rounding = check_actions(policy, as_features(policy, features), actions, masks)
     else:
         extended, state = memory.advance(as_features(policy, features), before)
-        right, rounding = judge_actions(policy.core, extended, actions, masks)
+        correct, rounding = check_actions(policy.core, extended, actions, masks)
         state = memory.record(state, policy.head.to_positions(actions))
         is_action = [slot.kind == "action" for slot in memory.slots]
         sizes = np.abs(before) + np.abs(state)
         sizes[:, np.flatnonzero(is_action)] += 1
-        right &= np.all(np.abs(after - state) <= RELATIVE_ERROR * sizes, axis=1)
-    mismatches = int(np.sum(~right | (replies["status"] != 0)))
+        correct &= np.all(np.abs(after - state) <= RELATIVE_ERROR * sizes, axis=1)
+    mismatches = int(np.sum(~correct | (replies["status"] != 0)))
     return {"observations": len(features), "mismatches": mismatches, **rounding}
 
 
@@ -132,7 +136,7 @@ def check_header(
         header: The text that `render_header` gave.
         policy: The policy that it should compute.
         observations: Flat features (n, d). A policy with memory is run along them, and then
-            along as many steps that glide between them.
+            along a smooth trajectory of the same length between them.
         name: The prefix that the header was given.
 
     Returns:
@@ -149,7 +153,7 @@ def check_header(
     """
     features = as_features(policy, observations)
     if policy.memory is not None:
-        features = np.concatenate([features, gliding(features, len(features))])
+        features = np.concatenate([features, smooth_trajectory(features, len(features))])
     compiler = find_compiler()
     if compiler is None:
         chosen = os.environ.get("CC", "").strip()
@@ -202,7 +206,7 @@ def _not_checked(reason: str) -> dict[str, Any]:
 
 
 class _DriverError(Exception):
-    """Says what the program did, as in "did not compile"."""
+    """The message says what the program did, such as "did not compile"."""
 
 
 @contextmanager

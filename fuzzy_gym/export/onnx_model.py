@@ -12,11 +12,11 @@ import onnxruntime
 from onnx import helper
 
 from fuzzy_gym.export.onnx_tensors import BASE, LARGEST_EXACT, GraphBuilder, Int32, Tensor
-from fuzzy_gym.export.reference import as_features, invent_features, judge_actions
+from fuzzy_gym.export.reference import as_features, check_actions, synthetic_features
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.heads import Choice, Chooser, Continuous
-from fuzzy_gym.runtime.integer.arithmetic import INT16_MAX, ONE, Affine
-from fuzzy_gym.runtime.integer.program import Linear, Rules, Stepped
+from fuzzy_gym.runtime.heads import Choice, Continuous, DiscreteHead
+from fuzzy_gym.runtime.integer.arithmetic import INT16_MAX, Q15_ONE, Affine
+from fuzzy_gym.runtime.integer.program import IntegerContinuous, Linear, Rules
 from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.partitions import TINY_DISTANCE, Memberships
 from fuzzy_gym.runtime.policy import Policy
@@ -24,7 +24,7 @@ from fuzzy_gym.runtime.spaces import FEATURE_LIMIT
 from fuzzy_gym.runtime.tables import Sloped
 
 _OPSET, _IR_VERSION = 13, 7  # old enough for vendors' tools
-_CHECKED = 512
+_N_CHECKED = 512
 _BATCH = 128  # an integer layer holds every product of a batch at once
 
 
@@ -55,12 +55,12 @@ def render_onnx(
     )
     names = {"observation": policy.observation_space.labels, "action": policy.action_space.labels}
     helper.set_model_props(
-        model, {f"{side}_names": json.dumps(own) for side, own in names.items() if own}
+        model, {f"{side}_names": json.dumps(labels) for side, labels in names.items() if labels}
     )
     onnx.checker.check_model(model, full_check=True)
     contents: bytes = model.SerializeToString()
     if observations is None:
-        observations = invent_features(policy, _CHECKED)
+        observations = synthetic_features(policy, _N_CHECKED)
     _require_agreement(contents, graph, as_features(policy, observations))
     return contents
 
@@ -77,7 +77,7 @@ def _require_agreement(contents: bytes, graph: "FloatGraph", features: np.ndarra
 def _agrees(
     session: onnxruntime.InferenceSession, policy: Policy, extra_columns: int, features: np.ndarray
 ) -> bool:
-    """With memory, over three steps, each from the state that the model itself had reached."""
+    """Whether the model acts as Python does: with memory, for three steps from its own state."""
     memory, state = policy.memory, policy.initial_state(len(features))
     stored = np.zeros((len(features), extra_columns + state.shape[1]), np.float32)
     for _ in range(3 if memory else 1):
@@ -86,28 +86,30 @@ def _agrees(
         )
         expected, next_state = policy.step(features, state)
         if policy.is_integer:
-            right = actions == expected.astype(actions.dtype)
+            correct = actions == expected.astype(actions.dtype)
         else:
             inputs = memory.advance(features, state)[0] if memory else features
-            right = judge_actions(policy.core, inputs, actions.reshape(len(features), -1))[0]
+            correct = check_actions(policy.core, inputs, actions.reshape(len(features), -1))[0]
         if memory:
             (stored,) = after
             state = stored[:, extra_columns:].astype(np.float64)
             state[:, :extra_columns] += stored[:, :extra_columns]
         error = 0 if policy.is_integer else 1e-3 * np.abs(next_state).max(axis=0)
-        if not (right.all() and np.all(np.abs(state - next_state) <= error)):
+        if not (correct.all() and np.all(np.abs(state - next_state) <= error)):
             return False
         features = 0.9 * features + 0.1 * np.roll(features, 1, 0)
     return True
 
 
 class FloatGraph:
+    """Builds the graph of a float policy, with one method for each stage."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy, self.graph = policy, GraphBuilder()
 
     @property
     def extra_columns(self) -> int:
-        """How many columns the model's state has before those of the policy's."""
+        """The number of columns that the model's state has before the policy's state."""
         return 0
 
     def build(self) -> onnx.GraphProto:
@@ -120,11 +122,13 @@ class FloatGraph:
             state = graph.input("state", size).clip(-FEATURE_LIMIT, FEATURE_LIMIT)
             values, state = self.advance(memory, state, values)
         if layers := policy.layers:
-            values = read = values if layers.inputs is None else values.columns(layers.positions)
+            values = selected = (
+                values if layers.inputs is None else values.columns(layers.positions)
+            )
             for number in range(len(layers.weights)):
                 values = self.layer(number, values)
             if layers.bypass and layers.weights:
-                values = values.append(read)
+                values = values.append(selected)
         actions, positions = self.act(values)
         space = policy.action_space
         graph.output("actions", actions, self.action_type, space.shape)
@@ -146,26 +150,26 @@ class FloatGraph:
         parts, stored = [], []
         if count:
             errors = features @ memory.errors(np.eye(memory.n_features))
-            handed, sums = self.integrate(state, errors)
-            parts, stored = [handed], [sums]
+            integrals, sums = self.integrate(state, errors)
+            parts, stored = [integrals], [sums]
         if size > count:
             parts.append(state.columns(range(extra + count, extra + size)))
         zero = features.columns([0]) * 0
-        known = concatenate([*parts, features, zero + 1, zero])
+        columns = concatenate([*parts, features, zero + 1, zero])
         width = size + memory.n_features + 2
-        kept, present, newer = memory.moves["feature"]
+        lagged, present, newer = memory.moves["feature"]
         filled, shifted = np.arange(width), np.arange(size)
-        if kept:
-            filled[kept], shifted[kept], shifted[-1] = present, newer, width - 2
-            started = known.columns([size - 1])
-            known = known * started + known.columns(filled) * (zero + 1 - started)
-        plus, minus = (known.columns(np.mod(side, width)) for side in memory.differences)
+        if lagged:
+            filled[lagged], shifted[lagged], shifted[-1] = present, newer, width - 2
+            started = columns.columns([size - 1])
+            columns = columns * started + columns.columns(filled) * (zero + 1 - started)
+        plus, minus = (columns.columns(np.mod(side, width)) for side in memory.differences)
         if size > count:
-            stored.append(known.columns(shifted[count:]))
+            stored.append(columns.columns(shifted[count:]))
         return features.append(self.saturated(plus - minus)), concatenate(stored)
 
     def integrate(self, state: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
-        """The integrals as they are handed on, and the state's first columns, which store them."""
+        """The integrals as the memory outputs them, and as the state's first columns store them."""
         assert self.policy.memory is not None
         limits, leaks, setpoints = self.policy.memory.rates
         sums = state.columns(range(len(limits)))
@@ -177,15 +181,15 @@ class FloatGraph:
 
     def record(self, memory: Memory, state: Tensor, positions: Tensor) -> Tensor:
         """As `Memory.record`."""
-        kept, _, newer = memory.moves["action"]
-        if not kept:
+        lagged, _, newer = memory.moves["action"]
+        if not lagged:
             return state
         extra = self.extra_columns
         columns = np.arange(extra + memory.state_size)
-        columns[np.add(kept, extra)] = np.add(newer, extra)
-        return state.append(self.remembered(positions)).columns(columns)
+        columns[np.add(lagged, extra)] = np.add(newer, extra)
+        return state.append(self.stored_positions(positions)).columns(columns)
 
-    def remembered(self, positions: Tensor) -> Tensor:
+    def stored_positions(self, positions: Tensor) -> Tensor:
         return positions.clip(-FEATURE_LIMIT, FEATURE_LIMIT)
 
     def layer(self, number: int, inputs: Tensor) -> Tensor:
@@ -209,7 +213,7 @@ class FloatGraph:
         return (rows * weights.unsqueeze(2)).sum(1)
 
     def act(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Flat actions, and their positions."""
+        """The flat actions, and their encoding by `Head.to_positions`."""
         head, outputs = self.policy.head, self.read(features)
         if not isinstance(head, Continuous):
             return self.choose([outputs @ matrix for matrix in self.score_matrices()])
@@ -222,7 +226,7 @@ class FloatGraph:
     def score_matrices(self) -> list[np.ndarray]:
         """For each group of scores that compete, the matrix that picks them from the outputs."""
         head = self.policy.head
-        assert isinstance(head, Chooser)
+        assert isinstance(head, DiscreteHead)
         return np.split(head.scores(np.eye(head.n_outputs)), np.cumsum(head.groups)[:-1], axis=1)
 
     def choose(self, groups: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -240,6 +244,8 @@ def concatenate(tensors: list[Tensor]) -> Tensor:
 
 
 class IntegerGraph(FloatGraph):
+    """Builds the graph of an integer policy. An int16 is a float tensor of whole numbers."""
+
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         assert policy.program is not None
@@ -247,7 +253,7 @@ class IntegerGraph(FloatGraph):
 
     @property
     def extra_columns(self) -> int:
-        """Where an integral can outgrow float32, each has a column for what rounding took off."""
+        """If an integral can outgrow float32, each has a column for its rounding error."""
         memory = self.program.memory
         return len(memory.limits) if memory and np.any(memory.limits > LARGEST_EXACT) else 0
 
@@ -266,7 +272,7 @@ class IntegerGraph(FloatGraph):
         if extra:
             sums += Int32.of(state.columns(range(extra)))
         if memory.leaks.any():
-            sums -= sums.share(memory.leaks)
+            sums -= sums.mul_q15(memory.leaks)
         sums = (sums + Int32.of(errors) - memory.setpoints).clip(-memory.limits, memory.limits)
         stored = sums.to_float()
         if extra:
@@ -274,9 +280,9 @@ class IntegerGraph(FloatGraph):
         return (sums >> memory.shifts.amounts).to_float(), stored
 
     def saturated(self, terms: Tensor) -> Tensor:
-        return terms.clip(-ONE, INT16_MAX)
+        return terms.clip(-Q15_ONE, INT16_MAX)
 
-    def remembered(self, positions: Tensor) -> Tensor:
+    def stored_positions(self, positions: Tensor) -> Tensor:
         exponents = self.program.scales.actions
         assert exponents is not None
         return self.saturated(_shifted(positions, exponents))
@@ -291,11 +297,11 @@ class IntegerGraph(FloatGraph):
             return _apply(reader.affine, features, (count,))
         assert isinstance(reader, Rules)
         rows = _apply(reader.affine, features, (reader.n_rules, count))
-        return rows.share(_memberships(reader, features).unsqueeze(2)).sum(1)
+        return rows.mul_q15(_memberships(reader, features).unsqueeze(2)).sum(1)
 
     def act(self, features: Tensor) -> tuple[Tensor, Tensor]:
         head, outputs = self.program.head, self.outputs(features)
-        if not isinstance(head, Stepped):
+        if not isinstance(head, IntegerContinuous):
             groups = [Int32(outputs.high @ m, outputs.low @ m) for m in self.score_matrices()]
             return self.choose([scores.ranks() for scores in groups])
         counts = integers = outputs.to_float().clip(*head.ends)
@@ -315,21 +321,23 @@ def _apply(affine: Affine, inputs: Tensor, shape: tuple[int, ...]) -> Int32:
 
 
 def _memberships(rules: Rules, features: Tensor) -> Tensor:
-    """As in `Rules.read`: shares of 2**15."""
+    """The memberships in Q15, as in `Rules.read`."""
     offsets = Int32.of(features.unsqueeze(1) - rules.centers.values) * rules.scale.values
-    near = (offsets >> rules.scale_shifts.amounts).to_float().clip(-rules.reach, rules.reach)
+    near = (
+        (offsets >> rules.scale_shifts.amounts).to_float().clip(-rules.max_offset, rules.max_offset)
+    )
     squared = (Int32.of(near) * near).sum(2) + 1
-    closeness = ratios = squared.row_min().fraction(squared)
+    closeness = ratios = squared.row_min().div_q15(squared)
     for _ in range(rules.power - 1):
-        closeness = _share(closeness, ratios)
-    # The nearest rule's closeness is ONE.
-    inverse = Int32.of(closeness.row_max()).fraction(Int32.of(closeness).sum(1, keepdims=True))
-    return _share(closeness, inverse)
+        closeness = _mul_q15(closeness, ratios)
+    # The nearest rule's closeness is Q15_ONE.
+    inverse = Int32.of(closeness.row_max()).div_q15(Int32.of(closeness).sum(1, keepdims=True))
+    return _mul_q15(closeness, inverse)
 
 
-def _share(values: Tensor, shares: Tensor) -> Tensor:
-    """`values * shares >> 15`, where both are at most 2**15."""
-    return ((Int32.of(values) * shares).high * (BASE / ONE)).floor()
+def _mul_q15(values: Tensor, fractions: Tensor) -> Tensor:
+    """`values * fractions >> 15`, where both are at most 2**15."""
+    return ((Int32.of(values) * fractions).high * (BASE / Q15_ONE)).floor()
 
 
 def _shifted(values: Tensor, amounts: np.ndarray) -> Tensor:

@@ -10,10 +10,12 @@ from onnx import helper, numpy_helper
 
 LARGEST_EXACT = 2**24
 BASE = 2**8
-_SHARE_BITS = 15
+_Q15_BITS = 15
 
 
 class GraphBuilder:
+    """Collects the nodes, constants, inputs and outputs of a graph."""
+
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[tuple[Any, ...], onnx.TensorProto] = {}
@@ -37,14 +39,14 @@ class GraphBuilder:
         return Tensor(self, self._constants[key].name)
 
     def op(self, kind: str, *operands: "Operand", name: str = "", **attributes: Any) -> "Tensor":
-        """Adds a node. An operand that is no tensor becomes a float32 constant."""
+        """Add a node. An operand that is not a tensor becomes a float32 constant."""
         names = [(x if isinstance(x, Tensor) else self.constant(x)).name for x in operands]
         name = name or f"{kind.lower()}_{len(self._nodes)}"
         self._nodes.append(helper.make_node(kind, names, [name], **attributes))
         return Tensor(self, name)
 
     def build(self) -> onnx.GraphProto:
-        """Without the nodes and constants that no output needs."""
+        """The graph, without the nodes and constants that no output needs."""
         needed, nodes = {port.name for port in self._outputs}, []
         for node in reversed(self._nodes):
             if node.output[0] in needed:
@@ -89,7 +91,7 @@ class Tensor:
         return self.op("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def columns(self, positions: ArrayLike) -> "Tensor":
-        """Joined from slices, since OpenCV 4 mistakes the shapes of some gathers."""
+        """Select columns, by slicing, since OpenCV 4 infers wrong shapes for some gathers."""
         indices = np.asarray(positions)
         slices = [
             self.op(
@@ -125,7 +127,13 @@ def _port(name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> onnx.ValueInfo
 
 @dataclass(frozen=True)
 class Int32:
-    """`high * BASE + low`, where `0 <= low < BASE`. Every result must fit an int32."""
+    """An exact int32 as two float32 tensors: `high * BASE + low`, where `0 <= low < BASE`.
+
+    Float32 is the one type that every ONNX runtime computes in: OpenCV and OpenVINO silently use it
+    in place of wider types. It holds integers exactly only up to 2**24, hence the two parts.
+    Nothing here rounds, so a runtime may reorder sums and fuse products freely. Every result must
+    fit an int32.
+    """
 
     high: Tensor
     low: Tensor
@@ -137,7 +145,7 @@ class Int32:
 
     @classmethod
     def carried(cls, high: Tensor, low: Tensor) -> "Int32":
-        """From parts whose `low` may be out of its range."""
+        """Build from parts whose `low` may be out of range, carrying the excess to `high`."""
         carry = cls.of(low)
         return cls(high + carry.high, carry.low)
 
@@ -154,7 +162,7 @@ class Int32:
         return Int32.carried(self.high - high, self.low - low)
 
     def __mul__(self, factor: Operand) -> "Int32":
-        """For a factor of at most 2**15 in size."""
+        """Multiply by a factor of magnitude at most 2**15."""
         return Int32.carried(self.high * factor, self.low * factor)
 
     def __rshift__(self, amounts: ArrayLike) -> "Int32":
@@ -166,7 +174,7 @@ class Int32:
         return Int32(high, lowered + (self.low * factors).floor())
 
     def sum(self, axis: int, keepdims: bool = False) -> "Int32":
-        """Of up to 2**16 terms."""
+        """The sum along an axis, of up to 2**16 terms."""
         return Int32.carried(self.high.sum(axis, keepdims), self.low.sum(axis, keepdims))
 
     def row_min(self) -> "Int32":
@@ -174,26 +182,26 @@ class Int32:
         return Int32(high, Int32(self.high - high, self.low).to_float().row_min())
 
     def ranks(self) -> Tensor:
-        """Floats whose largest in each row are where this has its largest."""
+        """Floats that have the same argmax in each row as these integers."""
         return Int32(self.high - self.high.row_max(), self.low).to_float()
 
     def clip(self, low: np.ndarray, high: np.ndarray) -> "Int32":
-        """`to_float().clip` is enough for bounds within `LARGEST_EXACT`."""
+        """Clip to any bounds. Within `LARGEST_EXACT`, `to_float().clip` is enough."""
         excess, shortfall = self - high, self - low
         above, below = excess.to_float().clip(0, 1), shortfall.to_float().clip(-1, 0)
         return self - excess * above + shortfall * below
 
-    def share(self, shares: Operand) -> "Int32":
-        """`self * shares >> 15`, for shares of at most 2**15 in size."""
-        upper = self >> _SHARE_BITS
-        lower = self - upper * 2**_SHARE_BITS
-        return upper * shares + (lower * shares >> _SHARE_BITS)
+    def mul_q15(self, fractions: Operand) -> "Int32":
+        """`self * fractions >> 15`, for fractions of at most 2**15 in size."""
+        upper = self >> _Q15_BITS
+        lower = self - upper * 2**_Q15_BITS
+        return upper * fractions + (lower * fractions >> _Q15_BITS)
 
-    def fraction(self, whole: "Int32") -> Tensor:
+    def div_q15(self, whole: "Int32") -> Tensor:
         """`(self << 15) // whole`, for `0 < self <= whole`."""
         # The float32 quotient is off by far less than a half, so this is right or one too large.
-        guess = (self.to_float() / whole.to_float() * 2**_SHARE_BITS + 0.5).floor()
-        remainder = self + whole.share(guess * -1)
+        guess = (self.to_float() / whole.to_float() * 2**_Q15_BITS + 0.5).floor()
+        remainder = self + whole.mul_q15(guess * -1)
         return guess + remainder.to_float().clip(-1, 0)
 
 

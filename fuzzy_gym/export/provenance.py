@@ -1,4 +1,4 @@
-"""What an export says about where its policy came from, and what was shown of it."""
+"""The notes in an export that say where its policy came from and what was certified."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from fuzzy_gym.certification.grounds import standing
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.recipe import EnvRecipe
 
-_IN_HEADER = ("Over ", "Event", "Not tested again")
+_QUOTED_PREFIXES = ("Over ", "Event", "Not tested again")
 
 
 def verdict_of(report: Mapping[str, Any] | None) -> str:
@@ -20,14 +20,14 @@ def evidence_notes(report: Mapping[str, Any] | None, policy: Policy) -> list[str
         return ["Verdict: NONE. No certificate came with this policy."]
     report = standing(report, policy)
     summary = report.get("summary", [])
-    sentences = [*summary[:2], *(line for line in summary[2:] if line.startswith(_IN_HEADER))]
+    sentences = [*summary[:2], *(line for line in summary[2:] if line.startswith(_QUOTED_PREFIXES))]
     sentences.append(report.get("terms"))
     if (check := report.get("c_check")) and check["status"] == "mismatch":
         sentences.append(check["summary"])
     notes = [f"Verdict: {verdict_of(report)}", *(f"    {line}" for line in sentences if line)]
     for limit in report.get("limits") or []:
         start, verdict = f"Limit {limit['text']}: ", verdict_of(limit)
-        notes.append(start + verdict + _rest(summary, start + verdict.lower()))
+        notes.append(start + verdict + _text_after(summary, start + verdict.lower()))
     for name, condition in (report.get("conditions") or {}).items():
         setting = f" ({condition['description']})" if "description" in condition else ""
         notes.append(f"Condition {name}: {verdict_of(condition)}{setting}")
@@ -38,17 +38,17 @@ def evidence_notes(report: Mapping[str, Any] | None, policy: Policy) -> list[str
     return [*notes, f"Control period: {timing}"]
 
 
-def _rest(sentences: Sequence[str], start: str) -> str:
+def _text_after(sentences: Sequence[str], start: str) -> str:
     return next((line.removeprefix(start) for line in sentences if line.startswith(start)), "")
 
 
 def wrappers_in(report: Mapping[str, Any] | None) -> list[str] | None:
-    """Those between the unwrapped environment and a student; None if its report does not say."""
+    """The wrappers between the unwrapped environment and a student, or None if not recorded."""
     return ((report or {}).get("environment") or {}).get("input_wrappers")
 
 
 def environment_notes(recipe: EnvRecipe | None, wrappers: Sequence[str] | None) -> list[str]:
-    """What it was made for, and what its caller must do."""
+    """The environment that the policy is for, and the preprocessing left to its caller."""
     if recipe is None and wrappers is None:
         return ["Environment: not recorded. Give it what the agent was given, wrappers included."]
     notes = [f"Environment: {recipe.shown() if recipe else 'not recorded'}"]

@@ -1,4 +1,4 @@
-"""Numbers, arrays and text, spelt in C."""
+"""Formatting numbers, arrays, identifiers and comments as C."""
 
 import math
 import re
@@ -38,7 +38,7 @@ def paragraph(text: str) -> str:
 
 
 def identifiers(names: Sequence[str]) -> list[str]:
-    """Any names as different words in capitals. A name's position stands in where it must."""
+    """Distinct upper-case identifiers for any names, using a name's position where needed."""
     plain = (unicodedata.normalize("NFKD", name).encode("ascii", "ignore") for name in names)
     words = [
         "_".join(re.findall("[A-Z0-9]+", name.decode().upper()[:_LONGEST_IDENTIFIER]))
@@ -55,9 +55,9 @@ def real(value: float) -> str:
 
 
 def plus(value: float, whole: bool = False) -> str:
-    """What adds it to an expression: nothing, for 0."""
-    spelt = str(abs(int(value))) if whole else real(abs(value))
-    return f" {'-' if value < 0 else '+'} {spelt}" if value else ""
+    """The text that adds a value to an expression, which is empty for 0."""
+    magnitude = str(abs(int(value))) if whole else real(abs(value))
+    return f" {'-' if value < 0 else '+'} {magnitude}" if value else ""
 
 
 def literal(value: np.generic) -> str:
@@ -90,7 +90,7 @@ def initializer(array: np.ndarray, indent: int = 0) -> str:
 
 
 class Axis(NamedTuple):
-    """An axis of an array in C order. `expression` spells its share of a flat position."""
+    """An axis of an array in C order. `expression` gives its index from a flat position."""
 
     number: int
     length: int
@@ -111,9 +111,9 @@ def axes(shape: Sequence[int]) -> list[Axis]:
 
 @dataclass(frozen=True)
 class Constant:
-    """One of a policy's arrays. Calling it with index expressions spells a read of one value.
+    """One of a policy's arrays in C. Calling it with indices gives the code that reads a value.
 
-    That is a float or, in an `integer` policy, an int32_t.
+    The value is a float or, in an `integer` policy, an int32_t.
     """
 
     prefix: str
@@ -140,7 +140,7 @@ class Constant:
         return {key: array for key, array in arrays.items() if array is not None and array.size}
 
     def declarations(self) -> dict[str, str]:
-        """By the symbol that each declares."""
+        """The C declarations of `arrays`, by symbol."""
         numbers, flash = self.numbers, f"{self.prefix.upper()}_FLASH"
         lines = {
             symbol: f"static const {_c_type(array)} {symbol}{_subscripts(*array.shape)} {flash} = "
@@ -150,9 +150,9 @@ class Constant:
         if self.symbol in lines and (
             self.packed or not np.array_equal(numbers.values, self._stored.view(self._read_as))
         ):
-            shown = ", ".join(f"{value:.5g}" for value in numbers.values.flat[:_VALUES_SHOWN])
+            preview = ", ".join(f"{value:.5g}" for value in numbers.values.flat[:_VALUES_SHOWN])
             more = ", ..." if numbers.codes.size > _VALUES_SHOWN else ""
-            lines[self.symbol] = f"/* {numbers.format} for {shown}{more} */\n{lines[self.symbol]}"
+            lines[self.symbol] = f"/* {numbers.format} for {preview}{more} */\n{lines[self.symbol]}"
         return lines
 
     def __call__(self, *indices: str | int) -> str:
@@ -171,6 +171,7 @@ class Constant:
         return f"{code} * ((int32_t)1 << {exponent})" if exponent else f"(int32_t){code}"
 
     def code(self, *indices: str | int) -> str:
+        """The C that reads a stored code, without decoding it."""
         if not self.packed:
             return self._read(self.symbol, self._stored, indices)
         strides = zip(indices, axes(self.numbers.shape), strict=True)
@@ -182,7 +183,7 @@ class Constant:
         return f"{self.prefix}_unpack({self.symbol}, {position or 0}, {self.numbers.bits})"
 
     def amount(self, index: str) -> str:
-        """One of these shifts, or the one for all."""
+        """For an array of shifts, the C for the one at `index`, or the literal that all share."""
         return self.code(index) if self.numbers.codes.size > 1 else str(self.numbers.codes[0])
 
     @property

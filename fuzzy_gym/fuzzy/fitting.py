@@ -6,7 +6,7 @@ from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Grid, memberships
 
 # A rare flag has a tiny deviation, and would otherwise swamp every other feature.
-_LEAST_SHARE_OF_RANGE = 0.1
+_MIN_SPREAD_OF_RANGE = 0.1
 _MAX_KMEANS_SAMPLES = 50_000
 
 
@@ -23,7 +23,7 @@ def resolve_fuzzifier(fuzzifier: float | None, n_features: int) -> float:
 
 
 def as_samples(samples: np.ndarray) -> np.ndarray:
-    """Rounded to float32, which is what a policy sees, and held as float64."""
+    """Validate samples and round them to float32, which a policy sees. The result is float64."""
     rounded = np.asarray(samples, dtype=np.float32).astype(np.float64)
     require(rounded.ndim == 2 and rounded.size, f"samples need shape (n, d), not {rounded.shape}")
     require(np.isfinite(rounded).all(), "the samples hold a non-finite value (NaN or inf)")
@@ -34,7 +34,7 @@ def feature_scale(samples: np.ndarray) -> np.ndarray:
     """Multipliers that take the units out of each feature; 0 for a constant one."""
     samples = as_samples(samples)
     extent = np.ptp(samples, axis=0)
-    spread = np.maximum(samples.std(axis=0), _LEAST_SHARE_OF_RANGE * extent)
+    spread = np.maximum(samples.std(axis=0), _MIN_SPREAD_OF_RANGE * extent)
     return np.divide(1, spread, out=np.zeros_like(spread), where=extent > 0)
 
 

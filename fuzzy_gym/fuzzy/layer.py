@@ -26,8 +26,8 @@ def squared_distances(points: Tensor, centers: Tensor, metric: Tensor | None = N
 def memberships(squared: Tensor, fuzzifier: float) -> Tensor:
     """Eq. 2.5 along the last axis of squared distances: weights as distance^(-2 / (m - 1)).
 
-    Taken as a softmax of logarithms, so values and gradients stay finite on a centre and for a
-    fuzzifier close to 1.
+    This is `runtime.partitions.memberships` for autograd. As a softmax of logarithms, its values
+    and gradients stay finite on a centre and for a fuzzifier close to 1.
     """
     logarithms = squared.clamp_min(torch.finfo(squared.dtype).tiny).log()
     return torch.softmax(logarithms / (1 - fuzzifier), dim=-1)

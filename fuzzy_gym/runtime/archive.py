@@ -22,7 +22,7 @@ MAX_MANIFEST_BYTES = 2**25
 MAX_ARRAY_BYTES = 2**31
 _MAX_DEPTH = 32
 _ARRAY_KEY = "$array"
-_DAMAGE = (
+_CORRUPTION_ERRORS = (
     zipfile.BadZipFile,
     zlib.error,
     tokenize.TokenError,
@@ -56,14 +56,17 @@ def write_archive(file: File, tree: dict[str, Any]) -> None:
     _require_within_limits(len(manifest), sum(array.nbytes + 1024 for array in arrays.values()))
     if isinstance(file, str | os.PathLike):
         path = Path(file)
-        with atomic_write(path if path.suffix else _with_zip(path)) as output:
+        with atomic_write(path if path.suffix else f"{path}.zip") as output:
             _write(output, manifest, arrays)
     else:
         _write(file, manifest, arrays)
 
 
 def read_archive(file: File) -> dict[str, Any]:
-    """The tree in today's format, with lists for its tuples. A path goes to `find_model`."""
+    """Read a saved tree and migrate it to the current format. Tuples come back as lists.
+
+    A path is resolved by `find_model`, so it may be a folder or a shipped policy's name.
+    """
     if not isinstance(file, str | os.PathLike):
         return _read(file, "the stream")
     with find_model(file).file.open("rb") as stream:
@@ -71,16 +74,12 @@ def read_archive(file: File) -> dict[str, Any]:
 
 
 def is_archive(path: str | os.PathLike[str]) -> bool:
-    """Whether this is one of our files rather than, say, Stable-Baselines3's."""
+    """Whether fuzzy-gym saved this file, as opposed to Stable-Baselines3, for example."""
     try:
         with zipfile.ZipFile(path) as archive:
             return MANIFEST in archive.namelist()
-    except _DAMAGE:
+    except _CORRUPTION_ERRORS:
         return False
-
-
-def _with_zip(path: Path) -> Path:
-    return Path(f"{path}.zip")
 
 
 def _require_within_limits(manifest_bytes: int, array_bytes: int) -> None:
@@ -104,7 +103,7 @@ def _read(stream: IO[bytes], name: str) -> dict[str, Any]:
             return _read_tree(archive)
     except FuzzyGymError as error:
         raise FuzzyGymError(f"cannot load {name}: {error}") from error
-    except _DAMAGE as error:
+    except _CORRUPTION_ERRORS as error:
         raise FuzzyGymError(f"cannot load {name}: it is truncated or damaged ({error})") from error
 
 
@@ -146,7 +145,9 @@ def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray
         require(npy.read_magic(stream) == (1, 0), f"{member.filename} is not .npy version 1")
         shape, _, dtype = npy.read_array_header_1_0(stream)
         require(dtype.kind in "biuf", f"{member.filename} holds {dtype} values, not numbers")
-        claimed, held = math.prod(shape) * dtype.itemsize, member.file_size - stream.tell()
-        require(claimed == held, f"{member.filename} claims {claimed:,} bytes but holds {held:,}")
+        claimed, actual = math.prod(shape) * dtype.itemsize, member.file_size - stream.tell()
+        require(
+            claimed == actual, f"{member.filename} claims {claimed:,} bytes but holds {actual:,}"
+        )
         stream.seek(0)
         return npy.read_array(stream, allow_pickle=False)

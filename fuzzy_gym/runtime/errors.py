@@ -9,13 +9,14 @@ class FuzzyGymError(ValueError):
 
 
 def require(condition: object, message: str) -> None:
+    """Raise a `FuzzyGymError` with this message unless the condition holds."""
     if not condition:
         raise FuzzyGymError(message)
 
 
 def unknown(what: str, name: object, known: Iterable[object]) -> FuzzyGymError:
-    """An error for a name that is none of those known, with the nearest or else with all."""
-    names = [str(one) for one in known]
+    """An error for an unknown name, which suggests the closest known name or lists them all."""
+    names = [str(choice) for choice in known]
     close = get_close_matches(str(name), names, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(names)[:600]}."
     return FuzzyGymError(f"there is no {what} {name!r}. {hint}")

@@ -14,7 +14,7 @@ from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.interrupts import sigterm_as_interrupt
 
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
-# More than a usual result takes: a student with its reports, a trained agent or a picture.
+# More than a typical result needs: a student with its reports, a trained agent or a picture.
 ROOM_BYTES = 2 << 20
 
 
@@ -25,25 +25,28 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     As with `open`, a link is followed, and a file that is there keeps its mode and owner.
     """
     target = Path(os.path.realpath(Path(path).expanduser()))
-    before = require_replaceable(path)
+    existing = require_replaceable(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
-    mode = 0o600 if before else 0o666  # never, even briefly, more open than the file it replaces
-    with sigterm_as_interrupt(), _naming(path):
+    mode = 0o600 if existing else 0o666  # never, even briefly, more open than the file it replaces
+    with sigterm_as_interrupt(), _errors_naming(path):
         try:
             with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            if before:
-                _inherit(partial, before)
+            if existing:
+                _copy_permissions(partial, existing)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
 
 
 def require_replaceable(path: str | os.PathLike[str]) -> os.stat_result | None:
-    """The status of the file at `path`, if any. A write-protected one is refused, even to root."""
+    """Check that `path` may be replaced, and return the status of the file there, if any.
+
+    A write-protected file is refused, even for root.
+    """
     target = Path(path).expanduser()
     try:
         status = target.stat()
@@ -55,32 +58,34 @@ def require_replaceable(path: str | os.PathLike[str]) -> os.stat_result | None:
 
 
 def require_unprotected(path: Path) -> None:
+    """Raise `PermissionError` if the file or folder is write-protected."""
     if not (path.stat().st_mode & _WRITABLE and os.access(path, os.W_OK)):
         kind = "folder" if path.is_dir() else "file"
         raise PermissionError(errno.EACCES, f"The {kind} is write-protected", os.fspath(path))
 
 
 def require_room(folder: str | os.PathLike[str]) -> None:
-    """Before long work, raise the `OSError` that saving in a folder would. It need not exist yet.
+    """Raise the `OSError` that saving in this folder would, before any long work is done.
 
-    Only a real write finds a quota or a read-only mount. Random bytes cannot be compressed away.
+    The folder need not exist yet. Only a real write detects a quota or a read-only mount, and the
+    bytes are random so that the file system cannot compress them.
     """
     path = Path(os.path.realpath(Path(folder).expanduser()))
-    nearest = next(place for place in (path, *path.parents) if place.exists())
-    with _naming(folder), tempfile.TemporaryFile(dir=nearest) as probe:
+    nearest = next(parent for parent in (path, *path.parents) if parent.exists())
+    with _errors_naming(folder), tempfile.TemporaryFile(dir=nearest) as probe:
         probe.write(os.urandom(ROOM_BYTES))
         probe.flush()
         os.fsync(probe.fileno())
 
 
 def require_writable(path: str | os.PathLike[str]) -> None:
-    """Before long work, raise what `atomic_write` would."""
+    """Raise the error that `atomic_write` would, before any long work is done."""
     require_replaceable(path)
     require_room(Path(os.path.realpath(Path(path).expanduser())).parent)
 
 
 def write_together(files: Mapping[Path, bytes]) -> None:
-    """Replace none of the files until all of the new ones are on disk."""
+    """Write several files, replacing none of the old ones until all are on disk."""
     with ExitStack() as pending:
         for path, contents in files.items():
             file = pending.enter_context(atomic_write(path))
@@ -95,8 +100,8 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 
 
 @contextmanager
-def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """A full disk's error names no file."""
+def _errors_naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Add the path to an `OSError` that names no file, such as that of a full disk."""
     try:
         yield
     except OSError as error:
@@ -105,9 +110,9 @@ def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise
 
 
-def _inherit(file: Path, before: os.stat_result) -> None:
+def _copy_permissions(file: Path, existing: os.stat_result) -> None:
     if hasattr(os, "chown"):
         with suppress(OSError):  # a member may set the group, and only root the owner
-            os.chown(file, -1, before.st_gid)
-            os.chown(file, before.st_uid, -1)
-    file.chmod(stat.S_IMODE(before.st_mode))
+            os.chown(file, -1, existing.st_gid)
+            os.chown(file, existing.st_uid, -1)
+    file.chmod(stat.S_IMODE(existing.st_mode))

@@ -14,17 +14,19 @@ from fuzzy_gym.runtime.parts import require_sizes
 from fuzzy_gym.runtime.spaces import Space
 
 MAX_ACTIONS = 4096
-# Bounds say nothing of the actions' size if they are wider than this, or than this many times
-# the range that is used.
-_WIDEST_SCALED, _MOST_UNUSED = 2000.0, 20.0
+# Action bounds are not a useful scale if they are wider than this, or than this many times the
+# range that the teacher uses.
+_MAX_SCALED_WIDTH, _MAX_WIDTH_RATIO = 2000.0, 20.0
 
 
 @dataclass(frozen=True, eq=False)
 class Head(Component):
+    """Maps outputs (..., n_outputs) to actions in `space`."""
+
     space: Space
 
-    chooses: ClassVar[bool] = True  # among a list of actions, which a mask may shorten
-    samples: ClassVar[bool] = False
+    chooses: ClassVar[bool] = True  # whether it picks from a finite set of actions
+    samples: ClassVar[bool] = False  # whether it defines a distribution to sample from
 
     def __post_init__(self) -> None:
         require(not self.space.parts, f"{self.space.kind} actions are not supported")
@@ -48,14 +50,19 @@ class Head(Component):
         raise NotImplementedError
 
     def in_own_units(self, terms: np.ndarray) -> np.ndarray:
-        """Rows (..., outputs, a constant and slopes) in the units of `output_names`."""
+        """Convert affine terms (..., outputs, 1 + features) to the units of `output_names`."""
         return terms
 
     def to_positions(self, actions: np.ndarray) -> np.ndarray:
-        """Actions as a memory keeps them, (n, dimensions): a choice counts from its first value."""
+        """Encode actions as a memory stores them, (n, dimensions).
+
+        A discrete action is counted from its first value, and a continuous one is the output that
+        gives it.
+        """
         return actions.reshape(len(actions), -1) - self.space.low
 
     def position_name(self, dimension: int) -> str:
+        """The expression for one dimension of `to_positions`, in the action's name."""
         return _minus(self.space.names("action")[dimension], self.space.low[dimension])
 
     def to_fixed(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
@@ -65,7 +72,7 @@ class Head(Component):
     def decide(
         self, outputs: np.ndarray, masks: ArrayLike | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The actions for a batch of outputs, and their positions."""
+        """The actions for a batch of outputs, and their encoding by `to_positions`."""
         actions = self.act(outputs, masks)
         return actions, self.to_positions(actions)
 
@@ -80,13 +87,13 @@ class Head(Component):
         masks: ArrayLike | None = None,
         noise: bool = False,
     ) -> np.ndarray:
-        """Only probabilities give more than one action to draw from."""
+        """A random action. It is the deterministic one unless the outputs are probabilities."""
         return self.act(outputs, masks)
 
     def mass(self, outputs: np.ndarray, actions: ArrayLike) -> np.ndarray:
-        """The probability that `sample` gives each action, or one in its bin."""
-        own = self.space.flatten(self.act(outputs))
-        return np.isclose(own, self.space.flatten(actions), rtol=1e-6).all(axis=-1)
+        """The probability that `sample` gives each action, or an action in the same bin."""
+        chosen = self.space.flatten(self.act(outputs))
+        return np.isclose(chosen, self.space.flatten(actions), rtol=1e-6).all(axis=-1)
 
     @property
     def _has_finite_bounds(self) -> bool:
@@ -121,6 +128,7 @@ class Continuous(Head):
 
     @cached_property
     def rescales(self) -> bool:
+        """Whether outputs must be mapped from [-1, 1] to the action's bounds."""
         return self.scaled and self._has_finite_bounds and not self._has_unit_bounds
 
     @cached_property
@@ -194,7 +202,7 @@ class Continuous(Head):
 
 
 @dataclass(frozen=True, eq=False)
-class Chooser(Head):
+class DiscreteHead(Head):
     """A head that scores a finite set of actions and takes the best that a mask allows."""
 
     @cached_property
@@ -228,8 +236,8 @@ class Chooser(Head):
 
 
 @dataclass(frozen=True, eq=False)
-class SeparateScores(Chooser):
-    """A set of scores for each dimension of a discrete action, which chooses alone.
+class SeparateScores(DiscreteHead):
+    """Scores for each dimension of a discrete action. Each dimension is chosen independently.
 
     A dimension's first value scores 0 and has no output. The first of equal scores wins.
     """
@@ -260,7 +268,7 @@ class SeparateScores(Chooser):
         return "Each dimension takes its value of highest score; its first value scores 0."
 
     def scores(self, outputs: np.ndarray) -> np.ndarray:
-        """Each dimension's scores end to end, as the flags of a mask are."""
+        """Each dimension's scores in turn, in the same layout as a mask."""
         scores = np.zeros((*outputs.shape[:-1], sum(self.counts)))
         scores[..., self._scored] = outputs
         return scores
@@ -293,7 +301,7 @@ class SeparateScores(Chooser):
 
 
 @dataclass(frozen=True, eq=False)
-class Choice(Chooser):
+class Choice(DiscreteHead):
     """Picks one of a list of joint actions, numbered in C order over the action's dimensions.
 
     The deterministic action has the highest output; the first, where several tie.
@@ -367,7 +375,7 @@ class Choice(Chooser):
         return f"Action {self.actions[0]} scores 0, and the highest score wins."
 
     def index(self, actions: ArrayLike) -> np.ndarray:
-        """The number of the joint action that each action is, or is nearest to."""
+        """The index of the joint action that is nearest to each action."""
         digits = self._digits_of(self.space.flatten(actions))
         require(np.all((digits >= 0) & (digits < self.counts)), "an action is outside the space")
         return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(digits, -1, 0)), self.counts))
@@ -473,7 +481,7 @@ class Probabilities(Choice):
         return (values[..., None] >= self.edges.values[:, 1:-1]).sum(axis=-1)
 
     def probabilities(self, outputs: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
-        """A row with no positive entry is uniform."""
+        """The distribution over joint actions. A row with no positive entry is uniform."""
         allowed = np.ones(self.n_actions, dtype=bool) if masks is None else self.allowed(masks)
         mass = np.maximum(outputs, 0) * allowed
         mass = np.where(mass.any(axis=-1, keepdims=True), mass, allowed)
@@ -511,9 +519,9 @@ def student_head(
     """
     if space.kind != "box":
         return Scores(space, first_is_zero=True) if space.size == 1 else SeparateScores(space)
-    widest = _WIDEST_SCALED
+    widest = _MAX_SCALED_WIDTH
     if actions is not None:
-        widest = _MOST_UNUSED * float(np.ptp(actions.reshape(len(actions), -1), axis=0).max())
+        widest = _MAX_WIDTH_RATIO * float(np.ptp(actions.reshape(len(actions), -1), axis=0).max())
     return Continuous(
         space, scaled=space.bounded and bool(np.max(space.high - space.low) <= widest)
     )

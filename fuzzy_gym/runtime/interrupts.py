@@ -1,4 +1,4 @@
-"""Stopping on request with nothing lost: SIGTERM acts as Ctrl-C, and either can be held back."""
+"""Graceful interruption: SIGTERM acts as Ctrl-C, and either can be deferred to a safe point."""
 
 import math
 import os
@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 # `timeout` signals its command and then the whole process group, so one request arrives twice.
-_ECHO_SECONDS = 1.0
-_holds: list[list[int]] = []
+_REPEAT_SECONDS = 1.0
+_deferrals: list[list[int]] = []
 
 
 @contextmanager
@@ -26,51 +26,59 @@ def sigterm_as_interrupt() -> Iterator[None]:
         if os.getpid() != owner:  # a forked worker, whose pool ends it in this way
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        elif time.monotonic() - last > _ECHO_SECONDS:
+        elif time.monotonic() - last > _REPEAT_SECONDS:
             last = time.monotonic()
             _interrupt(number, frame)
 
-    with _handled(signal.SIGTERM, signal.SIG_DFL, terminate):
+    with _signal_handler(signal.SIGTERM, signal.SIG_DFL, terminate):
         yield
 
 
 @contextmanager
 def deferred_interrupt() -> Iterator[list[int]]:
-    """Yield a list that Ctrl-C or SIGTERM appends to; if one did, raise KeyboardInterrupt after.
+    """Defer Ctrl-C and SIGTERM until the block ends, and then raise KeyboardInterrupt.
 
-    Raised inside a Numba call, it would become a SystemError. A second request acts at once.
+    Yields the list of signals received, so that the block can stop early. A second signal
+    interrupts at once. Deferring also protects Numba calls, inside which a KeyboardInterrupt would
+    become a SystemError.
     """
     requests: list[int] = []
     if not _in_main_thread():
         yield requests
         return
-    with sigterm_as_interrupt(), _handled(signal.SIGINT, signal.default_int_handler, _interrupt):
-        _holds.append(requests)
+    with (
+        sigterm_as_interrupt(),
+        _signal_handler(signal.SIGINT, signal.default_int_handler, _interrupt),
+    ):
+        _deferrals.append(requests)
         try:
             yield requests
         finally:
-            _holds.pop()
+            _deferrals.pop()
             if requests:  # also in place of the error from a worker that the signal has ended
                 raise KeyboardInterrupt
 
 
 def _interrupt(number: int, _: object) -> None:
-    if not _holds or _holds[-1]:
+    if not _deferrals or _deferrals[-1]:
         raise KeyboardInterrupt
-    _holds[-1].append(number)
+    _deferrals[-1].append(number)
 
 
 @contextmanager
-def _handled(number: int, usual: object, handler: Callable[[int, object], None]) -> Iterator[None]:
-    if not _in_main_thread() or signal.getsignal(number) is not usual:
+def _signal_handler(
+    number: int, default: object, handler: Callable[[int, object], None]
+) -> Iterator[None]:
+    """Install a handler in the main thread, unless the program has replaced the default."""
+    if not _in_main_thread() or signal.getsignal(number) is not default:
         yield
         return
-    before = signal.signal(number, handler)
+    previous = signal.signal(number, handler)
     try:
         yield
     finally:
         if signal.getsignal(number) is handler:
-            signal.signal(number, before)
+            signal.signal(number, previous)
 
 
 def _in_main_thread() -> bool:

@@ -1,4 +1,4 @@
-"""Which saved model a path means. Everything that takes a file or a folder asks here."""
+"""Resolving a path or a name to a saved model. Every loader of files and folders uses this."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _HUB_METRICS = "train_eval_metrics.zip"
 
 
 class NoModelError(FuzzyGymError, FileNotFoundError):
-    """The path means no saved model, or more than one."""
+    """The path refers to no saved model, or to more than one."""
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,11 @@ def find_model(path: str | os.PathLike[str], *, prefer_trained: bool = False) ->
         if prefer_trained:
             file = _first_file([*trained, *zipped, *student])
         else:
-            file = _first_file([*student, *trained, *([] if _awaits_policy(given) else zipped)])
+            file = _first_file(
+                [*student, *trained, *([] if _is_unfinished_output(given) else zipped)]
+            )
         if file is None:
-            raise NoModelError(_why_none_in(given))
+            raise NoModelError(_no_model_message(given))
     for settings in _settings_folders(file.parent):
         if file in _models_of(settings) or _CHECKPOINT.fullmatch(file.name):
             return SavedModel(file, settings)
@@ -64,7 +66,7 @@ def find_model(path: str | os.PathLike[str], *, prefer_trained: bool = False) ->
 
 
 def numbered_runs(folder: Path, env_name: str) -> dict[int, Path]:
-    """The runs in a folder such as `logs/ppo` that saved a model: a failed start saves none."""
+    """The runs in a folder such as `logs/ppo` that have saved a model, by run number."""
     return {
         int(match[1]): model.parent
         for model in folder.glob("*/*.zip")
@@ -73,7 +75,7 @@ def numbered_runs(folder: Path, env_name: str) -> dict[int, Path]:
 
 
 def checkpoints(run: Path) -> dict[int, Path]:
-    """A run's checkpoints by their steps."""
+    """A run's checkpoint files, by their number of steps."""
     matches = (_CHECKPOINT.fullmatch(file.name) for file in run.glob("*.zip"))
     return {int(match[1]): run / match[0] for match in matches if match}
 
@@ -96,20 +98,22 @@ def _models_in(folder: Path) -> list[Path]:
 
 
 def _models_of(settings: Path) -> list[Path]:
-    """Where the run's own zips would be, the final one first."""
-    uploaded = [one for one in settings.glob("*.zip") if one.name not in (_HUB_METRICS, COMPRESSED)]
+    """The candidate paths of a run's models, with the final model first."""
+    uploaded = [
+        file for file in settings.glob("*.zip") if file.name not in (_HUB_METRICS, COMPRESSED)
+    ]
     if uploaded:
         return uploaded if len(uploaded) == 1 else []
     run = settings.parent if settings.name not in ("", "..") else settings / ".."
     return [run / f"{settings.resolve().name}.zip", run / BEST]
 
 
-def _awaits_policy(folder: Path) -> bool:
-    """Whether this may be what a failed `compress` left, so that the zip beside is its teacher."""
+def _is_unfinished_output(folder: Path) -> bool:
+    """Whether a failed `compress` may have left this folder, whose zip is then the teacher."""
     return all(file.name.startswith((".", "report.", "policy.")) for file in folder.iterdir())
 
 
-def _why_none_in(folder: Path) -> str:
+def _no_model_message(folder: Path) -> str:
     runs = [*folder.glob("*/*/args.yml"), *folder.glob("*/*/*/args.yml")]
     zips = [*folder.glob("*.zip"), *filter(Path.is_file, [Path(f"{folder}.zip")])]
     choices = sorted([*zips, *(file.parents[1] for file in runs)])

@@ -1,4 +1,4 @@
-"""What a policy remembers: a few plain terms, which follow the features as further inputs."""
+"""A policy's optional memory: lags, differences and integrals, appended to the features."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +16,7 @@ MAX_LAG = 64
 
 
 class Slot(NamedTuple):
-    """A number that a term reads: a feature or action `lag` steps ago, or an integral."""
+    """A value that a term reads: a feature or action `lag` steps ago, or an integral."""
 
     kind: str  # "feature", "action" or "integral"
     number: int
@@ -25,8 +25,13 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Term(Part):
+    """One value that a `Memory` appends to the features."""
+
     def slots(self, integral: int) -> tuple[Slot, ...]:
-        """Its value is the first, less the second if any. `integral` counts those before it."""
+        """The slots that the term reads. Its value is the first, minus the second if any.
+
+        `integral` is the number of `Integral` terms that come before this one.
+        """
         raise NotImplementedError
 
     def name(self, features: list[str], head: Head) -> str:
@@ -41,7 +46,7 @@ class Earlier(Term):
     lag: int = 1
 
     def slots(self, integral: int) -> tuple[Slot, ...]:
-        return (Slot("feature", self.feature, _checked(self.lag)),)
+        return (Slot("feature", self.feature, _checked_lag(self.lag)),)
 
     def name(self, features: list[str], head: Head) -> str:
         return f"{features[self.feature]}, {_steps(self.lag)} ago"
@@ -49,13 +54,13 @@ class Earlier(Term):
 
 @dataclass(frozen=True, eq=False)
 class Change(Term):
-    """A feature less what it was `lag` steps ago: 0 at an episode's first step."""
+    """A feature minus its value `lag` steps ago. It is 0 at an episode's first step."""
 
     feature: int
     lag: int = 1
 
     def slots(self, integral: int) -> tuple[Slot, ...]:
-        return Slot("feature", self.feature), Slot("feature", self.feature, _checked(self.lag))
+        return Slot("feature", self.feature), Slot("feature", self.feature, _checked_lag(self.lag))
 
     def name(self, features: list[str], head: Head) -> str:
         return f"change in {features[self.feature]}" + f" over {self.lag} steps" * (self.lag > 1)
@@ -63,13 +68,16 @@ class Change(Term):
 
 @dataclass(frozen=True, eq=False)
 class EarlierAction(Term):
-    """The head's position along one dimension `lag` steps ago: 0 before the episode began."""
+    """One dimension of the action `lag` steps ago, as `Head.to_positions` encodes it.
+
+    It is 0 before the episode began.
+    """
 
     dimension: int
     lag: int = 1
 
     def slots(self, integral: int) -> tuple[Slot, ...]:
-        return (Slot("action", self.dimension, _checked(self.lag)),)
+        return (Slot("action", self.dimension, _checked_lag(self.lag)),)
 
     def name(self, features: list[str], head: Head) -> str:
         return f"{head.position_name(self.dimension)}, {_steps(self.lag)} ago"
@@ -77,7 +85,7 @@ class EarlierAction(Term):
 
 @dataclass(frozen=True, eq=False)
 class Integral(Term):
-    """The running sum of a feature, or of its excess over the feature `minus`."""
+    """The running sum of a feature, or of its difference from the feature `minus`."""
 
     feature: int
     minus: int | None = None
@@ -96,7 +104,7 @@ class Integral(Term):
 
 @dataclass(frozen=True, eq=False)
 class Memory(Component):
-    """Hands on the features and then its `terms`, computed in float32.
+    """Outputs the features followed by its `terms`, computed in float32.
 
     Each step, before it is read, an integral becomes
     `clip(integral - leak * integral + feature - minus - setpoint, -limit, limit)`.
@@ -124,7 +132,7 @@ class Memory(Component):
             "a memory needs a tuple of terms",
         )
         require_sizes("the feature count", self.n_features)
-        require_sizes("remembered positions", *(slot.number for slot in self._read), least=0)
+        require_sizes("remembered positions", *(slot.number for slot in self._all_sources), least=0)
         require_sizes("remembered positions", *self.features, least=0)
         require(
             max(self.features, default=0) < self.n_features,
@@ -135,6 +143,7 @@ class Memory(Component):
             require_shape(name, numbers, len(self.integrals))
 
     def require_fit(self, space: Space, head: Head) -> None:
+        """Check that the memory suits these observations and this head."""
         require(self.n_features == space.size, "the memory does not fit the observations")
         require(not head.samples, "a table of probabilities cannot have memory")
         actions = self.depths("action")
@@ -154,7 +163,7 @@ class Memory(Component):
 
     @cached_property
     def features(self) -> list[int]:
-        """Those that it keeps or sums."""
+        """The indices of the features that are stored or integrated."""
         summed = (feature for term in self.integrals for feature in term.features)
         return sorted({*self.depths("feature"), *summed})
 
@@ -165,12 +174,12 @@ class Memory(Component):
         return [term.slots(count) for term, count in zip(self.terms, before, strict=False)]
 
     def depths(self, kind: str) -> dict[int, int]:
-        """For each feature or action dimension that it keeps, the number of steps."""
-        return {slot.number: slot.lag for slot in sorted(self._read) if slot.kind == kind}
+        """For each stored feature or action dimension, the number of past steps stored."""
+        return {slot.number: slot.lag for slot in sorted(self._all_sources) if slot.kind == kind}
 
     @cached_property
     def slots(self) -> list[Slot]:
-        """What a state holds."""
+        """The slots of a state, in order."""
         return [Slot("integral", number) for number in range(len(self.integrals))] + [
             Slot(kind, number, lag)
             for kind in ("feature", "action")
@@ -183,32 +192,35 @@ class Memory(Component):
         return len(self.slots) + bool(self.depths("feature"))
 
     def state_type(self, integer: bool) -> np.dtype:
-        """How C lays a state out."""
+        """The layout of the state's struct in C."""
         wide, narrow = ("i4", "i2") if integer else ("f4", "f4")
         count = len(self.integrals)
         types = [wide] * count + [narrow] * (len(self.slots) - count)
         types += ["i2" if integer else "i4"] * (self.state_size - len(self.slots))
-        return np.dtype([("", own) for own in types], align=True)
+        return np.dtype([("", dtype) for dtype in types], align=True)
 
     @cached_property
     def rates(self) -> np.ndarray:
-        """The limits, leaks and setpoints in force, (3, integrals)."""
+        """The limits, leaks and setpoints after defaults and clipping, (3, integrals)."""
         limits, leaks, setpoints = (
-            np.zeros(len(self.integrals)) if own is None else own.values
-            for own in (self.limits, self.leaks, self.setpoints)
+            np.zeros(len(self.integrals)) if numbers is None else numbers.values
+            for numbers in (self.limits, self.leaks, self.setpoints)
         )
         bounded = limits.clip(0), leaks.clip(0, 1), setpoints
         return np.clip(bounded, -FEATURE_LIMIT, FEATURE_LIMIT).astype(np.float32)
 
     def extended(self, space: Space, head: Head) -> Space:
-        """The space of what it hands on, with a name for each term."""
-        names, free = space.names(), np.full(len(self.terms), np.inf)
+        """The space of the memory's outputs, with a name for each term."""
+        names, unbounded = space.names(), np.full(len(self.terms), np.inf)
         labels = (*names, *(term.name(names, head) for term in self.terms))
-        low, high = np.append(space.low, -free), np.append(space.high, free)
+        low, high = np.append(space.low, -unbounded), np.append(space.high, unbounded)
         return Space("box", (self.n_outputs,), "float32", low, high, labels=labels)
 
     def advance(self, features: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What it hands on (n, n_outputs), and the state, which then awaits `record`."""
+        """Take one step's features, and return the outputs (n, n_outputs) and the new state.
+
+        Pass that state to `record` once the actions are known.
+        """
         features, state = features.astype(np.float32), state.astype(np.float32)
         limits, leaks, setpoints = self.rates
         sums = state[:, : len(limits)]
@@ -216,7 +228,7 @@ class Memory(Component):
         return self.shift(features, state)
 
     def errors(self, features: np.ndarray) -> np.ndarray:
-        """Each integral's feature less its `minus`, (n, integrals)."""
+        """Each integral's input: its feature minus its `minus` feature, (n, integrals)."""
         errors = features[:, [term.feature for term in self.integrals]]
         for number, term in enumerate(self.integrals):
             if term.minus is not None:
@@ -224,32 +236,32 @@ class Memory(Component):
         return errors
 
     def shift(self, features: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rest of `advance`, for a state whose integrals are up to date."""
-        known = np.concatenate([state, features, np.zeros_like(features[:, :1])], axis=1)
-        kept, present, newer = self.moves["feature"]
+        """The second half of `advance`, for a state whose integrals are already updated."""
+        columns = np.concatenate([state, features, np.zeros_like(features[:, :1])], axis=1)
+        stored, present, newer = self.moves["feature"]
         state = state.astype(np.float64)
-        if kept:
-            started = known[:, self.state_size - 1, None] != 0
-            known[:, kept] = np.where(started, known[:, kept], known[:, present])
-            state[:, kept], state[:, -1] = known[:, newer], 1
+        if stored:
+            started = columns[:, self.state_size - 1, None] != 0
+            columns[:, stored] = np.where(started, columns[:, stored], columns[:, present])
+            state[:, stored], state[:, -1] = columns[:, newer], 1
         plus, minus = self.differences
-        terms = known[:, plus] - known[:, minus]
+        terms = columns[:, plus] - columns[:, minus]
         return np.concatenate([features, terms], axis=1, dtype=np.float64), state
 
     def record(self, state: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """The state once actions were taken at these positions (n, dimensions)."""
-        kept, _, newer = self.moves["action"]
-        if not kept:
+        """The state after storing actions (n, dimensions), encoded by `Head.to_positions`."""
+        stored, _, newer = self.moves["action"]
+        if not stored:
             return state
         bounded = positions.clip(-FEATURE_LIMIT, FEATURE_LIMIT).astype(np.float32)
-        known = np.concatenate([state, bounded], axis=1)
-        known[:, kept] = known[:, newer]
-        return known[:, : self.state_size]
+        columns = np.concatenate([state, bounded], axis=1)
+        columns[:, stored] = columns[:, newer]
+        return columns[:, : self.state_size]
 
     def replay(
         self, features: np.ndarray, actions: np.ndarray, times: np.ndarray, head: Head
     ) -> np.ndarray:
-        """What it would have handed on along recorded episodes, (n, n_outputs).
+        """The memory's outputs along recorded episodes, (n, n_outputs).
 
         The rows run episode after episode, and `times` counts each episode's steps from 0.
         """
@@ -262,21 +274,25 @@ class Memory(Component):
         return extended
 
     @cached_property
-    def _read(self) -> list[Slot]:
+    def _all_sources(self) -> list[Slot]:
         return [slot for slots in self.sources for slot in slots]
 
     def _column(self, slot: Slot) -> int:
-        """In a state followed by the present features, or by the present actions."""
+        """A slot's column in a state that is followed by the present features or actions."""
         return self.slots.index(slot) if slot in self.slots else self.state_size + slot.number
 
     @cached_property
     def differences(self) -> tuple[list[int], list[int]]:
+        """For each term, the column to add and the column to subtract. Column -1 is zero."""
         columns = [[*map(self._column, slots), -1] for slots in self.sources]
-        return [own[0] for own in columns], [own[1] for own in columns]
+        return [pair[0] for pair in columns], [pair[1] for pair in columns]
 
     @cached_property
     def moves(self) -> dict[str, tuple[list[int], list[int], list[int]]]:
-        """By kind: the columns of its slots, of their present values, and of those a step newer."""
+        """For each kind: the columns of its slots, their present values and their successors.
+
+        A slot's successor is one step newer, and is copied into it when time advances.
+        """
         moves: dict[str, tuple[list[int], list[int], list[int]]] = {}
         for kind in ("feature", "action"):
             slots = [slot for slot in self.slots if slot.kind == kind]
@@ -288,7 +304,7 @@ class Memory(Component):
         return moves
 
 
-def _checked(lag: int) -> int:
+def _checked_lag(lag: int) -> int:
     require(type(lag) is int and 1 <= lag <= MAX_LAG, f"a lag must be 1 to {MAX_LAG}, not {lag!r}")
     return lag
 

@@ -1,7 +1,7 @@
-"""Bringing a saved tree up to today's format, one version at a time.
+"""Migrating a saved tree to the current format, one version at a time.
 
-A new field whose default is None or empty needs no step. Any other change to a policy's fields
-does, and must keep the hash that its verdict is bound to in line.
+A new field whose default is None or empty needs no migration. Any other change to a policy's fields
+does, and the migration must update the policy's hash in the report, to which the verdict is bound.
 """
 
 import math
@@ -18,7 +18,7 @@ FORMAT_VERSION = 3
 
 _NOT_TEXT = re.compile(r"True|False|None|inf|nan|array|np\.\w+|\de[-+]|[-\d.,\s()\[\]]")
 _EXTREME = re.compile(r"(max|min)\s*\(\s*(.+?)\s*\)\s*([<>≤≥])")
-_LIMITS_VALUE = re.compile(r"[<>=≤≥]([^<>=%]+?)(%?)$")
+_LIMIT_VALUE = re.compile(r"[<>=≤≥]([^<>=%]+?)(%?)$")
 _ARGUMENTS_IN_NOTE = re.compile(
     r"^(The environment is made with |The teacher was trained in \S+ with )"
     r"(.*?)(?=( and acts here in \S+)?\.\Z)",
@@ -26,7 +26,7 @@ _ARGUMENTS_IN_NOTE = re.compile(
 )
 
 
-def _state_the_terms(tree: Tree) -> None:
+def _mark_format_1_certificate(tree: Tree) -> None:
     """A certificate of format 1 was earned under looser terms, and must not pass for a new one."""
     match tree.get("agent"):
         case {"class": "CompressedAgent", "report": dict(report)}:
@@ -46,8 +46,8 @@ def _state_the_terms(tree: Tree) -> None:
             )
 
 
-def _state_the_heads_defaults(tree: Tree) -> None:
-    """So that the policy has the same hash in the file as when it is loaded."""
+def _fill_head_defaults(tree: Tree) -> None:
+    """Write out the head's defaults, so that the policy's hash is the same once it is loaded."""
     match tree.get("policy"):
         case {"head": {"part": "Continuous"} as head}:
             head.setdefault("scaled", True)
@@ -55,7 +55,7 @@ def _state_the_heads_defaults(tree: Tree) -> None:
             head.setdefault("first_is_zero", False)
 
 
-def _withhold_text(tree: Tree) -> None:
+def _redact_env_arguments(tree: Tree) -> None:
     """A report of format 1 quoted the environment's arguments, and any text may be a password.
 
     The saved recipe keeps them, so that the environment can still be made.
@@ -66,21 +66,24 @@ def _withhold_text(tree: Tree) -> None:
         }:
             for name, value in kwargs.items():
                 kwargs[name] = "<text>" if _has_text(str(value)) else value
-            notes[:] = [_ARGUMENTS_IN_NOTE.sub(_unless_text, str(note)) for note in notes]
+            notes[:] = [_ARGUMENTS_IN_NOTE.sub(_redact_note, str(note)) for note in notes]
 
 
-def _has_text(spelt: str) -> bool:
-    return bool(_NOT_TEXT.sub("", spelt))
+def _has_text(text: str) -> bool:
+    return bool(_NOT_TEXT.sub("", text))
 
 
-def _unless_text(found: re.Match[str]) -> str:
-    """The values were cut at 60 characters, so it cannot be told where a text ends."""
+def _redact_note(found: re.Match[str]) -> str:
+    """Redact a note's whole list of arguments if any holds text.
+
+    The values were cut at 60 characters, so the end of a single text cannot be found.
+    """
     start, listed = found[1], found[2]
     values = re.sub(r"(^|, (except that )?)\w+=|, as in the teacher's training", " ", listed)
     return start + ("arguments that hold text" if _has_text(values) else listed)
 
 
-def _state_the_events(tree: Tree) -> None:
+def _upgrade_format_2_certificate(tree: Tree) -> None:
     """A certificate of format 2 bounded one event at most, and must not pass for a new one."""
     match tree.get("agent"):
         case {"report": {"certificate": {"endings": dict(endings)}} as report}:
@@ -95,13 +98,14 @@ def _state_the_events(tree: Tree) -> None:
     )
     certificates = [certificate for _, certificate in _certificates(report)]
     for certificate in certificates:
-        own = certificate["endings"]
-        counts = _ended_otherwise(own["usual"], own["teacher"], own["student"])
+        saved = certificate["endings"]
+        counts = _ended_otherwise(saved["usual"], saved["teacher"], saved["student"])
         claim = {"key": None, "directions": ["more"], "unmatched": False}
-        claim |= {key: own[key] for key in ("bound", "allowance", "verdict")}
+        claim |= {key: saved[key] for key in ("bound", "allowance", "verdict")}
         certificate["events"] = {"ended otherwise": counts | claim}
-    for limit in (*report["limits"], *(one for own in certificates for one in own["limits"])):
-        value, percent = _LIMITS_VALUE.findall(limit["text"].replace("\N{MINUS SIGN}", "-"))[0]
+    limits = [limit for certificate in certificates for limit in certificate["limits"]]
+    for limit in (*report["limits"], *limits):
+        value, percent = _LIMIT_VALUE.findall(limit["text"].replace("\N{MINUS SIGN}", "-"))[0]
         limit |= {"value": float(value) / (100 if percent else 1), "breaches": None}
         if re.match(r"last\s*\(", limit["text"]):
             limit["reading"] = "last"
@@ -119,8 +123,8 @@ def _ended_otherwise(usual: str, teacher: Tree, student: Tree) -> Tree:
     }
 
 
-def _bind_the_verdict(tree: Tree) -> None:
-    """Earlier files hold all of a verdict's grounds but its conditions' definitions."""
+def _bind_verdict_to_policy(tree: Tree) -> None:
+    """Record what the verdict rests on. Earlier files lack only the conditions' definitions."""
     match tree.get("agent"):
         case {"class": "CompressedAgent", "report": dict(report)}:
             tree["agent"]["conditions"] = {}
@@ -132,7 +136,7 @@ def _bind_the_verdict(tree: Tree) -> None:
         "policy": digest(tree["policy"]),
         "limits": [limit["text"] for limit in report["limits"]],
         "conditions": list(report["conditions"]),
-        "options": _options(report["certificate"]),
+        "options": _non_default_flags(report["certificate"]),
         "worst": [
             {
                 "environment": report["environment"]["name"],
@@ -147,13 +151,16 @@ def _bind_the_verdict(tree: Tree) -> None:
 
 
 def _certificates(report: Tree) -> list[tuple[str, Tree]]:
-    """Each after the description of its condition, which is empty as trained."""
-    others = [(one["description"], one["certificate"]) for one in report["conditions"].values()]
+    """Each certificate with its condition's description, which is empty for the nominal one."""
+    others = [
+        (condition["description"], condition["certificate"])
+        for condition in report["conditions"].values()
+    ]
     return [("", report["certificate"]), *others] if report["certificate"] else []
 
 
-def _options(certificate: Tree | None) -> list[str]:
-    """The flags that ask for its terms again, where they were not the defaults."""
+def _non_default_flags(certificate: Tree | None) -> list[str]:
+    """The command-line flags that repeat a certificate's non-default criteria."""
     if not certificate or "scale" not in certificate:  # format 1's default is no longer asked for
         return []
     is_default = math.isclose(certificate["tolerance"], 0.02 * certificate["scale"])
@@ -176,11 +183,11 @@ def _worst_losses(certificate: Tree) -> dict[str, float]:
     return losses
 
 
-# The steps from each version to the next. Each changes the tree in place, and meets every kind of
-# file: agents, wrappers, replay buffers and experiments' results.
+# The steps from each version to the next. Each changes the tree in place, and must accept any
+# kind of file: agents, wrappers, replay buffers and experiments' results.
 STEPS: dict[int, list[Callable[[Tree], None]]] = {
-    1: [_state_the_terms, _state_the_heads_defaults, _withhold_text],
-    2: [_state_the_events, _bind_the_verdict],
+    1: [_mark_format_1_certificate, _fill_head_defaults, _redact_env_arguments],
+    2: [_upgrade_format_2_certificate, _bind_verdict_to_policy],
 }
 
 

@@ -1,4 +1,4 @@
-"""Arrays in the narrow types that policies are stored in."""
+"""Quantised arrays, and the base class of the policy stages that hold them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -13,7 +13,7 @@ from fuzzy_gym.runtime.parts import Part
 
 REAL_FORMATS = ("float8", "int8", "float16", "float32")
 INDEX_FORMATS = ("uint8", "uint16", "uint32")
-# Signed whole numbers, by their bits. Up to 8 are packed; int12 takes two bytes.
+# Signed integers and their bits. Widths below 8 are packed; int12 takes two bytes.
 WHOLE_FORMATS = {f"int{bits}": bits for bits in (2, 3, 4, 5, 6, 7, 8, 12, 16, 32)}
 
 # float8 is a sign, 4 exponent bits and 3 mantissa bits, with subnormals and no NaN.
@@ -23,11 +23,12 @@ EXPONENT_LIMIT = 100
 
 
 def largest_code(format: str) -> int:
+    """The largest value of a signed integer format."""
     return int(2 ** (WHOLE_FORMATS[format] - 1) - 1)
 
 
 def fitting_exponents(magnitudes: ArrayLike, format: str) -> np.ndarray:
-    """The finest powers of two in which each magnitude rounds to a code of `format`."""
+    """The smallest power-of-two exponents at which each magnitude fits a code of `format`."""
     exponents = np.frexp(np.divide(magnitudes, largest_code(format) + 0.5))[1]
     return exponents.clip(-EXPONENT_LIMIT, EXPONENT_LIMIT)
 
@@ -41,7 +42,7 @@ def _storage(format: str) -> np.dtype:
 
 @dataclass(frozen=True, eq=False)
 class Numbers(Part):
-    """An array as it is stored.
+    """An array in its storage format. `codes` are the stored values, and `values` the decoded.
 
     Codes of the `WHOLE_FORMATS` mean `code * 2**(exponents + row_exponents)`. There is one of
     `exponents` for each position on the last axis, or one for all; `row_exponents` has the shape
@@ -61,10 +62,10 @@ class Numbers(Part):
         if not self.is_whole:
             require(not self._scales, f"{format} has no exponents")
             return
-        most = largest_code(format)
+        largest = largest_code(format)
         require(
-            -most - 1 <= codes.min(initial=0) and codes.max(initial=0) <= most,
-            f"{format} holds no code beyond {most}",
+            -largest - 1 <= codes.min(initial=0) and codes.max(initial=0) <= largest,
+            f"{format} holds no code beyond {largest}",
         )
         columns, rows = self.exponents, self.row_exponents
         require(
@@ -98,13 +99,15 @@ class Numbers(Part):
         exponents: ArrayLike | None = None,
         row_exponents: ArrayLike | None = None,
     ) -> "Numbers":
-        """Round to a whole format with the given exponents, saturating at its ends."""
+        """Round to an integer format with the given exponents, saturating at its ends."""
         columns, rows = (
-            None if own is None else np.clip(own, -EXPONENT_LIMIT, EXPONENT_LIMIT).astype(np.int8)
-            for own in (exponents, row_exponents)
+            None
+            if given is None
+            else np.clip(given, -EXPONENT_LIMIT, EXPONENT_LIMIT).astype(np.int8)
+            for given in (exponents, row_exponents)
         )
-        most = largest_code(format)
-        codes = np.rint(np.ldexp(_finite(values), -_powers(columns, rows))).clip(-most, most)
+        largest = largest_code(format)
+        codes = np.rint(np.ldexp(_finite(values), -_powers(columns, rows))).clip(-largest, largest)
         return cls(format, codes.astype(_storage(format)), columns, rows)
 
     @classmethod
@@ -112,16 +115,19 @@ class Numbers(Part):
         """The narrowest format that loses nothing against float32."""
         wide = cls.of(values)
         narrow = (cls.of(wide.values, format) for format in ("float8", "float16"))
-        return next((one for one in narrow if np.array_equal(one.values, wide.values)), wide)
+        return next(
+            (numbers for numbers in narrow if np.array_equal(numbers.values, wide.values)), wide
+        )
 
     @classmethod
     def indices(cls, values: ArrayLike) -> "Numbers":
-        whole = np.asarray(values, dtype=np.int64)
-        dtype = np.min_scalar_type(whole.max(initial=0))
-        return cls(dtype.name, whole.astype(dtype))
+        """Non-negative integers, in the narrowest unsigned format that holds them."""
+        integers = np.asarray(values, dtype=np.int64)
+        dtype = np.min_scalar_type(integers.max(initial=0))
+        return cls(dtype.name, integers.astype(dtype))
 
     def holding(self, values: ArrayLike, keep_exponents: bool = False) -> "Numbers":
-        """Other values, rounded to this format, in as many bytes."""
+        """Round other values to this array's format, so that they take as many bytes."""
         by_column = self.row_exponents is None and self.has_column_exponents
         if self.is_whole and (keep_exponents or not by_column):
             return Numbers.on_grid(values, self.format, self.exponents, self.row_exponents)
@@ -137,18 +143,18 @@ class Numbers(Part):
 
     @property
     def bits(self) -> int:
-        """What each code takes in an export."""
-        own = WHOLE_FORMATS.get(self.format, 8)
-        return own if own < 8 else 8 * self.codes.itemsize
+        """The number of bits that each code takes in an export."""
+        bits = WHOLE_FORMATS.get(self.format, 8)
+        return bits if bits < 8 else 8 * self.codes.itemsize
 
     @property
     def powers(self) -> np.ndarray:
-        """The exponent of each code, in a shape that broadcasts to theirs."""
+        """The exponent of each code, in a shape that broadcasts against `codes`."""
         return _powers(self.exponents, self.row_exponents)
 
     @cached_property
     def values(self) -> np.ndarray:
-        """Decoded: float64, or int64 for indices."""
+        """The decoded values: float64, or int64 for indices."""
         if self.format in INDEX_FORMATS:
             return self.codes.astype(np.int64)
         if self.format == "float8":
@@ -166,7 +172,9 @@ class Numbers(Part):
 
     @property
     def _scales(self) -> list[np.ndarray]:
-        return [own for own in (self.exponents, self.row_exponents) if own is not None]
+        return [
+            exponents for exponents in (self.exponents, self.row_exponents) if exponents is not None
+        ]
 
 
 def _finite(values: ArrayLike) -> np.ndarray:
@@ -181,7 +189,7 @@ def _powers(columns: np.ndarray | None, rows: np.ndarray | None) -> np.ndarray:
 
 
 def collapsed(values: np.ndarray) -> np.ndarray:
-    """One value where all are alike, which is then all that an export holds."""
+    """The flat values, or a single value if all are equal, so that an export stores only one."""
     flat = np.ravel(values)
     return flat[:1] if np.all(flat == flat[:1]) else flat
 
@@ -190,7 +198,7 @@ def collapsed(values: np.ndarray) -> np.ndarray:
 class Component(Part):
     """A stage of a policy: memory, layers, a partition, a table or a head."""
 
-    # The fields whose numbers a search may move, a little, and still have a valid policy.
+    # The fields whose values refinement may perturb without making the policy invalid.
     tuned: ClassVar[tuple[str, ...]] = ()
 
     def constants(self) -> dict[str, Numbers]:
@@ -198,19 +206,20 @@ class Component(Part):
         return self._arrays([field.name for field in fields(self)])
 
     def tunable(self) -> dict[str, Numbers]:
+        """The arrays that refinement may change, by name."""
         return self._arrays(self.tuned)
 
     def retuned(self, values: Mapping[str, ArrayLike], keep_exponents: bool = False) -> Self:
-        """With new values for any of `tunable`, each rounded to the format that it has."""
-        own = self.tunable()
-        moved = own.keys() & values.keys()
-        new = own | {name: own[name].holding(values[name], keep_exponents) for name in moved}
+        """A copy with new values for any of `tunable`, each rounded to its present format."""
+        old = self.tunable()
+        changed = old.keys() & values.keys()
+        new = old | {name: old[name].holding(values[name], keep_exponents) for name in changed}
         changes: dict[str, Any] = {}
         for field in self.tuned:
             arrays = tuple(new[name] for name in self._arrays([field]))
             if arrays:
                 changes[field] = arrays if isinstance(getattr(self, field), tuple) else arrays[0]
-        return self if new == own else replace(self, **changes)
+        return self if new == old else replace(self, **changes)
 
     def _arrays(self, names: Sequence[str]) -> dict[str, Numbers]:
         """The members of a tuple `weights` are called `weights_1`, `weights_2` and so on."""

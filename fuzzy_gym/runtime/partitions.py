@@ -1,7 +1,7 @@
-"""Partitions say which cells an observation falls in, and with what weights.
+"""Partitions: the stage of a policy that says which cells an observation is in, and how much.
 
-Features have shape (..., d). Centres are in the observation's own units; distances are measured
-after multiplying each feature by its `scale`.
+Features have shape (..., d). Centres are in the observation's units. Distances are measured after
+multiplying each feature by its `scale`.
 """
 
 import math
@@ -20,15 +20,17 @@ MAX_CELLS = 2**22
 TINY_DISTANCE = 1e-30
 # Added to the nearest few's weights, so that equidistant neighbours share the point evenly.
 TINY_WEIGHT = 1e-9
-EVERY_CELL = slice(None)
-# In float32, squared distances within these shares of each other cannot be ranked, or weighted.
-_UNRANKABLE, _UNWEIGHABLE = 1e-5, 3e-3
+ALL_CELLS = slice(None)
+# Squared distances with smaller relative gaps cannot be ranked, or weighted, reliably in float32.
+_RANKING_GAP, _WEIGHTING_GAP = 1e-5, 3e-3
 
 
 class Location(NamedTuple):
-    cells: np.ndarray | slice  # (..., k), or EVERY_CELL
+    """The cells that some features fall in, and the weight of each."""
+
+    cells: np.ndarray | slice  # (..., k), or ALL_CELLS
     weights: np.ndarray  # (..., k), summing to 1
-    offsets: np.ndarray | None = None  # (..., k, d): the features less each cell's centre
+    offsets: np.ndarray | None = None  # (..., k, d): the features minus each cell's centre
     squared_distances: np.ndarray | None = None  # (..., k)
 
 
@@ -83,8 +85,10 @@ def require_few_cells(counts: tuple[int, ...], limit: int = MAX_CELLS) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Partition(Component):
-    adjective: ClassVar[str] = "grid"  # of its cells, for a reader
-    blends: ClassVar[bool] = False  # whether several cells answer at once
+    """Maps features to a `Location`, at which a `Table` is then read."""
+
+    adjective: ClassVar[str] = "grid"  # describes the cells in reports and headers
+    blends: ClassVar[bool] = False  # whether several cells contribute to one output
 
     @property
     def n_features(self) -> int:
@@ -101,7 +105,7 @@ class Partition(Component):
 
     @property
     def origins(self) -> np.ndarray | None:
-        """The points (cells, d) from which a location's offsets count, if it has any."""
+        """The points (cells, d) from which a location's offsets are measured, if it has any."""
         return None
 
     @property
@@ -112,12 +116,12 @@ class Partition(Component):
     def locate(self, features: np.ndarray) -> Location:
         raise NotImplementedError
 
-    def spread(self, count: int, rng: np.random.Generator) -> np.ndarray | None:
-        """Points (count, d) where its cells are; None if they are no place in particular."""
+    def sample_points(self, count: int, rng: np.random.Generator) -> np.ndarray | None:
+        """Random points (count, d) that cover the cells, or None if cells have no position."""
         return None
 
-    def is_undecided(self, features: np.ndarray) -> np.ndarray:
-        """Whether rounding to float32 could change which cells answer, (n,)."""
+    def is_near_tie(self, features: np.ndarray) -> np.ndarray:
+        """Whether rounding to float32 could change which cells are selected, (n,)."""
         return np.zeros(len(features), dtype=bool)
 
 
@@ -143,7 +147,7 @@ class Whole(Partition):
         return np.zeros((1, self.size))
 
     def locate(self, features: np.ndarray) -> Location:
-        return Location(EVERY_CELL, np.ones((*features.shape[:-1], 1)), features[..., None, :])
+        return Location(ALL_CELLS, np.ones((*features.shape[:-1], 1)), features[..., None, :])
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,7 +202,7 @@ class Lattice(Boxes):
             "a lattice needs a first state for each feature",
         )
 
-    def spread(self, count: int, rng: np.random.Generator) -> np.ndarray:
+    def sample_points(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return self.starts + rng.integers(self.counts, size=(count, self.n_features))
 
     def bins(self, features: np.ndarray) -> np.ndarray:
@@ -218,11 +222,12 @@ class Grid(Boxes):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_shape("edges", self.edges, sum(self.counts) - len(self.counts))
-        require(all(np.all(np.diff(own) >= 0) for own in self.feature_edges), "edges must rise")
+        require(all(np.all(np.diff(edges) >= 0) for edges in self.feature_edges), "edges must rise")
 
     @classmethod
     def from_edges(cls, edges: list[np.ndarray], format: str = "float32") -> "Grid":
-        return cls(tuple(len(own) + 1 for own in edges), Numbers.of(np.concatenate(edges), format))
+        counts = tuple(len(inner) + 1 for inner in edges)
+        return cls(counts, Numbers.of(np.concatenate(edges), format))
 
     @cached_property
     def feature_edges(self) -> list[np.ndarray]:
@@ -232,7 +237,7 @@ class Grid(Boxes):
     def landmarks(self) -> list[np.ndarray]:
         return self.feature_edges
 
-    def spread(self, count: int, rng: np.random.Generator) -> np.ndarray:
+    def sample_points(self, count: int, rng: np.random.Generator) -> np.ndarray:
         points = np.zeros((count, self.n_features))
         for axis, edges in enumerate(self.feature_edges):
             if len(edges):
@@ -250,6 +255,8 @@ class Grid(Boxes):
 
 @dataclass(frozen=True, eq=False)
 class Representatives(Partition):
+    """A partition with one cell for each centre, under a weighted Euclidean distance."""
+
     centers: Numbers  # (cells, d)
     scale: Numbers  # (d,)
 
@@ -270,12 +277,12 @@ class Representatives(Partition):
     def landmarks(self) -> list[np.ndarray]:
         return list(self.centers.values.T)
 
-    def spread(self, count: int, rng: np.random.Generator) -> np.ndarray:
+    def sample_points(self, count: int, rng: np.random.Generator) -> np.ndarray:
         first, second = rng.choice(self.centers.values, (2, count))
         return first + rng.normal(0, 0.25, first.shape) * (second - first)
 
     def _ties(self, features: np.ndarray, rank: int, gap: float) -> np.ndarray:
-        """Whether the nearest centre is within a share `gap` of the one at `rank`."""
+        """Whether the nearest centre is within a relative `gap` of the centre at `rank`."""
         squared = np.sort(self.measure(features)[1])
         return squared[:, 0] > (1 - gap) * squared[:, rank]
 
@@ -296,8 +303,8 @@ class Voronoi(Representatives):
     adjective = "Voronoi"
 
     @cached_property
-    def reach(self) -> tuple[Numbers, Numbers]:
-        """Features are clamped to this vast box: beyond it float32 cannot rank the centres."""
+    def clamp_box(self) -> tuple[Numbers, Numbers]:
+        """A large box to which features are clamped, as float32 cannot rank centres beyond it."""
         low, high = self.centers.values.min(axis=0), self.centers.values.max(axis=0)
         scale = np.abs(self.scale.values)
         extent = ((high - low) * scale).max()
@@ -305,16 +312,16 @@ class Voronoi(Representatives):
         return Numbers.of(low - margin), Numbers.of(high + margin)
 
     def constants(self) -> dict[str, Numbers]:
-        return super().constants() | dict(zip(("low", "high"), self.reach, strict=True))
+        return super().constants() | dict(zip(("low", "high"), self.clamp_box, strict=True))
 
-    def is_undecided(self, features: np.ndarray) -> np.ndarray:
+    def is_near_tie(self, features: np.ndarray) -> np.ndarray:
         if self.n_cells == 1:
-            return super().is_undecided(features)
-        low, high = self.reach
-        return self._ties(features.clip(low.values, high.values), 1, _UNRANKABLE)
+            return super().is_near_tie(features)
+        low, high = self.clamp_box
+        return self._ties(features.clip(low.values, high.values), 1, _RANKING_GAP)
 
     def cell(self, features: np.ndarray) -> np.ndarray:
-        low, high = self.reach
+        low, high = self.clamp_box
         return self.measure(np.minimum(np.maximum(features, low.values), high.values))[1].argmin(-1)
 
     def locate(self, features: np.ndarray) -> Location:
@@ -338,6 +345,7 @@ class Memberships(Representatives):
 
     @cached_property
     def m(self) -> float:
+        """The fuzzifier, as a float."""
         return float(self.fuzzifier.values[0])
 
     @property
@@ -346,7 +354,7 @@ class Memberships(Representatives):
 
     def locate(self, features: np.ndarray) -> Location:
         offsets, squared = self.measure(features)
-        return Location(EVERY_CELL, memberships(squared, self.m), offsets, squared)
+        return Location(ALL_CELLS, memberships(squared, self.m), offsets, squared)
 
 
 @dataclass(frozen=True, eq=False)
@@ -373,9 +381,9 @@ class NearestFew(Representatives):
     def origins(self) -> np.ndarray:
         return self.centers.values
 
-    def is_undecided(self, features: np.ndarray) -> np.ndarray:
+    def is_near_tie(self, features: np.ndarray) -> np.ndarray:
         clamped = features.clip(self.low.values, self.high.values)
-        return self._ties(clamped, self.n_neighbors, _UNWEIGHABLE)
+        return self._ties(clamped, self.n_neighbors, _WEIGHTING_GAP)
 
     def locate(self, features: np.ndarray) -> Location:
         clamped = np.minimum(np.maximum(features, self.low.values), self.high.values)

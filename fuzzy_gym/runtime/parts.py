@@ -1,4 +1,4 @@
-"""The pieces of a policy are frozen dataclasses that turn into plain trees and back."""
+"""Serialisation: the parts of a policy are frozen dataclasses that convert to and from trees."""
 
 import hashlib
 import json
@@ -12,7 +12,10 @@ from fuzzy_gym.runtime.errors import FuzzyGymError, require
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A subclass's name and field names are its file format. It checks itself when built."""
+    """A serialisable dataclass that validates itself when it is built.
+
+    A subclass's name and field names are written to saved files, so they must never change.
+    """
 
     _kinds: ClassVar[dict[str, type["Part"]]] = {}
 
@@ -20,12 +23,12 @@ class Part:
         Part._kinds[cls.__name__] = cls
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickled for worker processes without its caches."""
+        """Leave cached properties out when pickling for worker processes."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def to_tree(self) -> dict[str, Any]:
-        own = {field.name: _to_tree(getattr(self, field.name)) for field in fields(self)}
-        return {"part": type(self).__name__, **own}
+        values = {field.name: _to_tree(getattr(self, field.name)) for field in fields(self)}
+        return {"part": type(self).__name__, **values}
 
     @classmethod
     def from_tree(cls, tree: Any) -> Self:
@@ -69,9 +72,9 @@ def _to_tree(value: Any) -> Any:
 
 def _from_tree(value: Any) -> Any:
     if isinstance(value, dict):
-        own = {name: _from_tree(item) for name, item in value.items() if name != "part"}
+        values = {name: _from_tree(item) for name, item in value.items() if name != "part"}
         require(value["part"] in Part._kinds, f"unknown part {value['part']!r}")
-        return Part._kinds[value["part"]](**own)
+        return Part._kinds[value["part"]](**values)
     if isinstance(value, list):
         return tuple(_from_tree(item) for item in value)
     return value

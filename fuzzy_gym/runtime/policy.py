@@ -20,7 +20,7 @@ from fuzzy_gym.runtime.numbers import Component, Numbers
 from fuzzy_gym.runtime.partitions import Partition, Whole
 from fuzzy_gym.runtime.parts import Part
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.runtime.tables import Reader, Table, fused_reader
+from fuzzy_gym.runtime.tables import Forward, Table, fused_forward
 
 # Batches are split so that offsets from every centre take bounded memory.
 _BATCH_ENTRIES = 2**20
@@ -34,7 +34,7 @@ _NEEDS_STATE = (
 class Policy(Part):
     """Maps raw observations to actions, with NumPy alone.
 
-    Every stage holds numbers in the task's own units. With `scales` they are computed in
+    Every stage works in the environment's units. With `scales` the policy is computed in
     integers, bit for bit as the exported C computes them.
 
     Get one from `load_policy`, or from an agent's `to_policy`. `predict` takes observations as the
@@ -81,7 +81,7 @@ class Policy(Part):
 
     @property
     def components(self) -> dict[str, Component]:
-        """The stages that it has, in the order in which they run, by field name."""
+        """The stages that the policy has, by field name, in the order in which they run."""
         names = ("memory", "layers", "partition", "table", "head")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
@@ -91,7 +91,7 @@ class Policy(Part):
 
     @property
     def positions(self) -> np.ndarray:
-        """Those of the `core`'s features that it reads."""
+        """The indices of the `core`'s features that the policy reads."""
         return self.layers.positions if self.layers else np.arange(self.partition.n_features)
 
     @property
@@ -100,41 +100,41 @@ class Policy(Part):
 
     @cached_property
     def program(self) -> Program | None:
-        """The integer arithmetic of an integer policy."""
+        """The integer arithmetic of an integer policy, or None for a float policy."""
         if self.scales is None:
             return None
         return Program(self.scales, self.memory, self.layers, self.partition, self.table, self.head)
 
     def in_floats(self) -> "Policy":
-        """The same numbers, computed in floating point."""
+        """The same policy, computed in floating point."""
         return self if self.scales is None else replace(self, scales=None)
 
     @cached_property
     def core(self) -> "Policy":
-        """What follows the memory, in floats: a policy over the features and remembered terms."""
+        """The stages after the memory, as a float policy over the memory's outputs."""
         if self.memory is None:
             return self
         space = self.memory.extended(self.observation_space, self.head)
         return replace(self, observation_space=space, memory=None, scales=None)
 
     def behind(self, memory: Memory, observation_space: Space) -> "Policy":
-        """The policy that has this one as its `core`."""
+        """This policy with a memory in front of it: the inverse of `core`."""
         return replace(self, observation_space=observation_space, memory=memory, scales=None)
 
     def named(
         self, features: Sequence[str] | None = None, actions: Sequence[str] | None = None
     ) -> "Policy":
-        """With names for its inputs and actions, which rules, plots and C then use."""
+        """A copy with names for its inputs and actions, which rules, plots and C then use."""
         head = replace(self.head, space=self.action_space.named(actions))
         return replace(self, observation_space=self.observation_space.named(features), head=head)
 
     def tunable(self) -> dict[str, Numbers]:
-        """The arrays that a search may move, by name."""
+        """The arrays that refinement may change, by name."""
         parts = self.components.values()
         return {name: numbers for part in parts for name, numbers in part.tunable().items()}
 
     def retuned(self, values: Mapping[str, ArrayLike]) -> "Policy":
-        """With new values for any of `tunable`, each rounded to the format that it has."""
+        """A copy with new values for any of `tunable`, each rounded to its present format."""
         parts: dict[str, Any] = {
             name: part.retuned(values, keep_exponents=self.is_integer)
             for name, part in self.components.items()
@@ -142,10 +142,10 @@ class Policy(Part):
         return replace(self, **parts)
 
     def constants(self) -> dict[str, Numbers]:
-        """Every array that the deterministic action needs: what an export holds."""
+        """The arrays that an export holds: all that the deterministic action needs."""
         parts = [self.program] if self.program else self.components.values()
-        every = (item for part in parts for item in part.constants().items())
-        return {name: numbers for name, numbers in every if numbers.nbytes}
+        items = (item for part in parts for item in part.constants().items())
+        return {name: numbers for name, numbers in items if numbers.nbytes}
 
     @property
     def nbytes(self) -> int:
@@ -175,7 +175,7 @@ class Policy(Part):
         return self._outputs(features if self.scales is None else self.scales.encode(features))
 
     def act(self, features: np.ndarray, masks: ArrayLike | None = None) -> np.ndarray:
-        """Deterministic actions for flat features. A policy with memory has `step` alone."""
+        """Deterministic actions for flat features. A policy with memory needs `step` instead."""
         return self._head.act(self.outputs(features), masks)
 
     def initial_state(self, n: int) -> np.ndarray:
@@ -227,7 +227,7 @@ class Policy(Part):
         if self.memory is not None:
             features = self.observation_space.flatten(observation)
             rows = features.reshape(-1, features.shape[-1])
-            state = self._resumed(state, episode_start, len(rows))
+            state = self._resume_state(state, episode_start, len(rows))
             actions, state = self.step(rows, state, action_masks)
             return actions.reshape(features.shape[:-1] + self.action_space.shape), (state,)
         if deterministic:
@@ -242,7 +242,7 @@ class Policy(Part):
         noise: bool = False,
         action_masks: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Draw from a table of probabilities. Other policies have one action to give.
+        """Draw from a table of probabilities. Any other policy gives its deterministic action.
 
         Args:
             observation: One raw observation or a batch.
@@ -265,7 +265,8 @@ class Policy(Part):
         with np.errstate(divide="ignore"):
             return np.log(self._head.mass(outputs, action), dtype=np.float64)
 
-    def _resumed(self, state: Any, episode_start: Any, n: int) -> np.ndarray:
+    def _resume_state(self, state: Any, episode_start: Any, n: int) -> np.ndarray:
+        """The validated state of n episodes, reset wherever an episode starts."""
         starts = np.asarray(False if episode_start is None else episode_start, bool).reshape(-1, 1)
         require(len(starts) in (1, n), f"episode_start has {len(starts)} flags for {n} episodes")
         fresh = self.initial_state(n)
@@ -274,7 +275,7 @@ class Policy(Part):
             return fresh
         require(
             isinstance(state, tuple | list)
-            and [np.shape(own) for own in state] == [fresh.shape]
+            and [np.shape(array) for array in state] == [fresh.shape]
             and np.isfinite(state[0]).all(),
             f"the state is not one that this policy's predict returned for a batch of {n}",
         )
@@ -293,20 +294,20 @@ class Policy(Part):
 
     def _outputs(self, inputs: np.ndarray) -> np.ndarray:
         if inputs.ndim == 1 or len(inputs) <= self._batch_size:
-            return self._read(inputs)
+            return self._forward(inputs)
         batches = np.array_split(inputs, -(-len(inputs) // self._batch_size))
-        return np.concatenate([self._read(batch) for batch in batches])
+        return np.concatenate([self._forward(batch) for batch in batches])
 
     @cached_property
     def _head(self) -> Head:
         return self.program.head if self.program else self.head
 
     @cached_property
-    def _read(self) -> Reader:
+    def _forward(self) -> Forward:
         if self.program:
             return self.program.outputs
         layers, partition, table = self.layers, self.partition, self.table
-        read = fused_reader(partition, table) or (lambda x: table.read(partition.locate(x)))
+        read = fused_forward(partition, table) or (lambda x: table.read(partition.locate(x)))
         return read if layers is None else lambda features: read(layers.apply(features))
 
     @cached_property

@@ -15,7 +15,7 @@ FINITE_KINDS = ("discrete", "multi_discrete", "multi_binary")
 COMPOSITE_KINDS = ("dict", "tuple")
 # Larger features are clamped, so that float32 arithmetic on a device cannot overflow.
 FEATURE_LIMIT = 2.0**50
-# A bound this far out stands for none, as float32's largest number does in many environments.
+# A bound this large counts as no bound: many environments use float32's maximum for infinity.
 NO_BOUND = 1e30
 _SQUARED_LIMIT = np.float32(FEATURE_LIMIT**2)
 
@@ -82,17 +82,18 @@ class Space(Part):
 
     @cached_property
     def bounded(self) -> bool:
+        """Whether every feature has both a lower and an upper bound."""
         return bool(np.isfinite(self.bounds).all())
 
     @cached_property
     def discrete(self) -> np.ndarray:
-        """For each feature, whether it takes whole values from a finite set."""
+        """For each feature, whether it takes integer values from a finite set."""
         if self.parts:
             return np.concatenate([part.discrete for part in self.parts])
         return np.full(self.size, self.kind in FINITE_KINDS)
 
     def named(self, names: Sequence[str] | None) -> "Space":
-        """With a name for each feature. None leaves it as it is."""
+        """A copy with a name for each feature, or the space itself if `names` is None."""
         if names is None:
             return self
         require(not isinstance(names, str), f"names must be a list, not the text {names!r:.80}")
@@ -123,8 +124,8 @@ class Space(Part):
     def unflatten(self, features: np.ndarray) -> Any:
         """The inverse of `flatten`."""
         if not self.parts:
-            whole = np.dtype(self.dtype).kind != "f"
-            values = np.rint(features) if whole else features
+            is_integer = np.dtype(self.dtype).kind != "f"
+            values = np.rint(features) if is_integer else features
             return values.astype(self.dtype).reshape(features.shape[:-1] + self.shape)
         ends = np.cumsum([part.size for part in self.parts])
         pieces = zip(self.parts, np.split(features, ends[:-1], axis=-1), strict=True)

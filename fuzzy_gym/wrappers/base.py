@@ -30,9 +30,10 @@ MAX_CLUSTERS = 4096
 
 
 class FittedWrapper(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
-    """A wrapper that records its fit, not how it came by it, as its constructor's arguments.
+    """An observation wrapper that records its fitted values as its constructor's arguments.
 
-    So `gymnasium.make(env.spec)` and saved agents get the very same fit, with no rollouts.
+    `gymnasium.make(env.spec)` and saved agents then get the same fit, with no rollouts. Saved
+    agents name each wrapper by its module, so the subclasses must stay where they are.
     """
 
     def __init__(self, env: Env) -> None:
@@ -69,7 +70,9 @@ class FittedWrapper(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConst
             return as_samples(_random_rollouts(self.env, seed))
         space = self._space
         if space.parts and not isinstance(observations, np.ndarray):
-            return as_samples(np.array([space.flatten(one) for one in observations]))
+            return as_samples(
+                np.array([space.flatten(observation) for observation in observations])
+            )
         samples = real_array("observations", observations)
         require(
             samples.ndim > 0 and samples.shape[1:] in (space.shape, (space.size,)),
@@ -95,7 +98,7 @@ def require_count(name: str, count: Any, limit: int) -> None:
 
 
 def _random_rollouts(env: Env, seed: int) -> np.ndarray:
-    """Played on copies, so that the environment's monitors and random state see nothing."""
+    """Features from a random policy, on copies so that the environment is left untouched."""
     source = env_source(env)
     require(
         source.build, "this environment cannot be copied for rollouts; pass `observations` or `fit`"
@@ -117,7 +120,7 @@ def _random_rollouts(env: Env, seed: int) -> np.ndarray:
 def _random_actions(
     space: Space, rng: np.random.Generator, features: np.ndarray, masks: np.ndarray | None = None
 ) -> np.ndarray:
-    """These draws and their order must never change: trained agents rely on a seed's fit."""
+    """Uniform actions. The draws must never change: trained agents rely on a seed's fit."""
     draws = rng.random((len(features), space.size))
     if space.kind == "box":
         return space.unflatten(space.low + draws * (space.high - space.low))
@@ -125,10 +128,12 @@ def _random_actions(
     if masks is None:
         return space.unflatten(space.low + np.floor(draws * counts))
     ranks = np.split((1 + rng.random(masks.shape)) * masks, counts.cumsum()[:-1], axis=1)
-    return space.unflatten(space.low + np.stack([own.argmax(1) for own in ranks], 1))
+    return space.unflatten(space.low + np.stack([row.argmax(1) for row in ranks], 1))
 
 
 class ClusterWrapper(FittedWrapper):
+    """The k-means centres behind `KMeansDiscretizer` and `FuzzyMembershipEncoder`."""
+
     partition: Representatives
 
     @property

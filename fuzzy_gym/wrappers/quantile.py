@@ -63,17 +63,17 @@ class QuantileBinner(FittedWrapper):
             edges = [fit_edges(column, n_bins or DEFAULT_BINS) for column in samples.T]
         else:
             require(observations is None, "give `observations` to fit on or ready edges, not both")
-        inner = [real_array("edges", own) for own in edges]
+        inner = [real_array("edges", values) for values in edges]
         require(
-            len(inner) == self._space.size and all(own.ndim == 1 for own in inner),
+            len(inner) == self._space.size and all(values.ndim == 1 for values in inner),
             f"this environment needs a list of edges for each of its {self._space.size} features",
         )
         # A grid for each feature: only `flatten` is limited by the number of cells in all.
-        self._axes = [Grid.from_edges([own]) for own in inner]
+        self._axes = [Grid.from_edges([values]) for values in inner]
         self._grid = Grid.from_edges(inner) if flatten else None
         counts = [axis.n_cells for axis in self._axes]
         require(n_bins is None or max(counts) <= n_bins, f"the edges make over {n_bins} bins")
-        self._record(edges=[own.tolist() for own in self.edges], flatten=bool(flatten))
+        self._record(edges=[values.tolist() for values in self.edges], flatten=bool(flatten))
         self.observation_space = (
             spaces.Discrete(self._grid.n_cells) if self._grid else spaces.MultiDiscrete(counts)
         )

@@ -37,10 +37,10 @@ def test_the_window_shows_the_frame_after_each_step(env_id):
     before = recorded.render()
     watched.step(action)
     recorded.step(action)
-    shown = pygame.surfarray.array3d(pygame.display.get_surface()).swapaxes(0, 1)
+    displayed = pygame.surfarray.array3d(pygame.display.get_surface()).swapaxes(0, 1)
     watched.close()
-    assert np.array_equal(shown, recorded.render())
-    assert not np.array_equal(shown, before)
+    assert np.array_equal(displayed, recorded.render())
+    assert not np.array_equal(displayed, before)
 
 
 def test_the_module_prefix_registers_the_environments():

@@ -303,11 +303,17 @@ def worst_inputs(policy, rng):
     """Corners of the int16 cube: those that a row of the first weights likes best, and others."""
     size = policy.observation_space.size
     signs = [rng.choice([-1, 1], (200, size)), np.ones((200, size))]
-    first = next((own for name, own in policy.constants().items() if "weights" in name), None)
+    first = next((array for name, array in policy.constants().items() if "weights" in name), None)
     if first is not None and first.shape[-1] == size:
         signs.append(np.sign(first.values))
     signs = np.concatenate(signs)
     return np.where(np.concatenate([signs, -signs]) < 0, -32768, 32767).astype(np.int16)
+
+
+def random_masks(policy, count, rng):
+    """Masks that allow at least one value of each action dimension."""
+    draws = [rng.random((count, values)) for values in policy.head.counts]
+    return np.hstack([(draw > 0.5) | (draw == draw.max(axis=1, keepdims=True)) for draw in draws])
 
 
 def with_neighbors(values):

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym.export.host import EPISODE_STEPS, compare, run_driver
-from fuzzy_gym.export.reference import invent_features
+from fuzzy_gym.export.reference import synthetic_features
 from fuzzy_gym.runtime import heads, partitions, tables
 from fuzzy_gym.runtime.numbers import REAL_FORMATS, Numbers
 from fuzzy_gym.runtime.policy import Policy
@@ -24,6 +24,7 @@ from tests.export.policies import (
     make_policy,
     needs_gcc,
     play,
+    random_masks,
     scores,
     with_neighbors,
 )
@@ -51,7 +52,7 @@ def test_c_acts_as_python_does(kind, format, tmp_path):
     program = build(policy, tmp_path, *SANITIZERS)
     assert subprocess.check_output([program, "self-test"]).strip() == b"0"
 
-    usual = invent_features(policy, 2 * EPISODE_STEPS)
+    usual = synthetic_features(policy, 2 * EPISODE_STEPS)
     expected = play(policy, usual, EPISODE_STEPS)
     close = np.isclose(run_driver(program, policy, usual)["action"], expected, 1e-5, 1e-4)
     assert close.all(axis=1).mean() >= 0.99
@@ -66,12 +67,10 @@ def test_c_acts_as_python_does(kind, format, tmp_path):
     assert np.all(replies["action"].view(np.int32) == UNWRITTEN)
 
     if policy.head.chooses:
-        counts = policy.head.counts
-        flags = [rng.random((len(usual), count)) for count in counts]
-        masks = np.hstack([(own > 0.5) | (own == own.max(axis=1, keepdims=True)) for own in flags])
+        masks = random_masks(policy, len(usual), rng)
         replies = run_driver(program, policy, usual, masks)
         assert compare(policy, usual, replies, masks)["mismatches"] == 0
-        masks[:, -counts[-1] :] = False
+        masks[:, -policy.head.counts[-1] :] = False
         replies = run_driver(program, policy, usual, masks)
         assert np.all(replies["status"] == 2)
         assert np.all(replies["action"].view(np.int32) == UNWRITTEN)
@@ -80,7 +79,7 @@ def test_c_acts_as_python_does(kind, format, tmp_path):
 def test_every_part_of_the_runtime_is_covered():
     policies = [make_policy(kind) for kind in EVERY_KIND]
     policies.append(make_integer("two gains"))
-    covered = {type(part) for one in policies for part in one.components.values()}
+    covered = {type(part) for policy in policies for part in policy.components.values()}
     covered.add(type(policies[-1].program.head))
     unvisited = [partitions.Partition, tables.Table, heads.Head]
     while unvisited:
@@ -130,7 +129,7 @@ def test_binned_actions_stay_inside_the_space(tmp_path):
 @pytest.mark.parametrize("format", ["int8", pytest.param("float8", marks=pytest.mark.slow)])
 def test_unrolled_code_gives_the_same_actions(format, tmp_path):
     policy = make_policy("rules", format)
-    features = invent_features(policy, 100)
+    features = synthetic_features(policy, 100)
     plain = build(policy, tmp_path, "-O2").rename(tmp_path / "plain")
     unrolled = build(policy, tmp_path, "-O2", "-DPOLICY_UNROLL")
     assert unrolled.stat().st_size > plain.stat().st_size

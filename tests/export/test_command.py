@@ -1,4 +1,5 @@
 import hashlib
+import sys
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,13 @@ def test_anything_but_a_pass_must_be_asked_for(verdict, out, tmp_path, capsys):
     assert not (tmp_path / out).exists()
     assert main(["export", "small.zip", "--out", out, "--force"]) == 0
     assert f"Verdict: {str(verdict).upper()}".encode() in (tmp_path / out).read_bytes()
+
+
+def test_onnx_without_its_extra_says_what_to_install(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    monkeypatch.delitem(sys.modules, "fuzzy_gym.export.onnx_model", raising=False)
+    assert main(["export", "agent.zip", "--out", "policy.onnx"]) == 2
+    assert "fuzzy-gym[onnx]" in capsys.readouterr().err
 
 
 def test_an_edited_header_is_kept_unless_told(tmp_path, capsys):

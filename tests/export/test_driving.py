@@ -11,6 +11,7 @@ from fuzzy_gym import agents
 from fuzzy_gym.export import export_file, host
 from fuzzy_gym.runtime.integer.converting import to_integer
 from tests.export.policies import SANITIZERS, WARNINGS, needs_gcc
+from tests.frozen.freeze import FOLDER, POLICIES
 from tests.runtime.test_memory import balancer, without_speeds
 
 pytestmark = needs_gcc
@@ -45,39 +46,29 @@ def drive(agent, env, folder):
     return total
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "env_id", "settings"),
-    [
-        ("CDRL", "CartPole-v1", {"partition": "quantile", "n_bins": 4}),
-        ("CDRL", "Pendulum-v1", {"partition": "kmeans"}),
-        ("CDRL", "ChainWalk-v0", {}),
-        ("FCDRL", "FuzzySurface-v0", {}),
-        ("FastFCDRL", "CartPole-v1", {}),
-        ("GFCDRL", "Pendulum-v1", {}),
-        ("AdaptiveFCDRL", "CartPole-v1", {}),
-    ],
-)
-def test_a_learned_policy_drives_as_in_python(algorithm, env_id, settings, tmp_path):
-    agent = getattr(agents, algorithm)("TablePolicy", env_id, seed=0, **settings).learn(3000)
-    drive(agent, env_id, tmp_path)
+@pytest.mark.parametrize("name", [name for name in POLICIES if not name.startswith("compressed")])
+def test_a_learned_policy_drives_as_in_python(name, tmp_path):
+    agent = agents.load_agent(FOLDER / name)
+    drive(agent, agent.recipe.make(), tmp_path)
 
 
+def test_a_shipped_student_reaches_the_flag(tmp_path):
+    env_id = "MountainCarContinuous-v0"
+    assert drive(agents.load_agent(f"compressed/{env_id}"), env_id, tmp_path) > 80
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "components"),
     [
+        ("rules", 2),
         ("dct", 30),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                ("rules", 2),
-                ("dft", 40),
-                ("db4", 60),
-                ("svd", 2),
-                ("gmm", 8),
-                ("fixed-gmm", 60),
-                ("table", None),
-            ]
-        ),
+        ("dft", 40),
+        ("db4", 60),
+        ("svd", 2),
+        ("gmm", 8),
+        ("fixed-gmm", 60),
+        ("table", None),
     ],
 )
 def test_a_compressed_policy_reaches_the_flag(method, components, tmp_path):

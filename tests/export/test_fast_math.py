@@ -7,7 +7,7 @@ import pytest
 
 from fuzzy_gym.export import render_header
 from fuzzy_gym.export.host import compare, run_driver
-from fuzzy_gym.export.reference import invent_features
+from fuzzy_gym.export.reference import synthetic_features
 from fuzzy_gym.runtime import partitions, tables
 from fuzzy_gym.runtime.memory import Integral, Memory
 from fuzzy_gym.runtime.numbers import Numbers
@@ -68,7 +68,7 @@ def test_c_still_acts_as_python_does(make, kind, compiler, tmp_path):
     policy = make(kind)
     program = build(policy, tmp_path, compiler=compiler)
     assert subprocess.check_output([program, "self-test"]).strip() == b"0"
-    usual = invent_features(policy, 200)
+    usual = synthetic_features(policy, 200)
     features = np.concatenate([usual, hard_inputs(policy, usual, np.random.default_rng(1))])
     assert compare(policy, features, run_driver(program, policy, features))["mismatches"] == 0
     usual[[0, 1, 2], [0, -1, 0]] = np.nan, np.inf, -np.inf

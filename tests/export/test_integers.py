@@ -21,6 +21,7 @@ from tests.export.policies import (
     build,
     make_integer,
     needs_gcc,
+    random_masks,
     usual_states,
     worst_inputs,
 )
@@ -51,8 +52,7 @@ def test_the_bits_are_the_same_for_any_input(kind, format, tmp_path):
     for inputs in (usual, halves, np.nextafter(halves, 0), worst_inputs(policy, rng)):
         assert_same_bits(program, policy, inputs)
     if policy.head.chooses:
-        flags = [rng.random((len(usual), count)) for count in policy.head.counts]
-        masks = np.hstack([(own > 0.5) | (own == own.max(axis=1, keepdims=True)) for own in flags])
+        masks = random_masks(policy, len(usual), rng)
         assert_same_bits(program, policy, usual, masks)
         assert_same_bits(program, policy, policy.scales.encode(usual).astype(np.int16), masks)
 
@@ -70,7 +70,9 @@ def test_the_bits_are_the_same_for_any_input(kind, format, tmp_path):
 @pytest.mark.parametrize("kind", ["wide linear", "376 features", "network with memory"])
 def test_the_largest_weights_cannot_overflow(kind, tmp_path):
     policy, rng = make_integer(kind), np.random.default_rng(0)
-    policy = policy.retuned({k: np.full(own.shape, -1e30) for k, own in policy.tunable().items()})
+    policy = policy.retuned(
+        {k: np.full(array.shape, -1e30) for k, array in policy.tunable().items()}
+    )
     assert_same_bits(build(policy, tmp_path, *UBSAN), policy, worst_inputs(policy, rng))
 
 

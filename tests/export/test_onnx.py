@@ -150,7 +150,7 @@ def test_int32_arithmetic_is_exact():
     values = rng.integers(-(2**31) + 1, 2**31, shape) >> rng.integers(0, 20, shape)
     shares = rng.integers(0, 2**15 + 1, shape)
     assert np.array_equal(computed(lambda x: x >> amounts, values), values >> amounts)
-    shared = computed(lambda x, y: x.share(y.to_float()), values, shares)
+    shared = computed(lambda x, y: x.mul_q15(y.to_float()), values, shares)
     assert np.array_equal(shared, values * shares >> 15)
     limits = 2 ** np.minimum(amounts, 30) - 1
     clipped = computed(lambda x: x.clip(-limits, limits), values)
@@ -159,7 +159,7 @@ def test_int32_arithmetic_is_exact():
     # Quotients at a whole number, or a hair from one, are those that float32 gets wrong.
     wholes = np.abs(values) + 1
     parts = ((wholes * shares >> 15) + rng.integers(0, 2, shape)).clip(1, wholes)
-    quotients = computed(lambda x, y: Int32.of(x.fraction(y)), parts, wholes)
+    quotients = computed(lambda x, y: Int32.of(x.div_q15(y)), parts, wholes)
     assert np.array_equal(quotients, (parts << 15) // wholes)
 
     close = values[:, :1] // 2 + rng.integers(-300, 300, shape)

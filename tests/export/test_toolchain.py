@@ -12,7 +12,7 @@ from gymnasium import spaces
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.compression.readable import rule_table
 from fuzzy_gym.export import check_header, header, host, render_header
-from fuzzy_gym.export.reference import choose_vectors, invent_features
+from fuzzy_gym.export.reference import choose_vectors, synthetic_features
 from fuzzy_gym.runtime import partitions, tables
 from fuzzy_gym.runtime.integer.converting import to_integer
 from fuzzy_gym.runtime.layers import Layers
@@ -50,13 +50,13 @@ def compile_in(folder, source, *command):
 
 @pytest.fixture(scope="module")
 def every_header():
+    """Rendered under one name and then numbered, since each name compiles the templates anew."""
     formats = REAL_FORMATS[::-1]
+    policies = [make_policy(kind, formats[i % 4]) for i, kind in enumerate(EVERY_KIND)]
+    policies += [make_integer(kind, f"int{8 - i % 7}") for i, kind in enumerate(INTEGER_KINDS)]
     return [
-        render_header(make_policy(kind, formats[i % 4]), f"p{i}")
-        for i, kind in enumerate(EVERY_KIND)
-    ] + [
-        render_header(make_integer(kind, f"int{8 - i % 7}"), f"p{len(EVERY_KIND) + i}")
-        for i, kind in enumerate(INTEGER_KINDS)
+        render_header(policy, "arm").replace("arm_", f"p{i}_").replace("ARM_", f"P{i}_")
+        for i, policy in enumerate(policies)
     ]
 
 
@@ -102,7 +102,7 @@ def test_constants_are_read_only_and_as_large_as_reported(kind, format, tmp_path
     compile_in(tmp_path, render_header(policy) + CALLER, "gcc", "-c", "-fno-stack-protector")
     listing = subprocess.check_output(["nm", "-P", "-td", tmp_path / "main.o"], text=True)
     symbols = [line.split() for line in listing.splitlines()]
-    written_out = sum(own.nbytes for own in policy.head.constants().values()) * (
+    written_out = sum(array.nbytes for array in policy.head.constants().values()) * (
         kind == "wide linear"
     )
     assert sum(int(row[3]) for row in symbols if row[1] == "r") + written_out == policy.nbytes
@@ -147,7 +147,7 @@ def test_a_policy_past_the_size_limit_is_refused(monkeypatch):
 @pytest.mark.parametrize("kind", ["nearest few", "rules"])
 def test_the_check_passes_a_true_header_and_fails_a_damaged_one(kind):
     policy = make_policy(kind)
-    features = invent_features(policy, 200)
+    features = synthetic_features(policy, 200)
     text = render_header(policy, "arm", features)
     assert "ARM_TEST_VECTORS 16" in text
     passed = check_header(text, policy, features, "arm")
@@ -165,7 +165,7 @@ def test_ties_within_rounding_are_not_mismatches():
     policy = Policy(
         fuzzy.observation_space, fuzzy.partition, tables.Dense(Numbers.of(rows)), fuzzy.head
     )
-    result = check_header(render_header(policy), policy, invent_features(policy, 200))
+    result = check_header(render_header(policy), policy, synthetic_features(policy, 200))
     assert result["status"] == "match"
     assert result["near_ties"] > 0
     assert f"but for {result['near_ties']} where actions tie" in result["summary"]

@@ -113,12 +113,12 @@ def test_bins_keep_order_and_number_cells_once(samples, n_bins, uniform_share):
     assert max(grid.counts) <= n_bins
     np.testing.assert_array_equal(grid.cell(samples), np.ravel_multi_index(bins.T, grid.counts))
     np.testing.assert_array_equal(grid.bins(samples.astype(np.float64)), bins)
-    for column, own, count in zip(samples.T, bins.T, grid.counts, strict=True):
-        assert np.all(np.diff(own[np.argsort(column)]) >= 0)
+    for column, column_bins, count in zip(samples.T, bins.T, grid.counts, strict=True):
+        assert np.all(np.diff(column_bins[np.argsort(column)]) >= 0)
         if len(np.unique(column)) <= n_bins:
-            assert len(np.unique(own)) == len(np.unique(column)) == count
+            assert len(np.unique(column_bins)) == len(np.unique(column)) == count
         elif uniform_share == 0:
-            assert len(np.unique(own)) == count
+            assert len(np.unique(column_bins)) == count
 
 
 @seeded

@@ -79,10 +79,12 @@ def test_it_survives_a_file_a_pickle_and_retuning(kind, tmp_path):
     fixed, rng = make_integer(kind), np.random.default_rng(0)
     features = usual_states(fixed, 80)[0]
     write_archive(tmp_path / "p.zip", {"policy": fixed.to_tree()})
-    unmoved = fixed.retuned({name: own.values for name, own in fixed.tunable().items()})
+    unmoved = fixed.retuned({name: array.values for name, array in fixed.tunable().items()})
     for copy in (load_policy(tmp_path / "p.zip"), pickle.loads(pickle.dumps(fixed)), unmoved):
         assert np.array_equal(play(copy, features), play(fixed, features))
-    moved = fixed.retuned({k: rng.normal(0, 9, own.shape) for k, own in fixed.tunable().items()})
+    moved = fixed.retuned(
+        {k: rng.normal(0, 9, array.shape) for k, array in fixed.tunable().items()}
+    )
     assert moved.is_integer
     assert moved.nbytes == fixed.nbytes
     assert not np.array_equal(play(moved, features), play(fixed, features)) or kind == "no rows"
@@ -129,7 +131,7 @@ def test_the_bounds_are_reached_and_an_overflow_is_refused(monkeypatch):
     assert (
         -affine.input_shifts.apply(np.full(1000, -32768.0)).sum() * 127 == next(affine.bounds())[1]
     )
-    monkeypatch.setattr(arithmetic, "MOST_SUM", 2**33)
+    monkeypatch.setattr(arithmetic, "MAX_SUM", 2**33)
     with pytest.raises(FuzzyGymError, match="overflow an int32"):
         replace(fixed)
 

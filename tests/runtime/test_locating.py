@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fuzzy_gym import FuzzyGymError, load_policy
-from fuzzy_gym.agents import CDRL, CompressedAgent, load_agent
+from fuzzy_gym.agents import CompressedAgent, load_agent
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.runtime.locating import SavedModel, find_model
 
@@ -69,12 +69,12 @@ def test_a_path_that_means_none_or_several(files, path, advice):
 
 
 def test_each_model_gets_its_own_statistics(monkeypatch):
-    own = "E-v0_1/rl_model_vecnormalize_50_steps.pkl"
-    lay_out([*HUB, *FINISHED, "E-v0_1/E-v0/vecnormalize.pkl", own, "E-v0_1/stranger.zip"])
+    statistics = "E-v0_1/rl_model_vecnormalize_50_steps.pkl"
+    lay_out([*HUB, *FINISHED, "E-v0_1/E-v0/vecnormalize.pkl", statistics, "E-v0_1/stranger.zip"])
     assert find_model("hub").statistics == Path("hub/vec_normalize.pkl")
     assert find_model("hub/ppo-E-v0.zip").statistics == Path("hub/vec_normalize.pkl")
     assert find_model(RUN[1]).statistics == Path("E-v0_1/E-v0/vecnormalize.pkl")
-    assert find_model(RUN[2]).statistics == Path(own)
+    assert find_model(RUN[2]).statistics == Path(statistics)
     assert find_model("E-v0_1/stranger") == SavedModel(Path("E-v0_1/stranger.zip"))
     monkeypatch.chdir("E-v0_1")
     assert find_model(".") == SavedModel(Path("E-v0.zip"), Path("E-v0"))
@@ -83,7 +83,8 @@ def test_each_model_gets_its_own_statistics(monkeypatch):
 def test_a_folder_beside_its_teacher_means_the_student(capsys):
     teacher = load_agent("afcdrl/CartPole-v1")
     teacher.save("agent.zip")
-    always_left = CDRL("TablePolicy", "CartPole-v1").policy
+    small = load_policy("compressed/CartPole-v1").in_floats()
+    always_left = small.retuned({"values": [[-1]], "slopes": np.zeros((1, 1, 4))})
     CompressedAgent(always_left, "CartPole-v1").save("agent/policy.zip")
     for name in ("agent", "agent/"):
         assert main(["evaluate", name, "--episodes", "3", "--json"]) == 0

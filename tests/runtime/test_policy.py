@@ -3,11 +3,19 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.runtime.heads import Continuous, Probabilities, Scores
+from fuzzy_gym.runtime.heads import Continuous, Probabilities, Scores, student_head
 from fuzzy_gym.runtime.numbers import Numbers
-from fuzzy_gym.runtime.partitions import Grid, Lattice, Memberships, NearestFew, Voronoi, Whole
+from fuzzy_gym.runtime.partitions import (
+    Grid,
+    Lattice,
+    Memberships,
+    NearestFew,
+    Voronoi,
+    Whole,
+    memberships,
+)
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.runtime.tables import Dense, Sloped, fused_reader
+from fuzzy_gym.runtime.tables import Dense, Sloped, fused_forward
 from fuzzy_gym.simulation.spaces import from_gymnasium
 
 N = Numbers.of
@@ -31,6 +39,20 @@ def lottery():
 def test_memberships_by_hand(x, fuzzifier, expected):
     weights = Memberships(N([[0], [1]]), N([1]), N(fuzzifier)).locate(np.array([x])).weights
     np.testing.assert_allclose(weights, expected, atol=1e-12)
+
+
+def test_memberships_along_another_axis_and_with_a_floor():
+    squared = np.array([[1.0, 9], [4, 1], [1e6, 9]])
+    weights = np.array([[1, 1 / 9], [1 / 4, 1], [0.01, 1 / 9]])
+    np.testing.assert_allclose(memberships(squared, 2, 0, 0.01), weights / weights.sum(axis=0))
+    assert squared[2, 0] == 1e6
+
+
+def test_a_saved_head_still_scales_by_bounds_that_count_as_none():
+    vast = from_gymnasium(spaces.Box(-(2.0**120), 2.0**120, (1,)))
+    assert not vast.bounded
+    assert Continuous(vast, scaled=True).act(np.array([0.5])).tolist() == [2.0**119]
+    assert student_head(vast).act(np.array([0.5])).tolist() == [0.5]
 
 
 def test_a_fuzzifier_of_one_is_refused():
@@ -123,6 +145,6 @@ def test_the_shortcut_for_rules_equals_the_general_read(spread):
     table = Sloped(N(rng.normal(size=(4, 2))), N(rng.normal(size=(4, 2, 3))))
     features = partition.centers.values + spread * rng.normal(size=(5, 4, 3))
     expected = table.read(partition.locate(features))
-    read = fused_reader(partition, table)
+    read = fused_forward(partition, table)
     np.testing.assert_allclose(read(features), expected, rtol=1e-9)
     np.testing.assert_allclose(read(features[0, 0]), expected[0, 0], rtol=1e-9)

@@ -95,7 +95,7 @@ def test_any_supported_space_is_encoded(wrapper, space):
     samples = [space.sample() for _ in range(60)]
     env = wrapper(Observed(space), 3, observations=samples)
     encoded = [env.observation(sample) for sample in samples]
-    assert all(one in env.observation_space for one in encoded)
+    assert all(value in env.observation_space for value in encoded)
     assert len(np.unique(encoded, axis=0)) >= 3
 
 

@@ -13,32 +13,34 @@ from fuzzy_gym.runtime.partitions import Memberships, Partition, Whole, membersh
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
 
-_COUNTS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32)
-# In integers each rule takes a division, which costs a small chip as much as 30 weights do.
-_COUNTS_BESIDE_INTEGER_NETWORKS = (1, 2, 3)
+_RULE_COUNTS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32)
+# Used where integer networks are tried too. Each rule then takes a division, which costs a small
+# chip as much as 30 weights do.
+_INTEGER_RULE_COUNTS = (1, 2, 3)
 _FUZZIFIER = 1.25  # memberships fall as distance^-8
 _POWER = 1 / (_FUZZIFIER - 1)
 _MIN_SQUARED_DISTANCE, _MIN_RATIO = 1e-4, 1e-3  # keep the gradients within float32's range
-_ROOMY = FLOAT8_MAGNITUDES[-1] / 4  # where a free scale puts the largest number
+# Numbers whose overall scale is arbitrary are scaled so that the largest is this.
+_TARGET_MAGNITUDE = FLOAT8_MAGNITUDES[-1] / 4
 
 
 class Rules:
-    """The sizes are numbers of rules."""
+    """The family of rule-based students. A student's size is its number of rules."""
 
     method, stride = "rules", 1
 
     def __init__(self, request: Request, n_features: int, n_outputs: int, overhead: int) -> None:
         self._n_features, self._n_outputs, self._overhead = n_features, n_outputs, overhead
-        has_rival = request.integer and "network" in request.methods
-        counts = _COUNTS_BESIDE_INTEGER_NETWORKS if has_rival else _COUNTS
+        also_networks = request.integer and "network" in request.methods
+        counts = _INTEGER_RULE_COUNTS if also_networks else _RULE_COUNTS
         self.sizes = (request.components,) if request.components else counts
         self.formats = ("int8", "int12") if request.integer else REAL_FORMATS
         self._is_integer = request.integer
 
     def nbytes(self, size: int) -> int:
         features, rows = self._n_features, size * self._n_outputs
-        places = (size + 1) * features + 1 if size > 1 else 0
-        return rows * (features + 1 + self._is_integer) + places + self._overhead
+        partition_bytes = (size + 1) * features + 1 if size > 1 else 0
+        return rows * (features + 1 + self._is_integer) + partition_bytes + self._overhead
 
     def starts(self, size: int, nearest: Model | None, trainer: Trainer, count: int) -> list[Model]:
         starts = [nearest.resized(size, trainer)] if isinstance(nearest, RuleSet) else []
@@ -46,14 +48,17 @@ class Rules:
         return [*starts, *(RuleSet.at_random(size, trainer) for _ in range(count - len(starts)))]
 
     def round(self, model: Model, format: str, trainer: Trainer) -> Policy:
-        """Integer rules get their grid from the inputs' scales, so the conversion rounds them."""
+        """Integer rules stay in float32 here: `to_integer` rounds them to the inputs' scales."""
         return trainer.round(model, "float32" if self._is_integer else format)
 
 
 @dataclass(frozen=True, eq=False)
 class RuleSet(Model):
-    """Its matrices are slopes with a constant, (rules * outputs, features + 1), and then, with
-    several rules, the centres and a row of the distance weights' logarithms."""
+    """Takagi-Sugeno rules in training.
+
+    The first matrix holds the consequents' slopes and constants, (rules * outputs, features + 1).
+    With several rules, the centres and a row of log distance weights follow it.
+    """
 
     decay = 2e-5
     boldness = 2.5  # centres have far to travel, and slopes near a bound grow large
@@ -63,7 +68,7 @@ class RuleSet(Model):
         frame, points, rng = trainer.examples.frame, trainer.points, trainer.rng
         matrices = [np.zeros((count * frame.head.n_outputs, len(points)))]
         if count > 1:
-            centers = _spread_out(points[:-1].T, count, rng)
+            centers = _initial_centers(points[:-1].T, count, rng)
             matrices += [centers, np.zeros((1, len(points) - 1))]
         return cls(frame, []).holding(matrices)
 
@@ -72,27 +77,35 @@ class RuleSet(Model):
         return len(self.matrices[0]) // self.frame.head.n_outputs
 
     def run(self, points: np.ndarray) -> tuple[np.ndarray, Backward]:
-        local = self.matrices[0].dot(points)
+        consequents = self.matrices[0].dot(points)
         if self.components == 1:
-            return local, lambda gradient: [gradient.dot(points.T)]
+            return consequents, lambda gradient: [gradient.dot(points.T)]
         centers, features = self.matrices[1], points[:-1]
-        local = local.reshape(len(centers), -1, points.shape[1])
+        consequents = consequents.reshape(len(centers), -1, points.shape[1])
         metric, squared, weights = self._memberships(features)
-        outputs = np.einsum("rn,ron->on", weights, local)
+        outputs = np.einsum("rn,ron->on", weights, consequents)
 
         def backward(gradient: np.ndarray) -> Matrices:
             slopes = (weights[:, None] * gradient).reshape(-1, points.shape[1]).dot(points.T)
-            pulls = np.einsum("on,ron->rn", gradient, local - outputs) * weights * -_POWER / squared
-            moments = pulls.dot(points.T)
+            by_squared = (
+                np.einsum("on,ron->rn", gradient, consequents - outputs)
+                * weights
+                * -_POWER
+                / squared
+            )
+            moments = by_squared.dot(points.T)
             first, total = moments[:, :-1], moments[:, -1:]
-            second = (features * features).dot(pulls.sum(axis=0))
+            second = (features * features).dot(by_squared.sum(axis=0))
             second = second + (centers * (centers * total - 2 * first)).sum(axis=0)
             return [slopes, 2 * metric * (centers * total - first), 2 * metric * second]
 
         return outputs, backward
 
     def resized(self, count: int, trainer: Trainer) -> "RuleSet":
-        """Without its least used rules, or with copies of the nearest where it errs most."""
+        """A copy with `count` rules: the least used are dropped, or new ones go where loss is high.
+
+        A new rule starts with the consequent of its nearest old rule.
+        """
         old = self.within(trainer.examples.frame)
         if count == old.components:
             return old
@@ -102,10 +115,10 @@ class RuleSet(Model):
             return new.holding([np.vstack(rows * count), *new.matrices[1:]])
         weights = old._memberships(features)[2]
         kept = np.argsort(-weights.sum(axis=1), kind="stable")[:count]
-        chances = trainer.losses(old).astype(np.float64).clip(1e-9)
-        places = trainer.rng.choice(len(chances), count - len(kept), p=chances / chances.sum())
-        slopes = np.vstack([rows[i] for i in (*kept, *weights[:, places].argmax(axis=0))])
-        centers = np.vstack([old.matrices[1][kept], _jittered(features.T[places], trainer.rng)])
+        losses = trainer.losses(old).astype(np.float64).clip(1e-9)
+        chosen = trainer.rng.choice(len(losses), count - len(kept), p=losses / losses.sum())
+        slopes = np.vstack([rows[i] for i in (*kept, *weights[:, chosen].argmax(axis=0))])
+        centers = np.vstack([old.matrices[1][kept], _jittered(features.T[chosen], trainer.rng)])
         return old.holding([slopes, centers, old.matrices[2]] if count > 1 else [slopes])
 
     def within(self, frame: Frame) -> Self:
@@ -115,22 +128,27 @@ class RuleSet(Model):
         return replace(self, frame=frame, matrices=matrices)
 
     def rounding(self, format: str) -> Rounding:
-        frame, reach = self.frame, 1.0
-        # Only the ratios of distances matter, and those of scores: both go where float8 has room.
+        frame, metric_gain = self.frame, 1.0
+        # Only the ratios of distances, and of scores, matter, so both are scaled to suit float8.
         if self.components > 1:
-            reach = _ROOMY / ((np.exp(self.matrices[2]) * frame.scale).max() or 1)
+            metric_gain = _TARGET_MAGNITUDE / ((np.exp(self.matrices[2]) * frame.scale).max() or 1)
         if frame.head.chooses:
-            table = _policy(frame, self.matrices, "float32", reach).table
+            table = _to_policy(frame, self.matrices, "float32", metric_gain).table
             assert isinstance(table, Sloped)
-            frame = replace(frame, spread=frame.spread * _ROOMY / (np.abs(table.terms).max() or 1))
+            frame = replace(
+                frame, spread=frame.spread * _TARGET_MAGNITUDE / (np.abs(table.terms).max() or 1)
+            )
 
         def policy(matrices: Matrices) -> Policy:
-            return _policy(frame, matrices, format, reach)
+            return _to_policy(frame, matrices, format, metric_gain)
 
-        coarseness = [(np.abs(own) + 1e-9) * (format != "float32") for own in self.matrices]
+        coarseness = [(np.abs(matrix) + 1e-9) * (format != "float32") for matrix in self.matrices]
         coarseness[0][:, -1] = 0
         return Rounding(
-            self.matrices, coarseness, lambda own: _matrices(frame, policy(own), reach), policy
+            self.matrices,
+            coarseness,
+            lambda matrices: _from_policy(frame, policy(matrices), metric_gain),
+            policy,
         )
 
     def _memberships(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -144,24 +162,27 @@ class RuleSet(Model):
         return metric, squared, memberships(squared, _FUZZIFIER, axis=0, min_ratio=_MIN_RATIO)
 
 
-def _policy(frame: Frame, matrices: Matrices, format: str, reach: float) -> Policy:
-    """In the task's own units. Each constant makes up for the rounding of its slopes."""
+def _to_policy(frame: Frame, matrices: Matrices, format: str, metric_gain: float) -> Policy:
+    """The policy in the environment's units. Each constant corrects for its slopes' rounding."""
     partition: Partition = Whole(frame.space.size)
-    usual = frame.mean[None]
+    anchors = frame.mean[None]
     if len(matrices) > 1:
         centers = Numbers.of(frame.features(matrices[1]), format)
-        weights = Numbers.of(reach * np.exp(matrices[2][0]) * frame.scale, format)
-        partition, usual = Memberships(centers, weights, Numbers.exact(_FUZZIFIER)), centers.values
-    terms = matrices[0].reshape(len(usual), -1, frame.space.size + 1) * frame.spread[:, None]
+        weights = Numbers.of(metric_gain * np.exp(matrices[2][0]) * frame.scale, format)
+        partition, anchors = (
+            Memberships(centers, weights, Numbers.exact(_FUZZIFIER)),
+            centers.values,
+        )
+    terms = matrices[0].reshape(len(anchors), -1, frame.space.size + 1) * frame.spread[:, None]
     exact = terms[..., :-1] * frame.scale
     slopes = Numbers.of(exact, format)
-    values = frame.middle + terms[..., -1] + np.matvec(exact, usual - frame.mean)
-    values += np.matvec(slopes.values, partition.origins - usual)
+    values = frame.middle + terms[..., -1] + np.matvec(exact, anchors - frame.mean)
+    values += np.matvec(slopes.values, partition.origins - anchors)
     return Policy(frame.space, partition, Sloped(Numbers.of(values, format), slopes), frame.head)
 
 
-def _matrices(frame: Frame, policy: Policy, reach: float) -> Matrices:
-    """The inverse of `_policy`."""
+def _from_policy(frame: Frame, policy: Policy, metric_gain: float) -> Matrices:
+    """The inverse of `_to_policy`."""
     partition, table = policy.partition, policy.table
     assert isinstance(table, Sloped)
     deviation, slopes = 1 / np.where(frame.scale > 0, frame.scale, np.inf), table.slopes.values
@@ -169,14 +190,16 @@ def _matrices(frame: Frame, policy: Policy, reach: float) -> Matrices:
     terms = np.concatenate([slopes * deviation, (constants - frame.middle)[..., None]], axis=-1)
     matrices = [(terms / frame.spread[:, None]).reshape(-1, frame.space.size + 1)]
     if isinstance(partition, Memberships):
-        weights = np.maximum(partition.scale.values * deviation / reach, 1e-9)
+        weights = np.maximum(partition.scale.values * deviation / metric_gain, 1e-9)
         matrices += [(partition.centers.values - frame.mean) * frame.scale, np.log(weights)[None]]
     return matrices
 
 
-def _spread_out(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Each next one is drawn by its distance from the others, which outliers sway less than
-    k-means++."""
+def _initial_centers(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Draw each centre with a probability proportional to its distance from the earlier ones.
+
+    K-means++ uses the squared distance, and so favours outliers more.
+    """
     chosen, distances = [], np.full(len(points), 1e9)
     for _ in range(count):
         chosen.append(points[rng.choice(len(points), p=distances / distances.sum())])
@@ -185,5 +208,5 @@ def _spread_out(points: np.ndarray, count: int, rng: np.random.Generator) -> np.
 
 
 def _jittered(centers: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """To part centres that began on the same state."""
+    """Add noise that separates centres which were drawn on the same state."""
     return centers + rng.normal(0, 0.05, centers.shape)

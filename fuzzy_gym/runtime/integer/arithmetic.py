@@ -20,14 +20,16 @@ from fuzzy_gym.runtime.numbers import (
 from fuzzy_gym.runtime.parts import Part
 
 INT16_MAX = 2**15 - 1
-ONE = 2**15  # shares are counted in this; it is also the largest magnitude of an int16
-# Together these leave room in an int32.
-MOST_SUM, MOST_BIAS = 2**30, 2**29
+Q15_ONE = 2**15  # 1.0 in Q15 fixed point, and the largest magnitude of an int16
+# A sum and a bias within these limits cannot overflow an int32 when they are added.
+MAX_SUM, MAX_BIAS = 2**30, 2**29
 
 
 @dataclass(frozen=True, eq=False)
 class Scales(Part):
-    """Exponents: a signal's integer stands for `integer * 2**exponent`, plus an input's offset.
+    """The quantisation of a policy: each integer stands for `integer * 2**exponent`.
+
+    An input may also have an offset.
 
     Every shift in the policy's arithmetic is a difference of these and its weights' exponents.
     """
@@ -37,15 +39,19 @@ class Scales(Part):
     units: tuple[np.ndarray, ...] = ()  # for each layer, (units,)
     offsets: np.ndarray | None = None  # (d,), in float32
     distance: np.ndarray | None = None  # (1,): of a feature's weighted offset from a rule's centre
-    integrals: np.ndarray | None = None  # (integrals,): as the memory hands them on
-    actions: np.ndarray | None = None  # (dimensions,): as the memory keeps them
+    integrals: np.ndarray | None = None  # (integrals,): as the memory outputs them
+    actions: np.ndarray | None = None  # (dimensions,): as the memory stores them
 
     def __post_init__(self) -> None:
         optional = (self.distance, self.integrals, self.actions)
-        for own in (self.inputs, self.outputs, *self.units, *optional):
+        for exponents in (self.inputs, self.outputs, *self.units, *optional):
             require(
-                own is None
-                or (own.ndim == 1 and own.dtype == np.int32 and (abs(own) <= EXPONENT_LIMIT).all()),
+                exponents is None
+                or (
+                    exponents.ndim == 1
+                    and exponents.dtype == np.int32
+                    and (abs(exponents) <= EXPONENT_LIMIT).all()
+                ),
                 f"scales must be lists of exponents within +-{EXPONENT_LIMIT}",
             )
         if self.offsets is not None:
@@ -65,11 +71,12 @@ class Scales(Part):
         return self.origins + np.ldexp([[-INT16_MAX], [INT16_MAX]], self.inputs, dtype=float)
 
     def encode(self, features: np.ndarray) -> np.ndarray:
-        """The int16 inputs for features (..., d): the nearest, and away from 0 where two are."""
+        """Quantise features (..., d) to int16 inputs, rounding halves away from 0."""
         counts = np.minimum(np.maximum(self._counts(features), -INT16_MAX), INT16_MAX)
         return np.trunc(counts + np.copysign(0.5, counts))
 
     def saturated(self, features: np.ndarray) -> np.ndarray:
+        """Flags (..., d) for the features that lie outside `ranges`."""
         return np.abs(self._counts(features)) > INT16_MAX
 
     def constants(self) -> dict[str, Numbers]:
@@ -88,44 +95,45 @@ class Scales(Part):
 
 
 def exponents_of(name: str, exponents: np.ndarray | None, count: int) -> np.ndarray:
+    """The exponents, once it is checked that there are `count` of them."""
     require(exponents is not None and len(exponents) == count, f"the scales do not fit the {name}")
     assert exponents is not None
     return exponents
 
 
-# What a step of the arithmetic is called, and the largest magnitude that it can reach.
+# The name of an intermediate result, and the largest magnitude that it can reach.
 Bound = tuple[str, float]
 
 
-class Signals(NamedTuple):
-    """What a row of int16 values stands for: `origins + values * 2**exponents`."""
+class Quantization(NamedTuple):
+    """The quantisation of a row of int16 values: each is `origin + value * 2**exponent`."""
 
     exponents: np.ndarray
     origins: np.ndarray
 
     @classmethod
-    def from_zero(cls, exponents: np.ndarray) -> "Signals":
+    def from_zero(cls, exponents: np.ndarray) -> "Quantization":
         return cls(exponents, np.zeros(len(exponents)))
 
-    def at(self, positions: np.ndarray) -> "Signals":
-        return Signals(self.exponents.take(positions), self.origins.take(positions))
+    def take(self, positions: np.ndarray) -> "Quantization":
+        return Quantization(self.exponents.take(positions), self.origins.take(positions))
 
-    def then(self, other: "Signals") -> "Signals":
-        return Signals(*map(np.append, self, other))
+    def concat(self, other: "Quantization") -> "Quantization":
+        return Quantization(*map(np.append, self, other))
 
 
 def clamp(values: np.ndarray, low: ArrayLike, high: ArrayLike) -> np.ndarray:
     return np.minimum(np.maximum(values, low), high)
 
 
-def share(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """`values * shares >> 15`."""
-    return np.floor(values * shares / ONE)
+def mul_q15(values: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    """Multiply by Q15 fractions: `values * fractions >> 15`."""
+    return np.floor(values * fractions / Q15_ONE)
 
 
-def fraction(numerators: ArrayLike, denominators: np.ndarray) -> np.ndarray:
-    """`(numerators << 15) / denominators`, rounded down."""
-    return np.floor(np.multiply(numerators, ONE) / denominators)
+def div_q15(numerators: ArrayLike, denominators: np.ndarray) -> np.ndarray:
+    """Divide to Q15 fractions: `(numerators << 15) / denominators`, rounded down."""
+    return np.floor(np.multiply(numerators, Q15_ONE) / denominators)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,16 +143,16 @@ class Shifts:
     amounts: np.ndarray
 
     @classmethod
-    def of(cls, amounts: np.ndarray, most: int = 31) -> "Shifts":
+    def of(cls, amounts: np.ndarray, limit: int = 31) -> "Shifts":
         require(np.all(amounts >= 0), "the scales are finer than the weights allow")
-        return cls(np.minimum(amounts, most))
+        return cls(np.minimum(amounts, limit))
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         return values if self._factors is None else np.floor(values * self._factors)
 
     @property
     def stored(self) -> Numbers:
-        """Nothing where nothing shifts, and one amount where all are alike."""
+        """The amounts as exported: none if all are 0, and a single one if all are equal."""
         return Numbers.indices(collapsed(self.amounts) if self.amounts.any() else [])
 
     @cached_property
@@ -153,7 +161,7 @@ class Shifts:
 
 
 def narrowed(values: np.ndarray, format: str, by_column: bool = False) -> Numbers:
-    """Large whole numbers as codes times a power of two, which is at least 1."""
+    """Store large integers as codes of `format` times a power of two of at least 1."""
     largest = np.abs(values).max(axis=0 if by_column else None, initial=0)
     return Numbers.on_grid(
         values, format, np.atleast_1d(fitting_exponents(largest, format).clip(0))
@@ -163,11 +171,12 @@ def narrowed(values: np.ndarray, format: str, by_column: bool = False) -> Number
 def sum_exponents(weights: Numbers, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """How far each input is shifted before it is multiplied, and the exponent of each row's sum.
 
-    The products must count in one unit, and no codes of this format may pass `MOST_SUM`.
+    The shifts bring all products to one exponent, at which no weights of this format can make a sum
+    exceed `MAX_SUM`.
     """
     products = inputs + (0 if weights.exponents is None else weights.exponents)
-    worst = (largest_code(weights.format) + 1) * ONE * len(inputs)
-    exponent = products.max() + max(0, (worst - 1).bit_length() - (MOST_SUM - 1).bit_length())
+    worst = (largest_code(weights.format) + 1) * Q15_ONE * len(inputs)
+    exponent = products.max() + max(0, (worst - 1).bit_length() - (MAX_SUM - 1).bit_length())
     rows = np.zeros(weights.shape[:-1], np.int32)
     return exponent - products, rows + exponent + (
         0 if weights.row_exponents is None else weights.row_exponents
@@ -178,18 +187,18 @@ class Affine:
     """`(weights @ (x >> input_shifts) >> shifts) + biases`: int16 in, int32 out.
 
     Args:
-        weights: In a whole format, (..., d).
+        weights: In an integer format, (..., d).
         biases: In real units, with the shape of the weights' rows.
-        inputs: What `x` stands for.
-        exponents: Of the results, broadcast over the rows.
-        centers: Points from which the weights count, broadcast over them.
+        inputs: The quantisation of `x`.
+        exponents: The exponents of the results, broadcast over the rows.
+        centers: Subtracted from the real inputs first, and broadcast over the weights.
     """
 
     def __init__(
         self,
         weights: Numbers,
         biases: np.ndarray,
-        inputs: Signals,
+        inputs: Quantization,
         exponents: np.ndarray,
         centers: ArrayLike = 0.0,
     ) -> None:
@@ -200,10 +209,10 @@ class Affine:
         self.n_rows, self.n_inputs = biases.size, weights.shape[-1]
         self.weights = Numbers(weights.format, weights.codes.reshape(self.n_rows, self.n_inputs))
         input_shifts, sums = sum_exponents(weights, inputs.exponents)
-        self.input_shifts = Shifts.of(input_shifts, most=15)
+        self.input_shifts = Shifts.of(input_shifts, limit=15)
         self.shifts = Shifts.of((exponents - sums).ravel())
         folded = np.ldexp(fold(weights, biases, inputs.origins - centers), -exponents)
-        self.biases = narrowed(folded.ravel().clip(-MOST_BIAS, MOST_BIAS), "int16")
+        self.biases = narrowed(folded.ravel().clip(-MAX_BIAS, MAX_BIAS), "int16")
         self._matrix = self.weights.values.T.copy()
 
     def apply(self, inputs: np.ndarray) -> np.ndarray:
@@ -219,8 +228,8 @@ class Affine:
         }
 
     def bounds(self) -> Iterator[Bound]:
-        """The last is that of the results."""
-        sums = -self.input_shifts.apply(np.full(self.n_inputs, -ONE)) @ np.abs(self._matrix)
+        """Bounds on the intermediate sums and, last, on the results."""
+        sums = -self.input_shifts.apply(np.full(self.n_inputs, -Q15_ONE)) @ np.abs(self._matrix)
         yield "a sum of products", sums.max(initial=0)
         results = np.abs(self.biases.values) - self.shifts.apply(-sums)
         yield "a sum and its bias", results.max(initial=0)

@@ -23,9 +23,9 @@ from fuzzy_gym.runtime.parts import require_sizes
 MAX_ENTRIES = 2**24
 MAX_WAVELET_LEVELS = 3
 _CHUNK_ENTRIES = 2**20
-_MOST_CENTER_ENTRIES = 1024
+_MAX_FUSED_CENTER_ENTRIES = 1024
 # Within these limits float64 holds every power of a distance, with no scaling by the nearest.
-_LEAST_FUZZIFIER, _MOST_SCALE = 1.25, 2.0**60
+_MIN_FUSED_FUZZIFIER, _MAX_FUSED_SCALE = 1.25, 2.0**60
 
 
 def require_few_entries(entries: int) -> None:
@@ -42,6 +42,8 @@ def blend(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Table(Component):
+    """Maps a partition's `Location` to outputs, which a `Head` turns into an action."""
+
     @property
     def size(self) -> tuple[int, int]:
         """The number of cells and of outputs."""
@@ -56,12 +58,12 @@ class Table(Component):
         return isinstance(partition, Boxes)
 
     def term_size(self, partition: Partition, features: np.ndarray) -> np.ndarray | float:
-        """The size of the terms that an output sums: what its rounding error is a share of."""
+        """The magnitude of the terms summed in an output, which scales its rounding error."""
         raise NotImplementedError
 
     @property
     def terms(self) -> np.ndarray | None:
-        """If its rows are linear, (cells, outputs, a constant and then the slopes)."""
+        """For affine rows, the constant and the slopes, (cells, outputs, 1 + features)."""
         return None
 
 
@@ -93,6 +95,8 @@ class CellTable(Table):
 
 @dataclass(frozen=True, eq=False)
 class Dense(CellTable):
+    """A stored row for every cell."""
+
     values: Numbers  # (cells, outputs)
 
     tuned = ("values",)
@@ -167,7 +171,7 @@ class LowRank(CellTable):
 
 @dataclass(frozen=True, eq=False)
 class Sloped(Table):
-    """Each cell's row is `values + slopes @ (x - centre)`, in the observation's own units.
+    """Each cell's row is `values + slopes @ (x - centre)`, in the observation's units.
 
     With `fade`, the slope term is multiplied by exp(-fade * squared distance): Malle's Eq. 3.9.
     """
@@ -209,7 +213,9 @@ class Sloped(Table):
 
     @cached_property
     def _absolute(self) -> "Sloped":
-        values, slopes = (Numbers.of(np.abs(own.values)) for own in (self.values, self.slopes))
+        values, slopes = (
+            Numbers.of(np.abs(numbers.values)) for numbers in (self.values, self.slopes)
+        )
         return Sloped(values, slopes, self.fade)
 
     def read(self, location: Location) -> np.ndarray:
@@ -224,7 +230,9 @@ class Sloped(Table):
 
 @dataclass(frozen=True, eq=False)
 class Spectral(CellTable):
-    """The entries form an array of `shape`, read in C order as (cells, outputs).
+    """A table stored as a few coefficients of a fixed, separable basis.
+
+    The entries form an array of `shape`, read in C order as (cells, outputs).
 
     `indices` are the kept coefficients' flat positions in `coefficient_shape`.
     """
@@ -392,11 +400,16 @@ class Mixture(CellTable):
         return total
 
 
-Reader = Callable[[np.ndarray], np.ndarray]
+Forward = Callable[[np.ndarray], np.ndarray]
 
 
-def fused_reader(partition: Partition, table: Table) -> Reader | None:
-    """A function equal to `table.read(partition.locate(features))`, if there is a faster one."""
+def fused_forward(partition: Partition, table: Table) -> Forward | None:
+    """A faster equivalent of `table.read(partition.locate(features))`, if there is one.
+
+    For a single observation, the time goes to NumPy's overhead for each call and not to the
+    arithmetic. The offsets from the centres and the rules' outputs are all affine in the features,
+    so one matrix product computes them together.
+    """
     if not isinstance(table, Sloped) or table.fade is not None:
         return None
     if isinstance(partition, Whole):
@@ -404,15 +417,15 @@ def fused_reader(partition: Partition, table: Table) -> Reader | None:
         return lambda features: features.dot(matrix) + constants
     if (
         isinstance(partition, Memberships)
-        and partition.m >= _LEAST_FUZZIFIER
-        and np.abs(partition.scale.values).max() <= _MOST_SCALE
-        and partition.n_cells * partition.n_features <= _MOST_CENTER_ENTRIES
+        and partition.m >= _MIN_FUSED_FUZZIFIER
+        and np.abs(partition.scale.values).max() <= _MAX_FUSED_SCALE
+        and partition.n_cells * partition.n_features <= _MAX_FUSED_CENTER_ENTRIES
     ):
-        return _rules_reader(partition, table)
+        return _fused_rules(partition, table)
     return None
 
 
-def _rules_reader(partition: Memberships, table: Sloped) -> Reader:
+def _fused_rules(partition: Memberships, table: Sloped) -> Forward:
     centers, scale, slopes = partition.centers.values, partition.scale.values, table.slopes.values
     n_rules, n_outputs, n_features = slopes.shape
     split, power = centers.size, -1 / (partition.m - 1)
