@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -11,19 +10,18 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.simulation.introspection import layers_of
 from fuzzy_gym.simulation.preprocessing import visible_layers
-from fuzzy_gym.simulation.recipe import WATCHERS, Env
 from fuzzy_gym.simulation.remote import Remote
+from fuzzy_gym.simulation.wrapper_stack import TIME_LIMIT_WRAPPERS, WATCHERS, Env, layers_of
 
 # These change neither observations nor actions.
-_PASSIVE = WATCHERS | {"TimeLimit", "PatchedTimeLimit", "NormalizeReward"}
+_PASSIVE = WATCHERS | TIME_LIMIT_WRAPPERS | {"NormalizeReward"}
 
 
 def named(space: Space, asked: Sequence[str] | None, *offered: Any) -> Space:
-    """With the names that were asked for, or the first offer that fits, or a Dict's keys.
+    """The space with the `asked` names, or else the first `offered` that fit, or a Dict's keys.
 
-    A wrapper may have added features since the names were written, so an offer need not fit.
+    A wrapper may have added features since the names were written, so they need not fit.
     """
     if asked is not None:
         space = space.named(asked)
@@ -62,22 +60,49 @@ def input_wrappers(env: Env) -> tuple[str, ...]:
 
 
 def control_period(env: Env, action: np.ndarray) -> tuple[float | None, str | None]:
-    """The seconds that one step stands for, and what says so, if anything. It takes one step."""
+    """The seconds that one step stands for, and where that was found. May take one step."""
     if _is_period(env.metadata.get("control_period")):
         return float(env.metadata["control_period"]), "the environment's metadata"
     base: Any = env.unwrapped
     env.reset(seed=0)
     before = _clock(base)
-    with mock.patch.object(base, "step", wraps=base.step) as step:
-        env.step(action.copy())
+    repeats = _base_steps(env, action.copy())
     periods = {"MuJoCo's clock": _clock(base) - before}
     # Anywhere but in CartPole, `tau` is more likely a time constant or a torque.
     for name in ("step_dt", "dt", *["tau"] * isinstance(base, CartPoleEnv)):
         if _is_period(getattr(base, name, None)):
             source = f"the environment's {name}, if that is a whole step"
-            periods[source] = step.call_count * getattr(base, name)
-    found = ((float(f"{own:.9g}"), source) for source, own in periods.items() if own > 0)
+            periods[source] = repeats * getattr(base, name)
+    found = ((float(f"{period:.9g}"), source) for source, period in periods.items() if period > 0)
     return next(found, (None, None))
+
+
+class _StepCounter(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self.counted_steps = 0
+
+    def step(self, action: Any) -> Any:
+        self.counted_steps += 1
+        return self.env.step(action)
+
+    def __getattr__(self, name: str) -> Any:
+        """The wrapper around this one expects the base environment, and may read its attributes."""
+        return getattr(self.env, name)
+
+
+def _base_steps(env: Env, action: np.ndarray) -> int:
+    """Take one step, and count the base environment's: a wrapper may repeat the action."""
+    base, *wrappers = layers_of(env)
+    if not wrappers:
+        env.step(action)
+        return 1
+    wrappers[0].env = counter = _StepCounter(base)
+    try:
+        env.step(action)
+    finally:
+        wrappers[0].env = base
+    return counter.counted_steps
 
 
 def _clock(base: Any) -> float:

@@ -11,11 +11,10 @@ import numpy as np
 from gymnasium.wrappers import NormalizeObservation
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.simulation.copying import Borrowed
-from fuzzy_gym.simulation.introspection import layers_of
-from fuzzy_gym.simulation.recipe import Env, Layer, layer_of, wrapper_class
+from fuzzy_gym.simulation.recipe import Layer, layer_of, wrapper_class
 from fuzzy_gym.simulation.remote import Remote
 from fuzzy_gym.simulation.spaces import features_of, from_gymnasium
+from fuzzy_gym.simulation.wrapper_stack import Borrowed, Env, layers_of
 
 OUR_WRAPPERS = "fuzzy_gym.wrappers."
 _NORMALIZATION = "gymnasium.wrappers.NormalizeObservation"
@@ -46,7 +45,7 @@ class Preprocessing:
     @classmethod
     def from_layers(cls, layers: Sequence[Layer], space: gym.Space[Any]) -> "Preprocessing":
         """The inverse of `layers`."""
-        env: Any = _Spaces(space)
+        env: Any = _PlaceholderEnv(space)
         for path, kwargs in layers:
             require(
                 kwargs is not None,
@@ -84,7 +83,7 @@ class Preprocessing:
     @property
     def keeps_features(self) -> bool:
         """Whether each feature that it gives is still the raw one, on another scale."""
-        normalizes = any(isinstance(one, NormalizeObservation) for one in self.wrappers[:1])
+        normalizes = any(isinstance(first, NormalizeObservation) for first in self.wrappers[:1])
         return normalizes and self.output_space.shape == self.space.shape
 
     def layers(self) -> tuple[Layer, ...]:
@@ -136,6 +135,8 @@ class RawObservations(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class _Tap(gym.ObservationWrapper[Any, Any, Any]):
+    """Keeps the latest observation that passed through it."""
+
     latest: Any = None
 
     def observation(self, observation: Any) -> Any:
@@ -143,7 +144,7 @@ class _Tap(gym.ObservationWrapper[Any, Any, Any]):
         return observation
 
 
-class _Spaces(gym.Env[Any, Any]):
+class _PlaceholderEnv(gym.Env[Any, Any]):
     """Stands in for the environment of a wrapper that only maps observations."""
 
     def __init__(self, observation_space: gym.Space[Any]) -> None:
@@ -205,7 +206,7 @@ def _relinked(env: Env, wrappers: Sequence[Any]) -> Env:
 
 
 def _detached(wrapper: Any) -> Any:
-    layer: Any = _relinked(_Spaces(wrapper.env.observation_space), [wrapper])
+    layer: Any = _relinked(_PlaceholderEnv(wrapper.env.observation_space), [wrapper])
     return copy.deepcopy(layer)
 
 

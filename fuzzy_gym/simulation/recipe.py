@@ -15,37 +15,28 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.simulation import arguments
-from fuzzy_gym.simulation.remote_calls import call_in_slot, prepare_slots
-
-Env = gym.Env[Any, Any]
+from fuzzy_gym.simulation.remote import call_in_slot, prepare_slots
+from fuzzy_gym.simulation.wrapper_stack import (
+    LEARNING_WRAPPERS,
+    TIME_LIMIT_WRAPPERS,
+    WATCHERS,
+    Env,
+    FrameStack,
+    frames_in,  # noqa: F401 - moved
+    layers_of,
+    stacked,
+    unwrap_vector,
+)
 
 # A recipe comes from a file, so it may name wrappers from these packages only.
 _TRUSTED_WRAPPER = re.compile(
     r"(gymnasium\.wrappers|stable_baselines3\.common|sb3_contrib\.common\.wrappers"
     r"|rl_zoo3\.wrappers|fuzzy_gym\.wrappers)(\.[A-Za-z]\w*)+"
 )
-# These only watch, and some of them write files. They are left out.
-WATCHERS = frozenset(
-    [
-        "Monitor",
-        "RecordEpisodeStatistics",
-        "RecordVideo",
-        "HumanRendering",
-        "RenderCollection",
-        "PassiveEnvChecker",
-        "OrderEnforcing",
-        "VecMonitor",
-        "VecCheckNan",
-        "VecVideoRecorder",
-    ]
-)
-# Their running statistics are not among their arguments.
-LEARNING_WRAPPERS = frozenset({"NormalizeObservation", "NormalizeReward"})
 # These do not record their arguments as Gymnasium's wrappers do.
 _ARGUMENTS_AS_ATTRIBUTES = ("sb3_contrib.common.wrappers.", "rl_zoo3.wrappers")
-_FRAME_STACK = "fuzzy_gym.simulation.frame_stack.FrameStack"
+_FRAME_STACK = f"{FrameStack.__module__}.{FrameStack.__name__}"
 _TIME_LIMIT = "gymnasium.wrappers.TimeLimit"
-_TIME_LIMITS = ("TimeLimit", "PatchedTimeLimit")  # importing RL Zoo puts the second in its place
 _NO_LIMIT = {"max_episode_steps": -1}
 _KNOWN_MODULES = ("gymnasium", "fuzzy_gym", "functools", "__main__")
 _EXTRAS = ("box2d", "mujoco")
@@ -103,10 +94,13 @@ class EnvRecipe:
             return None
         local = [inner] if isinstance(inner, gym.Env) else vars(inner).get("envs")
         slots = _remote_descriptions(inner) if local is None else map(_description, local)
-        return shared_recipe([cls._of(spec, layers, frame_stack) for spec, layers in slots])
+        return shared_recipe([cls._of_slot(spec, layers, frame_stack) for spec, layers in slots])
 
     @classmethod
-    def _of(cls, spec: EnvSpec | None, layers: list[Layer], frame_stack: int) -> "EnvRecipe | None":
+    def _of_slot(
+        cls, spec: EnvSpec | None, layers: list[Layer], frame_stack: int
+    ) -> "EnvRecipe | None":
+        """The recipe of one slot, which holds only what differs from the registered spec."""
         if spec is None or spec.id not in gym.registry:
             return None
         registered = gym.registry[spec.id]
@@ -121,7 +115,7 @@ class EnvRecipe:
         limit = added.pop(0).kwargs if added and added[0].path == _TIME_LIMIT else _NO_LIMIT
         if limit != {"max_episode_steps": registered.max_episode_steps or -1}:
             kwargs |= limit or {}
-        del added[: sum(own.name not in WATCHERS for own in registered.additional_wrappers)]
+        del added[: sum(layer.name not in WATCHERS for layer in registered.additional_wrappers)]
         if frame_stack == 1 and added and added[-1].path == _FRAME_STACK:
             frame_stack = (added.pop().kwargs or {})["n_stack"]
         if not limit or not all(layer.is_savable for layer in added):
@@ -131,7 +125,7 @@ class EnvRecipe:
         return recipe if recipe.to_tree() else None
 
     def to_tree(self) -> dict[str, Any] | None:
-        """For a file, less any password or key. None if it has a value that no file can hold."""
+        """The recipe for a file, without secrets; None if no file can hold one of its values."""
         try:
             tree = dict(vars(self)) | {
                 "kwargs": arguments.encode(self.kwargs),
@@ -149,7 +143,7 @@ class EnvRecipe:
         """A `module:` prefix on the id becomes `module`: a file may not choose what is imported."""
         try:
             decode = arguments.decode
-            wrappers = tuple((str(path), dict(decode(own))) for path, own in tree["wrappers"])
+            wrappers = tuple((str(path), dict(decode(saved))) for path, saved in tree["wrappers"])
             prefix, _, name = tree["id"].rpartition(":")
             module = prefix or tree.get("module") or ""
             module = module if all(map(str.isidentifier, module.split("."))) else None
@@ -171,7 +165,7 @@ class EnvRecipe:
         _named_modules.update(state[1])
 
     def shown(self) -> str:
-        """The id and its arguments, for what is passed around. Text values never appear."""
+        """The id and its arguments, for a report. Text values never appear."""
         return f"{self.id} with {arguments.listed(self.kwargs)}" if self.kwargs else self.id
 
     def shown_kwargs(self) -> dict[str, str]:
@@ -179,7 +173,7 @@ class EnvRecipe:
         return {name: arguments.shown(value, name) for name, value in self.kwargs.items()}
 
     def spec(self) -> EnvSpec:
-        """Imports the id's `module:` prefix."""
+        """The id's registered spec. A `module:` prefix is imported first."""
         module, _, name = self.id.rpartition(":")
         try:
             if module:
@@ -215,9 +209,9 @@ class EnvRecipe:
         )
         try:
             env = gym.make(spec, **{"disable_env_checker": True, **kwargs})
-            for path, own in self.wrappers:
+            for path, wrapper_kwargs in self.wrappers:
                 if path.rpartition(".")[2] not in WATCHERS:
-                    env = wrapper_class(path)(env, **own)
+                    env = wrapper_class(path)(env, **wrapper_kwargs)
             return stacked(env, self.frame_stack)
         except gym.error.DependencyNotInstalled as error:
             extras = [extra for extra in _EXTRAS if extra in str(spec.entry_point)]
@@ -254,43 +248,6 @@ def import_users_module(name: str) -> None:
     _named_modules.add(name)
 
 
-def unwrap_vector(env: Any) -> tuple[Any, int]:
-    """The innermost VecEnv and its frame count. Normalisation belongs to the agent."""
-    frame_stack = 1
-    while "venv" in vars(env):
-        name = type(env).__name__
-        if name == "VecFrameStack":
-            parts = getattr(env.stacked_obs, "sub_stacked_observations", {"": env.stacked_obs})
-            require(
-                frame_stack == 1
-                and not any(p.channels_first and len(p.stacked_shape) > 1 for p in parts.values()),
-                "only one VecFrameStack, along the last axis, can be rebuilt; pass a function "
-                "that makes one wrapped environment",
-            )
-            frame_stack = env.stacked_obs.n_stack
-        else:
-            require(
-                name == "VecNormalize" or name in WATCHERS,
-                f"cannot rebuild {name}; pass a function that makes one wrapped environment",
-            )
-        env = env.venv
-    return env, frame_stack
-
-
-def stacked(env: Env, n_stack: int) -> Env:
-    if n_stack == 1:
-        return env
-    from fuzzy_gym.simulation.frame_stack import FrameStack  # imports Stable-Baselines3
-
-    require(1 < n_stack <= 1024, f"cannot stack {n_stack} frames")
-    return FrameStack(env, n_stack)
-
-
-def frames_in(env: Env) -> int:
-    """The `n_stack` that `stacked` was given."""
-    return vars(env).get("n_stack", 1) if type(env).__name__ == "FrameStack" else 1
-
-
 def is_trusted_wrapper(path: str) -> bool:
     """Whether a file may have this dotted class path imported and applied."""
     name = path.rpartition(".")[2]
@@ -299,6 +256,7 @@ def is_trusted_wrapper(path: str) -> bool:
 
 
 def wrapper_class(path: str) -> Any:
+    """Import a wrapper by its dotted class path, which must be trusted."""
     module, _, name = path.rpartition(".")
     found = getattr(import_module(module), name, None) if is_trusted_wrapper(path) else None
     require(
@@ -312,22 +270,14 @@ def wrapper_class(path: str) -> Any:
 
 def layer_of(wrapper: Any) -> Layer:
     kind = type(wrapper)
-    if kind.__name__ in _TIME_LIMITS and kind.__module__.startswith(("gymnasium.", "rl_zoo3.")):
-        return _time_limit(wrapper.get_wrapper_attr("_max_episode_steps"))
+    is_standard = kind.__module__.startswith(("gymnasium.", "rl_zoo3."))
+    if is_standard and kind.__name__ in TIME_LIMIT_WRAPPERS:
+        return Layer(_TIME_LIMIT, {"max_episode_steps": wrapper._max_episode_steps})
     return Layer(f"{kind.__module__}.{kind.__name__}", _arguments_of(wrapper))
 
 
 def _encoded(wrappers: Sequence[tuple[str, Any]]) -> list[list[Any]]:
     return [[path, arguments.encode(kwargs)] for path, kwargs in wrappers]
-
-
-def _layers(env: Any) -> list[Layer]:
-    """From the inside out. `env.spec` would not tell where a `TimeLimit` stands."""
-    return [*_layers(env.env), layer_of(env)] if isinstance(env, gym.Wrapper) else []
-
-
-def _time_limit(steps: int | None) -> Layer:
-    return Layer(_TIME_LIMIT, {"max_episode_steps": steps})
 
 
 def _arguments_of(wrapper: Any) -> dict[str, Any] | None:
@@ -341,7 +291,9 @@ def _arguments_of(wrapper: Any) -> dict[str, Any] | None:
 
 
 def _description(env: Env) -> tuple[EnvSpec | None, list[Layer]]:
-    return env.unwrapped.spec, _layers(env)
+    """The base's spec and the wrappers. `env.spec` would not tell where a `TimeLimit` stands."""
+    _, *wrappers = layers_of(env)
+    return env.unwrapped.spec, [layer_of(wrapper) for wrapper in wrappers]
 
 
 def _remote_descriptions(vector: Any) -> list[tuple[EnvSpec | None, list[Layer]]]:
@@ -353,7 +305,7 @@ def _remote_descriptions(vector: Any) -> list[tuple[EnvSpec | None, list[Layer]]
 
 
 def _added_layers(layers: list[Layer], registered: EnvSpec) -> list[Layer] | None:
-    """Those that matter outside of what the entry point returns; None if that cannot be told."""
+    """The wrappers around what the entry point returns, less monitors; None if that is unclear."""
     creator: Any = registered.entry_point
     creator = load_env_creator(creator) if isinstance(creator, str) else creator
     if not isinstance(creator, type) or issubclass(creator, gym.Wrapper):
@@ -366,6 +318,7 @@ def _added_layers(layers: list[Layer], registered: EnvSpec) -> list[Layer] | Non
 
 
 def _users_module(registered: EnvSpec) -> str | None:
+    """The module of the entry point, unless it is one that is always available."""
     creator = registered.entry_point
     module = creator.partition(":")[0] if isinstance(creator, str) else None
     module = module or getattr(creator, "__module__", "__main__")

@@ -1,4 +1,4 @@
-"""Between Gymnasium's spaces and the runtime's description of them."""
+"""Converting between Gymnasium's spaces and the runtime's description of them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -70,12 +70,12 @@ def features_of(space: Space, observations: Sequence[Any]) -> np.ndarray:
         if space.parts:
             members = zip(space.keys or range(len(space.parts)), space.parts, strict=True)
             return np.hstack(
-                [features_of(part, [one[key] for one in observations]) for key, part in members]
+                [features_of(part, [item[key] for item in observations]) for key, part in members]
             )
         try:
             array = np.array(observations, np.float64)
         except ValueError:  # `reset` and `step` disagree about an axis of length 1
-            array = np.array([np.squeeze(one) for one in observations], np.float64)
+            array = np.array([np.squeeze(item) for item in observations], np.float64)
     except (LookupError, TypeError, ValueError) as error:
         raise FuzzyGymError(f"an observation does not fit its space: {error}") from error
     shape = array.shape[1:]
@@ -97,9 +97,10 @@ def require_same_layout(what: str, saved: Space, found: Space) -> None:
     same = saved.kind == found.kind and saved.shape == found.shape and saved.keys == found.keys
     if same:
         discrete = saved.discrete
-        same = np.array_equal(discrete, found.discrete) and all(
-            np.array_equal(ours[discrete], theirs[discrete])
-            for ours, theirs in ((saved.low, found.low), (saved.high, found.high))
+        same = (
+            np.array_equal(discrete, found.discrete)
+            and np.array_equal(saved.low[discrete], found.low[discrete])
+            and np.array_equal(saved.high[discrete], found.high[discrete])
         )
     if not same:
         raise FuzzyGymError(

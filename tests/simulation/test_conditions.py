@@ -1,4 +1,5 @@
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.simulation.actors import Reflex
 from fuzzy_gym.simulation.conditions import read_conditions
+from fuzzy_gym.simulation.conditions.schema import ConditionSchema
 from fuzzy_gym.simulation.replay import ReplayCheck
 from fuzzy_gym.simulation.task import Task
 from tests.plants import Servo, linear, pd, plain_loop
@@ -21,8 +23,8 @@ def play(settings, player=None, env=Servo, seeds=SEEDS):
     player = player or linear()
     with Task(env) as task:
         spread = np.resize(SPREAD, task.observation_space.size)
-        (own,) = ReplayCheck(task, player, 0).admit(read_conditions({"it": settings}), spread)
-        return [view.play(player, seeds, record=True) for view in (task.under(own), task)]
+        (condition,) = ReplayCheck(task, player, 0).admit(read_conditions({"it": settings}), spread)
+        return [view.play(player, seeds, record=True) for view in (task.under(condition), task)]
 
 
 def test_noise_has_the_asked_size_and_is_the_same_for_any_player():
@@ -189,7 +191,7 @@ def test_an_attribute_is_put_back_as_the_conditions_arguments_made_it():
     with Task(Servo) as task:
         check = ReplayCheck(task, linear(), 0)
         bound = check.bind(read_conditions({"both": both, "heavy": heavy}), SPREAD)
-        _, played = (task.under(one).play(linear(), SEEDS) for one in bound)
+        _, played = (task.under(each).play(linear(), SEEDS) for each in bound)
     np.testing.assert_array_equal(played.returns, plain_loop(Servo(2.0), linear(), SEEDS))
 
 
@@ -243,11 +245,48 @@ def test_copies_that_share_a_setting_do_not_meet_each_others_draws():
         ({"set": {"__class__.dt": 1}}, "not a setting"),
         ({"set": 3}, "must be {name: value}"),
         ({}, "a condition needs"),
+        ({"set": {}}, "it changes nothing"),
     ],
 )
 def test_a_bad_setting_is_named(settings, cause):
     with pytest.raises(FuzzyGymError, match=cause):
         play(settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({3: 0.1}, "3: there is no setting 3. Choose from env_kwargs, set, max_episode_steps"),
+        ({"delay": {"low": 0, "hihg": 2}}, "delay, hihg: .* Did you mean 'high'"),
+        ({"delay": {"low": 0, "high": 2.5}}, "delay, high: must be a whole number, not 2.5"),
+        ({"delay": True}, "delay: must be a whole number, not True"),
+        ({"delay": 10**30}, "delay: 10+ is past the limit of 1,000"),
+        ({"max_episode_steps": 0}, "max_episode_steps: must be at least 1, not 0"),
+        ({"noise": None}, "noise: must be a number, not None"),
+        ({"noise": {}}, "noise: must be a number"),
+        ({"noise": {"high": 1}}, "noise: a range needs both low and high, but has no low"),
+        ({"noise": {"angle": {"low": -1, "high": 1}}}, "noise, angle, low: must be at least 0"),
+        ({"bias": np.inf}, "bias: must be finite, not inf"),
+        ({"env_kwargs": None}, "env_kwargs: must be {name: value}, not None"),
+        ({"set": {"gains": [1, {"low": "a", "high": 2}]}}, "set, gains, low: .* must be numbers"),
+        ({"set": {"load": {"low": 0, "high": np.inf}}}, "set, load: .* must be finite"),
+    ],
+)
+def test_a_mistake_is_located_before_there_is_an_environment(settings, message):
+    with pytest.raises(FuzzyGymError, match=f"^condition 'it', {message}"):
+        read_conditions({"it": settings})
+
+
+def test_two_conditions_cannot_share_a_name():
+    with pytest.raises(FuzzyGymError, match="condition '2': the name is given twice"):
+        read_conditions({2: {"delay": 1}, "2": {"delay": 2}})
+
+
+def test_every_key_is_documented_and_names_its_setting():
+    page = (Path(__file__).parents[2] / "docs" / "conditions.md").read_text()
+    for key, field in ConditionSchema.model_fields.items():
+        assert f"| `{key}` |" in page
+        assert field.metadata[-1].key == key
 
 
 def test_a_setting_that_only_shows_in_info_has_no_effect():
@@ -279,10 +318,10 @@ def test_an_error_in_a_file_names_its_line(tmp_path):
 
 
 def test_text_stays_out_of_a_conditions_description():
-    (own,) = read_conditions(
+    (condition,) = read_conditions(
         {"lab": {"env_kwargs": {"token": "hunter2", "pin": 4711, "g": {"low": 8.0, "high": 9}}}}
     )
-    assert str(own) == "token = <text>, pin = <text>, g = 8.0 to 9"
+    assert str(condition) == "token = <text>, pin = <text>, g = 8.0 to 9"
 
 
 @pytest.mark.parametrize("value", [None, [1, 2], 2.5])

@@ -1,6 +1,7 @@
 """Setting an attribute must give the plant that the constructor would, or name what is stale."""
 
 import math
+import pickle
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -182,6 +183,15 @@ def test_a_range_reaches_workers_and_the_notes_say_what_followed():
     push = second[:, 1] / Servo.dt - first[:, 0]  # 1 / (m r^2) + m / 10
     assert np.all((push > 1 / (2 * RADIUS**2) + 0.2) & (push < 1 / RADIUS**2 + 0.1))
     assert np.ptp(push) > 0.1
+
+
+def test_a_bound_condition_is_plain_data():
+    conditions = read_conditions({"it": {"set": {"mass": 1.5}, "noise": 0.1}})
+    with Task(FromArgument) as task:
+        (bound,) = ReplayCheck(task, linear(), 0).bind(conditions, SPREAD)
+        copied = pickle.loads(pickle.dumps(bound))  # its formula reads the modules math and np
+        first, second = (task.under(each).play(linear(), SEEDS) for each in (bound, copied))
+    np.testing.assert_array_equal(first.returns, second.returns)
 
 
 class LostArgument(Wheel):

@@ -13,8 +13,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 
 from fuzzy_gym.runtime.archive import read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.simulation.choosing import choose_env
 from fuzzy_gym.simulation.recipe import EnvRecipe, UnknownEnvError
+from fuzzy_gym.simulation.source import choose_env
 
 ENV = "Pendulum-v1"
 MOTOR = """

@@ -8,6 +8,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from fuzzy_gym import FuzzyGymError
+from fuzzy_gym.simulation.describing import control_period
 from fuzzy_gym.simulation.recipe import EnvRecipe
 from fuzzy_gym.simulation.source import env_source
 from fuzzy_gym.simulation.wrapper_stack import time_limit
@@ -97,3 +98,14 @@ def test_the_time_limit_is_the_step_at_which_episodes_are_truncated(inner, outer
     truncations = [env.step(np.zeros(1, np.float32))[3] for _ in range(10)]
     assert time_limit(env) == truncations.index(True) + 1
     assert time_limit(env.unwrapped) is None
+
+
+def test_the_control_period_counts_the_repeats_of_a_wrapper_that_reads_its_environment():
+    class Repeating(gym.Wrapper):
+        def step(self, action):
+            return [self.env.step(action) for _ in range(round(0.15 / self.env.dt))][-1]
+
+    base = gym.make("Pendulum-v1").unwrapped
+    env = Repeating(base)
+    assert control_period(env, np.zeros(1, np.float32))[0] == 0.15
+    assert env.env is base

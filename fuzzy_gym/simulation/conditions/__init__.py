@@ -1,7 +1,17 @@
-"""Conditions: the ways in which a real rig differs from the environment as it was trained."""
+"""Conditions: the ways in which a real rig differs from the environment as it was trained.
 
-from fuzzy_gym.simulation.conditions.condition import AS_TRAINED, Condition
-from fuzzy_gym.simulation.conditions.reading import ConditionsLike, read_conditions
+`schema` says what a condition may contain, and `settings` has a class for each kind of change.
+`plant` writes attributes into an environment, with what follows from them in its constructor
+(`derived`) and in a MuJoCo model (`mujoco_models`).
+"""
+
+from fuzzy_gym.simulation.conditions.condition import (
+    AS_TRAINED,
+    Condition,
+    ConditionsLike,
+    at_the_edges,
+    read_conditions,
+)
 from fuzzy_gym.simulation.conditions.settings import Site
 
-__all__ = ["AS_TRAINED", "Condition", "ConditionsLike", "Site", "read_conditions"]
+__all__ = ["AS_TRAINED", "Condition", "ConditionsLike", "Site", "at_the_edges", "read_conditions"]

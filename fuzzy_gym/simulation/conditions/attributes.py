@@ -1,14 +1,16 @@
-"""Reading and writing an environment's attributes by paths such as `model.body_mass[2]`."""
+"""Reading, writing and comparing attributes, by paths such as `model.body_mass[2]`."""
 
 import re
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack, suppress
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require, unknown
 
+# An attribute's name, a key or an index. A tuple holds the indices and slices of an array.
 Step = str | int | tuple[int | slice, ...]
 Steps = tuple[Step, ...]
 
@@ -17,12 +19,13 @@ _being_edited: set[Hashable] = set()
 
 
 def steps_of(path: str) -> Steps:
+    """Parse a path. Dots, brackets and parentheses are interchangeable."""
     matches = list(_STEP.finditer(f".{path}"))
     require(
         "".join(match[0] for match in matches) == f".{path}",
         f"cannot read the path {path!r}; write it as in model.body_mass[2]",
     )
-    steps = tuple(_step(match[1] or match[2]) for match in matches)
+    steps = tuple(_parse_step(match[1] or match[2]) for match in matches)
     require(not any(str(step).startswith("__") for step in steps), f"{path} is not a setting")
     return steps
 
@@ -33,12 +36,11 @@ def read(holder: Any, steps: Steps) -> Any:
     return holder
 
 
-def text_of(holder: Any, steps: Steps, first: str = "") -> str:
-    """The path as Python writes it. `first` goes before the first attribute's name."""
-    text = ""
+def text_of(holder: Any, steps: Steps, text: str = "") -> str:
+    """The path as Python writes it, appended to `text`."""
     for step in steps:
         is_attribute = isinstance(step, str) and not isinstance(holder, Mapping)
-        text += f"{'.' if text else first}{step}" if is_attribute else f"[{step!r}]"
+        text += f"{'.' if text else ''}{step}" if is_attribute else f"[{step!r}]"
         holder = _member(holder, step)
     return text
 
@@ -46,10 +48,10 @@ def text_of(holder: Any, steps: Steps, first: str = "") -> str:
 def write(holder: Any, steps: Steps, value: Any) -> None:
     """An array is filled in place, since a simulator may hold a pointer to it."""
     owner, last = read(holder, steps[:-1]), steps[-1]
-    usual = _member(owner, last)
+    current = _member(owner, last)
     try:
-        if isinstance(usual, np.ndarray):
-            np.copyto(usual, value)
+        if isinstance(current, np.ndarray):
+            np.copyto(current, value)
         elif isinstance(last, str) and not isinstance(owner, Mapping):
             setattr(owner, last, value)
         elif isinstance(owner, np.ndarray):
@@ -61,7 +63,7 @@ def write(holder: Any, steps: Steps, value: Any) -> None:
 
 
 def restore_later(holder: Any, steps: Steps, undo: ExitStack) -> None:
-    """Puts back what is there now, or the whole array that it is part of."""
+    """Have `undo` restore what is there now, or the whole array that it is part of."""
     arrays = (
         end for end in range(1, len(steps)) if isinstance(read(holder, steps[:end]), np.ndarray)
     )
@@ -75,18 +77,41 @@ def restore_later(holder: Any, steps: Steps, undo: ExitStack) -> None:
         with suppress(FuzzyGymError):  # what is read-only has not been changed either
             write(owner, steps[-1:], original)
 
-    first_edit(place, restore, undo)
+    restore_once(place, restore, undo)
 
 
-def first_edit(place: Hashable, restore: Callable[[], None], undo: ExitStack) -> None:
-    """Copies of an environment may share a value. Only the first to edit it sees the original."""
+def restore_once(place: Hashable, restore: Callable[[], None], undo: ExitStack) -> None:
+    """Copies of an environment may share a value, and only the first to edit it may restore it."""
     if place not in _being_edited:
         _being_edited.add(place)
         undo.callback(_being_edited.discard, place)
         undo.callback(restore)
 
 
-def _step(text: str) -> Step:
+def is_numeric(value: Any) -> bool:
+    """Whether it is a number, or an array or a regular list of them."""
+    if not isinstance(value, Number | np.generic | np.ndarray | list | tuple):
+        return False
+    try:
+        return np.asarray(value).dtype.kind in "biufc"
+    except (RuntimeError, TypeError, ValueError):
+        return False
+
+
+def same_value(first: Any, second: Any) -> bool:
+    """Whether numbers or text are equal, up to float32 rounding. Other objects count as equal."""
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return all(key in second and same_value(first[key], second[key]) for key in first)
+    if not (is_numeric(first) and is_numeric(second)):
+        is_plain = any(is_numeric(value) or isinstance(value, str) for value in (first, second))
+        return not is_plain or (isinstance(first, str) and first == second)
+    try:
+        return bool(np.allclose(first, second, rtol=2e-7, atol=0, equal_nan=True))
+    except ValueError:
+        return False
+
+
+def _parse_step(text: str) -> Step:
     if not re.fullmatch(r"[-\d\s:,]+", text):
         return text.strip("'\"")
     try:

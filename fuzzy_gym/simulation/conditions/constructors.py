@@ -13,7 +13,7 @@ from itertools import takewhile
 from types import FunctionType
 from typing import Any
 
-from fuzzy_gym.simulation.introspection import is_library
+from fuzzy_gym.simulation.object_graph import is_library
 
 # `self.gains["p"]` is ("self", "gains", "p"). Any other first step is a local or a global name.
 Path = tuple[Any, ...]
@@ -24,9 +24,12 @@ _LOCAL = "__local"  # with a number, it keeps apart the variables of different m
 
 @dataclass(frozen=True)
 class Assignment:
-    """`value` is None where no one expression gives the target, as in `x += y` or `x.add(y)`.
+    """A statement that gives `target` a value, or modifies it.
 
-    `guards` are the sources that decide whether it runs at all.
+    Attributes:
+        value: None where no single expression gives the target, as in `x += y` or `x.add(y)`.
+        sources: The paths on which the target depends.
+        guards: Those of the sources that decide whether the statement runs at all.
     """
 
     target: Path
@@ -36,7 +39,7 @@ class Assignment:
 
 
 class ClassSource:
-    """A class and its bases.
+    """What the source of a class and its bases says about their attributes.
 
     Attributes:
         assignments: Those that run once: in the class body, in the constructor and the methods
@@ -120,14 +123,16 @@ class ClassSource:
         self._add([AsAttributes().visit(line) for line in body], frozenset())
 
     def _called_from(self, names: Iterable[str]) -> list[ast.FunctionDef]:
+        """The methods of these names, and all that they call on `self`."""
         reached = list(dict.fromkeys(names))
         for name in reached:
             for method in self._methods.get(name, ()):
                 called = (path[1] for path in _paths_in(method) if path[0] == "self")
-                reached += [one for one in dict.fromkeys(called) if one not in reached]
+                reached += [callee for callee in dict.fromkeys(called) if callee not in reached]
         return [method for name in reached for method in self._methods.get(name, ())]
 
     def _add(self, lines: Iterable[ast.AST], guards: frozenset[Path]) -> None:
+        """Record the assignments in these statements, which run depending on `guards`."""
         for line in lines:
             match line:
                 case ast.Assign(targets, value):
@@ -181,14 +186,14 @@ class ClassSource:
         """Handing a value to another method assigns it to that method's parameter."""
         if (method := self._method_called(call)) is None:
             return
-        names = [one.arg for one in (*method.args.args, *method.args.kwonlyargs)]
-        names = [name for name in names if name != "self"]
-        given = [value for value in call.args if path_of(value) != ("self",)]
-        by_keyword = {name.partition(_LOCAL)[0]: name for name in names}
-        pairs = list(zip(names, given, strict=False))
-        pairs += [
-            (by_keyword[one.arg], one.value) for one in call.keywords if one.arg in by_keyword
-        ]
+        parameters = (*method.args.args, *method.args.kwonlyargs)
+        names = [parameter.arg for parameter in parameters if parameter.arg != "self"]
+        positional = [value for value in call.args if path_of(value) != ("self",)]
+        by_keyword = {keyword.arg: keyword.value for keyword in call.keywords}
+        pairs = list(zip(names, positional, strict=False))
+        for name in names:
+            if argument := by_keyword.get(name.partition(_LOCAL)[0]):
+                pairs.append((name, argument))
         for name, value in pairs:
             self._assign(ast.Name(name), value, frozenset())
 
@@ -238,6 +243,7 @@ def path_of(node: ast.AST) -> Path | None:
 
 
 def _paths_in(node: ast.AST) -> Iterator[Path]:
+    """The paths whose values the code reads."""
     match node:
         case ast.Call(ast.Name("len")) | ast.Attribute(_, "shape" | "size" | "dtype"):
             return  # a setting changes values, and not how many there are
@@ -258,11 +264,12 @@ def _paths_in(node: ast.AST) -> Iterator[Path]:
 def _computed_with(function: FunctionType) -> set[str]:
     """From its bytecode: the attributes that it reads, and the variables that it reads twice."""
     attributes, variables = set(), Counter[str]()
-    for one in dis.get_instructions(function):
-        if one.opname == "LOAD_ATTR":
-            attributes.add(one.argval)
-        elif one.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
-            variables.update(one.argval if isinstance(one.argval, tuple) else [one.argval])
+    for instruction in dis.get_instructions(function):
+        operand = instruction.argval
+        if instruction.opname == "LOAD_ATTR":
+            attributes.add(operand)
+        elif instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            variables.update(operand if isinstance(operand, tuple) else [operand])
     return attributes | {name for name, count in variables.items() if count > 1}
 
 

@@ -1,8 +1,8 @@
 """Values that a constructor derives from a setting, and that go stale when the setting changes.
 
 CartPole computes `total_mass` from `masspole` once. Such a value is computed again from the
-constructor's own expression, provided that this gives the value that is there now. Any other is
-reported as stale.
+constructor's own expression, provided that this gives the value that is there now. Any other makes
+the condition an error.
 """
 
 import ast
@@ -10,8 +10,9 @@ import copy
 import logging
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
+from importlib import import_module
 from itertools import takewhile
 from operator import eq
 from types import CodeType, ModuleType
@@ -21,6 +22,7 @@ import gymnasium as gym
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.simulation.conditions import attributes
+from fuzzy_gym.simulation.conditions.attributes import is_numeric, same_value
 from fuzzy_gym.simulation.conditions.constructors import (
     Assignment,
     ClassSource,
@@ -28,40 +30,54 @@ from fuzzy_gym.simulation.conditions.constructors import (
     is_local,
     path_of,
 )
-from fuzzy_gym.simulation.conditions.mujoco_models import is_model, model_on
-from fuzzy_gym.simulation.conditions.values import is_numeric, same_value
+from fuzzy_gym.simulation.conditions.mujoco_models import is_model, path_to_model
 
 _CONVERSIONS = ("float", "int", "array", "asarray", "float32", "float64", "list", "tuple")
 # A space is the policy's interface, which a condition leaves as it was trained.
-_NO_PART_OF_THE_PLANT = (gym.Space, logging.Logger)
+_NOT_PLANT_TYPES = (gym.Space, logging.Logger)
 _MISSING = object()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Formula:
-    """The constructor of the object at `owner` computes the value at `target` as `text`."""
+    """The constructor of the object at `owner` computes the value at `target` as `text`.
+
+    Attributes:
+        constants: The global variables that `text` reads, other than modules.
+        modules: The full name of each module that it reads, since modules cannot be pickled.
+    """
 
     owner: Path
     target: Path
     text: str
-    constants: Mapping[str, Any] = field(compare=False)
+    constants: Mapping[str, Any]
+    modules: Mapping[str, str]
+
+    @classmethod
+    def of(
+        cls, owner: Path, target: Path, expression: ast.expr, namespace: Mapping[str, Any]
+    ) -> "Formula":
+        names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
+        constants = {name: namespace[name] for name in names if name in namespace}
+        modules = {name: constants.pop(name).__name__ for name in _module_names(constants)}
+        return cls(owner, target, ast.unparse(expression), constants, modules)
 
     def evaluate(self, env: Any) -> Any:
-        names = {**self.constants, "self": attributes.read(env, self.owner)}
+        modules = {alias: import_module(name) for alias, name in self.modules.items()}
+        names = {**self.constants, **modules, "self": attributes.read(env, self.owner)}
         return eval(_compiled(self.text), names)  # from the environment's class, never from a file
 
 
-@dataclass
-class Derived:
-    """The formulas, in the order in which to evaluate them, and the values that have none."""
+def formulas_for(env: Any, assigned: Collection[Path]) -> list[Formula]:
+    """The formulas to evaluate, in order, after the attributes at these paths have been set.
 
-    formulas: list[Formula] = field(default_factory=list)
-    stale: list[Path] = field(default_factory=list)
+    Each object that a path leads through is searched, from the innermost outwards.
 
-
-def derived_from(env: Any, assigned: Collection[Path]) -> Derived:
-    """What follows from the attributes at these paths, in each object that they lead through."""
-    derived = Derived()
+    Raises:
+        FuzzyGymError: If a derived value would be left stale.
+    """
+    formulas: list[Formula] = []
+    stale: list[Path] = []
     assigned = [tuple(takewhile(lambda step: type(step) is not tuple, path)) for path in assigned]
     owners = {path[:end] for path in assigned for end in range(len(path))}
     sources = {owner: _source_of(type(attributes.read(env, owner))) for owner in owners}
@@ -73,14 +89,23 @@ def derived_from(env: Any, assigned: Collection[Path]) -> Derived:
             "the constructor computes with it, and Python cannot show its source, so other values "
             "may be left stale. Use env_kwargs, or define the class in a file",
         )
-        changed = [*assigned, *(formula.target for formula in derived.formulas)]
+        changed = [*assigned, *(formula.target for formula in formulas)]
         inside = [path[len(owner) :] for path in changed if path[: len(owner)] == owner]
-        _Dependents(env, owner, inside, used).add_to(derived)
-    return derived
+        _Dependents(env, owner, inside, used).collect(formulas, stale)
+    require(
+        not stale,
+        f"the environment computes {', '.join(attributes.text_of(env, path) for path in stale)} "
+        "from it when it is built, which would be left stale. Use env_kwargs, or set each of those "
+        "too",
+    )
+    return formulas
 
 
 class _Dependents:
-    """Within one object, all that its constructor computes from the `changed` paths."""
+    """All that the constructor of the object at `owner` computes from its `changed` paths.
+
+    `used` names the attributes that an episode may read. A stale value matters only among those.
+    """
 
     def __init__(self, env: Any, owner: Path, changed: Collection[Path], used: set[str]) -> None:
         self._env, self._owner, self._object = env, owner, attributes.read(env, owner)
@@ -94,38 +119,45 @@ class _Dependents:
         holders = {path[:2] for path in self._changed}
         self._suspected = self._downstream(holders, through_models=True)
 
-    def add_to(self, derived: Derived) -> None:
-        waiting: dict[Path, tuple[Formula, Collection[Path]]] = {}
-        unknown = set()
+    def collect(self, formulas: list[Formula], stale: list[Path]) -> None:
+        """Append the formulas in the order of evaluation, and the values that have none."""
+        pending: dict[Path, tuple[Formula, Collection[Path]]] = {}
+        unsolved = set()
         for target in dict.fromkeys(line.target for line in self._source.assignments):
             if target not in self._suspected or _overlaps(target, self._changed):
                 continue
             if (value := self._value_at(target)) is _MISSING:
                 continue
-            if found := self._formula(target, value):
-                waiting[target] = found
-            elif target not in self._affected or not self._follows(target, value, derived):
-                unknown.add(target)
+            is_affected = target in self._affected
+            if solution := self._formula(target, value):
+                pending[target] = solution
+            elif is_affected and isinstance(value, _NOT_PLANT_TYPES):
+                continue
+            elif is_affected and (shared := self._shared_with(value)):
+                member = _Dependents(self._env, self._owner + target[1:], shared, self._used)
+                member.collect(formulas, stale)
+            else:
+                unsolved.add(target)
         while ready := [
             target
-            for target, (_, reads) in waiting.items()
-            if not any(_overlaps(path, {*waiting, *unknown}) for path in reads)
+            for target, (_, inputs) in pending.items()
+            if not _any_overlap(inputs, {*pending, *unsolved})
         ]:
-            derived.formulas += [waiting.pop(target)[0] for target in ready]
-        derived.stale += [
+            formulas += [pending.pop(target)[0] for target in ready]
+        stale += [
             self._owner + target[1:]
-            for target in sorted({*unknown, *waiting} & self._affected, key=str)
+            for target in sorted({*unsolved, *pending} & self._affected, key=str)
             if target[1] in self._used - self._source.renewed
         ]
 
     def _find_aliases(self) -> dict[Path, Path]:
         """After `self.mass = m`, the variable `m` is another name for that attribute."""
+        modules = _module_names(self._source.namespace)
         copies = [
             (target, name)
             for line in self._source.assignments
             for target, name in _copies(line)
-            if name[0] != "self"
-            and not isinstance(self._source.namespace.get(name[0]), ModuleType)  # such as np.pi
+            if name[0] not in ("self", *modules)  # np.pi is no variable
         ]
         aliases: dict[Path, Path] = {}
         for target, name in copies:
@@ -138,6 +170,7 @@ class _Dependents:
         return aliases
 
     def _downstream(self, start: set[Path], through_models: bool) -> set[Path]:
+        """The paths in `start`, their aliases, and all that is computed from any of those."""
         reached = start | {
             name + path[len(stored) :]
             for name, stored in self._aliases.items()
@@ -155,25 +188,20 @@ class _Dependents:
             reached |= more
         return reached
 
-    def _follows(self, target: Path, value: Any, derived: Derived) -> bool:
-        """Whether it is no part of the plant, or is an object that looks the setting up itself."""
-        if isinstance(value, _NO_PART_OF_THE_PLANT):
-            return True
-        shared = [
+    def _shared_with(self, value: Any) -> list[Path]:
+        """The changed paths as seen from `value`, if it refers to an object that holds them."""
+        return [
             (name, *path[end:])
             for name, member in getattr(value, "__dict__", {}).items()
             for path in self._changed
             for end in range(2, len(path))
             if member is self._value_at(path[:end])
         ]
-        if shared:
-            _Dependents(self._env, self._owner + target[1:], shared, self._used).add_to(derived)
-        return bool(shared)
 
     def _formula(self, target: Path, value: Any) -> tuple[Formula, Collection[Path]] | None:
-        """The one expression that gives the present value, and what it reads."""
+        """The only expression that gives the present value, if there is one, and its inputs."""
         is_renewed = target[1] in self._source.renewed
-        if is_renewed or not is_numeric(value) or model_on(self._object, target[1:]):
+        if is_renewed or not is_numeric(value) or path_to_model(self._object, target[1:]):
             return None
         found = {}
         for line in self._source.assignments:
@@ -181,27 +209,24 @@ class _Dependents:
                 continue
             if line.value is None or _any_overlap(line.guards, self._affected):
                 return None
-            if any(
-                to == target and self._aliases.get(n) in self._changed for to, n in _copies(line)
-            ):
-                return None  # of two copies of one argument, one may be meant or both
+            originals = (name for path, name in _copies(line) if path == target)
+            if any(self._aliases.get(name) in self._changed for name in originals):
+                return None  # of two copies of one argument, the user may mean one or both
             expression = self._in_attributes(copy.deepcopy(line.value), ())
-            names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
-            constants = {n: self._source.namespace[n] for n in names & {*self._source.namespace}}
-            text = ast.unparse(expression)
-            formula = Formula(self._owner, self._owner + target[1:], text, constants)
+            path = self._owner + target[1:]
+            formula = Formula.of(self._owner, path, expression, self._source.namespace)
             with suppress(Exception):  # it reads an argument that was not kept, for example
                 if same_value(formula.evaluate(self._env), value):
-                    reads = line.sources | self._source.sources_of(expression)
-                    found[text] = formula, reads - {target}
+                    inputs = line.sources | self._source.sources_of(expression)
+                    found[formula.text] = formula, inputs - {target}
         return found.popitem()[1] if len(found) == 1 else None
 
     def _in_attributes(self, node: Any, inlined: tuple[Path, ...]) -> Any:
-        """Rewrites the expression without the constructor's variables, as far as that can be."""
+        """Replace the constructor's variables with attributes or their own expressions."""
         path = path_of(node)
         stored = self._aliases.get(path or ())
         if stored and (_overlaps(stored, self._changed) or path not in self._suspected):
-            return self._expression_at(stored)
+            return ast.parse(attributes.text_of(self._object, stored[1:], "self"), mode="eval").body
         if path and is_local(path) and path not in inlined:
             lines = [line for line in self._source.assignments if _overlaps(line.target, [path])]
             match lines:
@@ -212,17 +237,17 @@ class _Dependents:
             if isinstance(member, ast.AST):
                 setattr(node, name, self._in_attributes(member, inlined))
             elif isinstance(member, list):
-                member[:] = [one and self._in_attributes(one, inlined) for one in member]
+                member[:] = [item and self._in_attributes(item, inlined) for item in member]
         return node
-
-    def _expression_at(self, path: Path) -> ast.expr:
-        text = "self" + attributes.text_of(self._object, path[1:], first=".")
-        return ast.parse(text, mode="eval").body
 
     def _value_at(self, path: Path) -> Any:
         with suppress(FuzzyGymError):
             return attributes.read(self._object, path[1:]) if path[0] == "self" else _MISSING
         return _MISSING
+
+
+def _module_names(namespace: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in namespace.items() if isinstance(value, ModuleType)]
 
 
 def _copies(line: Assignment) -> list[tuple[Path, Path]]:

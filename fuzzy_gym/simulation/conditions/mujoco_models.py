@@ -18,9 +18,8 @@ import numpy as np
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.simulation.conditions import attributes
 from fuzzy_gym.simulation.conditions.attributes import Steps
-from fuzzy_gym.simulation.conditions.mujoco_inertia import inertia_follows_geoms
-from fuzzy_gym.simulation.introspection import reachable
-from fuzzy_gym.simulation.recipe import Env
+from fuzzy_gym.simulation.object_graph import reachable
+from fuzzy_gym.simulation.wrapper_stack import Env
 
 # The compiler turns each flag on where its range is given.
 _FLAG_OF_RANGE = {
@@ -44,6 +43,8 @@ _SETTABLE = (
 # These move bounding volumes and frames. In this version `mj_setConst` is known to follow them.
 _PLACEMENTS, _PLACEMENTS_SINCE = ("body_pos", "body_ipos", "site_pos"), 4_002_000
 _ASSETS = ("mesh_", "tex_", "skin_", "oct_", "hfield_data")  # large, and no edit changes them
+_SOLIDS = ("sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh")
+_ROUNDING = 1e-5  # a mesh's vertices are kept in float32
 _EDIT_THE_XML = "Edit the XML, and choose that file with env_kwargs"
 
 
@@ -51,14 +52,14 @@ def is_model(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("mujoco"), "MjModel", ()))
 
 
-def model_on(holder: Any, steps: Steps) -> Steps | None:
+def path_to_model(holder: Any, steps: Steps) -> Steps | None:
     """The part of the path that leads to a model, if it goes on into one."""
     starts = (steps[:end] for end in range(1, len(steps)))
     return next((start for start in starts if is_model(attributes.read(holder, start))), None)
 
 
-def require_no_way_round(env: Env, steps: Steps) -> None:
-    """A path that does not lead through a model must not end in one of its arrays."""
+def require_no_view_of_model(env: Env, steps: Steps) -> None:
+    """Refuse a path that reaches one of a model's arrays without leading through the model."""
     members = (attributes.read(env.unwrapped, steps[: end + 1]) for end in range(len(steps)))
     arrays = [member for member in members if isinstance(member, np.ndarray)]
     for path, model, _ in reachable(env, code=False) if arrays else ():
@@ -69,14 +70,17 @@ def require_no_way_round(env: Env, steps: Steps) -> None:
             )
 
 
-def entries_at(env: Any, steps: Steps, model: Any) -> dict[str, np.ndarray]:
+def written_entries(env: Any, steps: Steps, model: Any) -> dict[str, np.ndarray]:
     """For each field that the path writes to, a mask of the entries. They must be settable."""
-    before, usual = _fields(model, assets=True), copy.copy(attributes.read(env, steps))
-    require(isinstance(usual, int | float | np.generic | np.ndarray), "is not a number or an array")
-    other = (np.asarray(usual) == 0).astype(np.asarray(usual).dtype)
-    attributes.write(env, steps, other if isinstance(usual, np.ndarray) else other.item())
+    before, nominal = _fields(model, assets=True), copy.copy(attributes.read(env, steps))
+    require(
+        isinstance(nominal, int | float | np.generic | np.ndarray), "is not a number or an array"
+    )
+    # Writing another value shows which entries the path stands for, however it is spelled.
+    other = (np.asarray(nominal) == 0).astype(np.asarray(nominal).dtype)
+    attributes.write(env, steps, other if isinstance(nominal, np.ndarray) else other.item())
     entries = {name: _get(model, name) != value for name, value in before.items()}
-    attributes.write(env, steps, usual)
+    attributes.write(env, steps, nominal)
     entries = {name: mask for name, mask in entries.items() if np.any(mask)}
     for name, mask in entries.items():
         require(
@@ -92,19 +96,21 @@ class ModelEdit:
     """What must follow once some entries of the model at `steps` have been written.
 
     Attributes:
+        fields: The names of the fields that are written.
         solids: The bodies whose inertia grows with their mass, since it comes from their geoms.
-        servos: Each actuator whose `kp` or `kv` is set, with the place where its bias repeats it.
+        servos: Each actuator whose `kp` or `kv` is set, and the column of its bias that repeats it.
         ranges: For each field of ranges, the rows that were not given in the XML and now are.
     """
 
     steps: Steps
+    fields: list[str]
     solids: list[int]
     servos: list[tuple[int, int]]
     ranges: dict[str, np.ndarray]
 
     @classmethod
     def of(cls, steps: Steps, model: Any, entries: Mapping[str, np.ndarray]) -> "ModelEdit":
-        """What the condition sets itself is left as it sets it."""
+        """From the masks of `written_entries`. Entries that the condition sets stay as set."""
 
         def written(name: str) -> np.ndarray:
             return entries.get(name, np.zeros(getattr(model, name).shape, bool))
@@ -120,25 +126,27 @@ class ModelEdit:
             for name, mask in entries.items()
             if name in _FLAG_OF_RANGE and _FLAG_OF_RANGE[name] not in entries
         }
-        solids = [body for body in reweighed.tolist() if inertia_follows_geoms(model, body)]
-        return cls(steps, solids, [place for place in servos if is_repeated[place]], ranges)
+        solids = [body for body in reweighed.tolist() if _inertia_follows_geoms(model, body)]
+        servos = [entry for entry in servos if is_repeated[entry]]
+        return cls(steps, list(entries), solids, servos, ranges)
 
-    def begin(self, env: Any, undo: ExitStack) -> dict[str, Any]:
-        """Before anything is written. Returns the fields as they are."""
+    def snapshot(self, env: Any, undo: ExitStack) -> dict[str, Any]:
+        """Copy the fields before anything is written, and have `undo` restore them."""
         model = attributes.read(env, self.steps)
         before = _fields(model, assets=False)
-        attributes.first_edit(id(model), partial(_restore, model, before), undo)
+        attributes.restore_once(id(model), partial(_restore, model, before), undo)
         return before
 
     def recompile(self, env: Any, before: Mapping[str, Any]) -> None:
+        """Work out what the compiler would, given the `snapshot` from before the edit."""
         model, mujoco = attributes.read(env, self.steps), sys.modules["mujoco"]
         for body in self.solids:
             model.body_inertia[body] *= model.body_mass[body] / before["body_mass"][body]
-        for actuator, place in self.servos:
-            model.actuator_biasprm[actuator, place] = -model.actuator_gainprm[actuator, 0]
+        for actuator, column in self.servos:
+            model.actuator_biasprm[actuator, column] = -model.actuator_gainprm[actuator, 0]
         for name, rows in self.ranges.items():
             getattr(model, _FLAG_OF_RANGE[name])[rows] = getattr(model, name)[rows].any(axis=1)
-        _require_possible(model, before)
+        _require_valid(model, before)
         try:
             mujoco.mj_setConst(model, mujoco.MjData(model))  # it overwrites the data it is given
         except mujoco.FatalError as error:
@@ -157,8 +165,8 @@ def _is_settable(model: Any, name: str, mask: np.ndarray) -> bool:
     return any(fnmatch(name, pattern) for pattern in _SETTABLE)
 
 
-def _require_possible(model: Any, before: Mapping[str, Any]) -> None:
-    """What the compiler would refuse."""
+def _require_valid(model: Any, before: Mapping[str, Any]) -> None:
+    """Refuse what the compiler would refuse."""
     mass, inertia = model.body_mass, model.body_inertia
     reweighed = mass != before["body_mass"]
     require(np.all(mass[reweighed] > 0), "a mass must be above 0")
@@ -211,3 +219,56 @@ def _field_names() -> list[str]:
         for name in dir(kind)
         if name[0] != "_" and isinstance(getattr(kind, name), property)
     ]
+
+
+def _inertia_follows_geoms(model: Any, body: int) -> bool:
+    """Whether MuJoCo's compiler took the body's inertia from its geoms.
+
+    The compiled model does not say. But it did if some masses for the geoms add up to the body's
+    mass, centre of mass and inertia, which those of an `<inertial>` element do not.
+    """
+    from scipy.optimize import nnls  # slow to import, and seldom needed
+
+    mujoco = sys.modules["mujoco"]
+    assets, bodies = [], []
+    for geom in np.flatnonzero(model.geom_bodyid == body):
+        kind = mujoco.mjtGeom(model.geom_type[geom]).name.removeprefix("mjGEOM_").lower()
+        if kind not in _SOLIDS:
+            continue
+        shape = f'size="{_xml_numbers(model.geom_size[geom])}"'
+        if kind == "mesh":
+            assets.append(_mesh_xml(model, model.geom_dataid[geom], f"m{geom}"))
+            shape = f'mesh="m{geom}"'
+        position, rotation = _xml_numbers(model.geom_pos[geom]), _xml_numbers(model.geom_quat[geom])
+        place = f'pos="{position}" quat="{rotation}"'
+        bodies.append(f'<body><geom type="{kind}" {shape} {place} mass="1"/></body>')
+    if not bodies or not model.body_inertia[body].any():
+        return False
+    geoms = mujoco.MjModel.from_xml_string(
+        f"<mujoco><asset>{''.join(assets)}</asset><worldbody>{''.join(bodies)}</worldbody></mujoco>"
+    )
+    centre = model.body_ipos[body]
+    radius = np.sqrt(model.body_inertia[body].sum() / model.body_mass[body])
+    parts = [_moments(geoms, part, centre, radius) for part in range(1, geoms.nbody)]
+    _, residual = nnls(np.transpose(parts), _moments(model, body, centre, radius))
+    return bool(residual < _ROUNDING)
+
+
+def _moments(model: Any, body: int, centre: np.ndarray, length: float) -> np.ndarray:
+    """The moments of order 0 to 2 about `centre`, per unit of mass and in units of `length`."""
+    axes = np.empty((3, 3))
+    sys.modules["mujoco"].mju_quat2Mat(axes.ravel(), model.body_iquat[body])
+    principal = model.body_inertia[body] / model.body_mass[body] / length**2
+    offset = (model.body_ipos[body] - centre) / length
+    inertia = (axes * principal) @ axes.T + offset @ offset * np.eye(3) - np.outer(offset, offset)
+    return np.r_[1, offset, inertia.ravel()]
+
+
+def _mesh_xml(model: Any, mesh: int, name: str) -> str:
+    vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
+    faces = model.mesh_face[model.mesh_faceadr[mesh] :][: model.mesh_facenum[mesh]]
+    return f'<mesh name="{name}" vertex="{_xml_numbers(vertices)}" face="{_xml_numbers(faces)}"/>'
+
+
+def _xml_numbers(values: np.ndarray) -> str:
+    return " ".join(map(repr, values.ravel().tolist()))

@@ -1,7 +1,7 @@
 """Writing a condition's attributes into an environment, with all that follows from them."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,20 +10,19 @@ import gymnasium as gym
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.simulation.conditions import attributes
-from fuzzy_gym.simulation.conditions.attributes import Steps
-from fuzzy_gym.simulation.conditions.derived import Formula, derived_from
+from fuzzy_gym.simulation.conditions.attributes import Steps, same_value
+from fuzzy_gym.simulation.conditions.derived import Formula, formulas_for
 from fuzzy_gym.simulation.conditions.mujoco_models import (
     ModelEdit,
-    entries_at,
-    model_on,
-    require_no_way_round,
+    path_to_model,
+    require_no_view_of_model,
+    written_entries,
 )
-from fuzzy_gym.simulation.conditions.values import ends_of, same_value
-from fuzzy_gym.simulation.recipe import Env
+from fuzzy_gym.simulation.wrapper_stack import Env
 
 
 class SettingError(FuzzyGymError):
-    """Its message already names the condition and the key."""
+    """An error whose message already names the condition and the key."""
 
 
 class OverwrittenError(SettingError):
@@ -32,10 +31,14 @@ class OverwrittenError(SettingError):
 
 @dataclass(frozen=True, eq=False)
 class PlantEdit:
-    """All the attributes that one condition sets, by their paths as the user wrote them.
+    """How to set all the attributes of one condition.
 
     Attributes:
-        recomputed: The derived values that change with them.
+        condition: The condition's name, for errors.
+        paths: The steps of each attribute's path, by the path as the user wrote it.
+        models: What must follow in each MuJoCo model that a path leads into.
+        formulas: How to compute again what constructors derived from the attributes.
+        recomputed: The paths of the derived values that really change.
     """
 
     condition: str
@@ -45,70 +48,51 @@ class PlantEdit:
     recomputed: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, condition: str, env: Env, values: Mapping[str, Any]) -> "PlantEdit":
-        """Refuses what would give no plant, or not the one named. `values` may hold ranges."""
-        base, paths = env.unwrapped, {text: attributes.steps_of(text) for text in values}
-        entries: dict[Steps, dict[str, Any]] = {}
-        assigned = list(paths.values())
-        for text, steps in paths.items():
-            with _naming(condition, text):
-                if (start := model_on(base, steps)) is None:
-                    require_no_way_round(env, steps)
-                    continue
-                found = entries_at(base, steps, attributes.read(base, start))
-            masks = entries.setdefault(start, {})
-            masks |= {name: mask | masks.get(name, False) for name, mask in found.items()}
-            assigned += [(*start, *name.split(".")) for name in found]
-        models = [ModelEdit.of(at, attributes.read(base, at), entries[at]) for at in entries]
-        with _naming(condition, ", ".join(paths)):
-            derived = derived_from(base, assigned)
-            stale = ", ".join(attributes.text_of(base, steps) for steps in derived.stale)
-            require(
-                not stale,
-                f"the environment computes {stale} from it when it is built, which would be left "
-                "stale. Use env_kwargs, or set each of those too",
-            )
-        targets = [formula.target for formula in derived.formulas]
-        usual = [(steps, copy.copy(attributes.read(base, steps))) for steps in targets]
-        edit = cls(condition, paths, models, derived.formulas)
-        recomputed: dict[str, None] = {}
-        for end in ends_of(dict(values)):
+    def of(cls, condition: str, env: Env, trials: Sequence[Mapping[str, Any]]) -> "PlantEdit":
+        """Plan the edit, and try it with each of `trials`, which give values for the same paths.
+
+        Raises:
+            SettingError: If it would give no valid plant, or not the one that it names.
+        """
+        base, paths = env.unwrapped, {text: attributes.steps_of(text) for text in trials[0]}
+        models = _model_edits(condition, env, paths)
+        fields = [(*model.steps, *name.split(".")) for model in models for name in model.fields]
+        with _blame(condition, paths):
+            edit = cls(condition, paths, models, formulas_for(base, [*paths.values(), *fields]))
+        targets = [formula.target for formula in edit.formulas]
+        nominal = [(steps, copy.copy(attributes.read(base, steps))) for steps in targets]
+        recomputed = []
+        for values in trials:
             with ExitStack() as undo:
-                edit.apply(env, end, undo)
-                recomputed |= {
-                    attributes.text_of(base, steps): None
-                    for steps, value in usual
+                edit.apply(env, values, undo)
+                recomputed += [
+                    attributes.text_of(base, steps)
+                    for steps, value in nominal
                     if not same_value(attributes.read(base, steps), value)
-                }
-        return replace(edit, recomputed=tuple(recomputed))
+                ]
+        return replace(edit, recomputed=tuple(dict.fromkeys(recomputed)))
 
     def apply(self, env: Env, values: Mapping[str, Any], undo: ExitStack) -> Env:
-        """The environment for one episode, before its reset."""
+        """The environment for one episode, before its reset. Closing `undo` restores `env`."""
         base = env.unwrapped
-        compiled = [model.begin(base, undo) for model in self.models]
+        snapshots = [model.snapshot(base, undo) for model in self.models]
         for text, steps in self.paths.items():
-            with _naming(self.condition, text):
-                self._write(base, steps, values[text], undo)
+            with _blame(self.condition, [text]):
+                _write(base, steps, values[text], undo)
                 require(
                     same_value(values[text], attributes.read(base, steps)),
                     "the attribute does not take that value, but changes it",
                 )
-        with _naming(self.condition, ", ".join(self.paths)):
-            for model, before in zip(self.models, compiled, strict=True):
-                model.recompile(base, before)
+        with _blame(self.condition, self.paths):
+            for model, snapshot in zip(self.models, snapshots, strict=True):
+                model.recompile(base, snapshot)
             for formula in self.formulas:
-                self._write(base, formula.target, formula.evaluate(base), undo)
-        return _Held(env, self)
-
-    @staticmethod
-    def _write(base: Any, steps: Steps, value: Any, undo: ExitStack) -> None:
-        if not model_on(base, steps):  # a model is put back as a whole
-            attributes.restore_later(base, steps, undo)
-        attributes.write(base, steps, copy.copy(value))
+                _write(base, formula.target, formula.evaluate(base), undo)
+        return _OverwriteCheck(env, self)
 
 
-class _Held(gym.Wrapper[Any, Any, Any, Any]):
-    """Checks that the attributes keep their values: after reset, one step and the last step."""
+class _OverwriteCheck(gym.Wrapper[Any, Any, Any, Any]):
+    """Checks that the attributes keep their values after reset, the first step and the last."""
 
     def __init__(self, env: Env, edit: PlantEdit) -> None:
         super().__init__(env)
@@ -124,8 +108,8 @@ class _Held(gym.Wrapper[Any, Any, Any, Any]):
         return result
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        if result[2] or result[3] or not self._has_stepped:
+        result = _, _, terminated, truncated, _ = self.env.step(action)
+        if terminated or truncated or not self._has_stepped:
             self._has_stepped = True
             self._check("step")
         return result
@@ -140,10 +124,35 @@ class _Held(gym.Wrapper[Any, Any, Any, Any]):
                 )
 
 
+def _model_edits(condition: str, env: Env, paths: Mapping[str, Steps]) -> list[ModelEdit]:
+    """One edit for each MuJoCo model that the paths lead into."""
+    base = env.unwrapped
+    masks_by_model: dict[Steps, dict[str, Any]] = {}
+    for text, steps in paths.items():
+        with _blame(condition, [text]):
+            if (model_path := path_to_model(base, steps)) is None:
+                require_no_view_of_model(env, steps)
+                continue
+            entries = written_entries(base, steps, attributes.read(base, model_path))
+        masks = masks_by_model.setdefault(model_path, {})
+        masks |= {name: mask | masks.get(name, False) for name, mask in entries.items()}
+    return [
+        ModelEdit.of(model_path, attributes.read(base, model_path), masks)
+        for model_path, masks in masks_by_model.items()
+    ]
+
+
+def _write(base: Any, steps: Steps, value: Any, undo: ExitStack) -> None:
+    if not path_to_model(base, steps):  # a model is restored as a whole
+        attributes.restore_later(base, steps, undo)
+    attributes.write(base, steps, copy.copy(value))
+
+
 @contextmanager
-def _naming(condition: str, target: str) -> Iterator[None]:
+def _blame(condition: str, paths: Collection[str]) -> Iterator[None]:
+    """Turns any error into a `SettingError` that names the condition and the paths."""
     try:
         yield
     except Exception as error:  # a setter or a formula is the environment's code
         cause = error if isinstance(error, FuzzyGymError) else f"it raises {error!r:.200}"
-        raise SettingError(f"condition {condition!r}, set {target}: {cause}") from error
+        raise SettingError(f"condition {condition!r}, set {', '.join(paths)}: {cause}") from error

@@ -1,9 +1,9 @@
-"""Each kind of change that a condition can make."""
+"""The kinds of change that a condition can make, and the ranges that their values may hold."""
 
 import copy
 import inspect
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,100 +11,137 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from gymnasium import wrappers
+from gymnasium.utils import seeding
 
 from fuzzy_gym.runtime.errors import require, unknown
 from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.simulation import arguments
 from fuzzy_gym.simulation.conditions import attributes
-from fuzzy_gym.simulation.conditions.values import (
-    drawn,
-    ends_of,
-    like,
-    number,
-    require_same_type,
-    shown,
-    with_ranges,
-)
-from fuzzy_gym.simulation.recipe import Env
+from fuzzy_gym.simulation.conditions.attributes import is_numeric
 from fuzzy_gym.simulation.spaces import features_of
-from fuzzy_gym.simulation.wrapper_stack import limiting_layers
+from fuzzy_gym.simulation.wrapper_stack import Borrowed, Env, set_time_limit
+from fuzzy_gym.yaml_files import meaning
 
-Rng = np.random.Generator
-MAX_DELAY = 1000
+_EDGE = 0.02  # the share of a range, at each end, that counts as its edge
+
+
+@dataclass(frozen=True)
+class Range:
+    """A uniform distribution from `low` to `high`, which are numbers or lists of numbers."""
+
+    low: Any
+    high: Any
+    whole: bool
+
+
+def map_members(function: Callable[[Any], Any], value: Any) -> Any:
+    """A plain dict, list or tuple with `function` applied to each member; anything else as is."""
+    if type(value) is dict:
+        return {key: function(member) for key, member in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(function, value))
+    return value
+
+
+def has_ranges(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return any(map(has_ranges, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Range)
+
+
+def sample(value: Any, rng: np.random.Generator) -> Any:
+    """The value with a draw in place of each range in it."""
+    if not isinstance(value, Range):
+        return map_members(lambda member: sample(member, rng), value)
+    if value.whole:
+        return np.asarray(rng.integers(value.low, value.high, endpoint=True)).tolist()
+    return np.asarray(rng.uniform(value.low, value.high)).tolist()
+
+
+def ends_of(value: Any) -> list[Any]:
+    """The value with every range in it at its low end, and with every range at its high end."""
+
+    def at(end: str, part: Any) -> Any:
+        if not isinstance(part, Range):
+            return map_members(lambda member: at(end, member), part)
+        return getattr(part, end) if part.whole else np.add(getattr(part, end), 0.0).tolist()
+
+    return [at("low", value), at("high", value)]
 
 
 @dataclass(frozen=True)
 class Site:
-    """What a setting may look at before any episode."""
+    """What a setting may look at when it is bound, before any episode.
+
+    Attributes:
+        spread: Each feature's standard deviation as trained.
+        masked: Whether the policy is given action masks.
+    """
 
     env: Env
     observation_space: Space
-    spread: np.ndarray  # each feature's standard deviation as trained
+    spread: np.ndarray
     masked: bool
 
 
 @dataclass(frozen=True)
 class Setting:
-    """One change. To add a kind, subclass this and list it in `KINDS`."""
+    """One change. To add a kind, subclass this and give it a field in `ConditionSchema`.
+
+    Attributes:
+        key: The name of that field.
+        target: The feature, attribute or argument that it changes, or None if it names none.
+        value: May hold ranges, which are sampled for each episode.
+    """
 
     key: ClassVar[str]
-    target: Any  # the feature, attribute or argument, if it names one
+    target: Any
     value: Any
 
-    @classmethod
-    def entries(cls, given: Any) -> Iterator[tuple[Any, Any]]:
-        """The targets and values that are written under `key`."""
-        require(isinstance(given, Mapping), f"must be {{name: value}}, not {given!r:.60}")
-        return iter(given.items())
-
-    @classmethod
-    def of(cls, target: Any, value: Any) -> Self:
-        return cls(str(target), with_ranges(value))
+    @property
+    def label(self) -> str:
+        """How an error refers to it."""
+        return self.key if self.target is None else f"{self.key} {self.target}"
 
     @property
     def time_limit(self) -> int:
-        """The most steps that it asks for, or 0. `gym.make` takes the limit as an argument too."""
+        """The longest time limit that it sets, or 0. `gym.make` takes one as an argument too."""
         steps = ends_of(self.value)[1] if Length.key in (self.key, self.target) else 0
         return max(steps, 0) if isinstance(steps, int) else 0
 
-    def bound(self, site: Site) -> Self:
-        """Checked against the environment, with whatever it needs from there."""
+    def bound(self, context: Site) -> Self:
+        """The setting checked against the environment, with whatever it needs from there."""
         return self
 
-    def apply(self, env: Env, rng: Rng, undo: ExitStack) -> Env:
-        """The environment for one episode, before its reset."""
+    def apply(self, env: Env, rng: np.random.Generator, undo: ExitStack) -> Env:
+        """The environment for one episode, before its reset. All draws must come from `rng`."""
         return env
 
     def __str__(self) -> str:
         name = self.key if self.target is None else self.target
-        return f"{name} = {shown(self.value, name)}"
+        return f"{name} = {_describe(self.value, name)}"
 
 
 @dataclass(frozen=True)
 class Sensor(Setting):
-    """In a feature's own units or, for all features, as a share of each one's spread."""
+    """An error in the observations.
 
-    least: ClassVar[float]
+    The value is in the target feature's units or, with no target, a share of each feature's
+    standard deviation. Once bound, `units` holds that scale for each feature.
+    """
+
     space: Space | None = None
     units: Any = field(default=None, compare=False)
 
-    @classmethod
-    def entries(cls, given: Any) -> Iterator[tuple[Any, Any]]:
-        is_named = isinstance(given, Mapping) and not set(given) <= {"low", "high"}
-        return iter(given.items() if is_named else [(None, given)])
-
-    @classmethod
-    def of(cls, target: Any, value: Any) -> Self:
-        return cls(target, number(value, float, cls.least))
-
-    def bound(self, site: Site) -> Self:
-        space, names = site.observation_space, site.observation_space.names()
+    def bound(self, context: Site) -> Self:
+        space, names = context.observation_space, context.observation_space.names()
         if self.target is None:
-            return replace(self, space=space, units=site.spread * ~space.discrete)
-        unnamed = replace(space, labels=()).names()
+            return replace(self, space=space, units=context.spread * ~space.discrete)
+        default_names = replace(space, labels=()).names()
         chosen = np.array(
             [
-                self.target in (name, plain, index) or name.startswith(f"{self.target}[")
-                for index, (name, plain) in enumerate(zip(names, unnamed, strict=True))
+                self.target in (name, default, index) or name.startswith(f"{self.target}[")
+                for index, (name, default) in enumerate(zip(names, default_names, strict=True))
             ]
         )
         if not chosen.any():
@@ -112,17 +149,17 @@ class Sensor(Setting):
         require(not space.discrete[chosen].any(), f"the feature {self.target!r} is discrete")
         return replace(self, space=space, units=1.0 * chosen)
 
-    def apply(self, env: Env, rng: Rng, undo: ExitStack) -> Env:
-        space, value = self.space, drawn(self.value, rng)
+    def apply(self, env: Env, rng: np.random.Generator, undo: ExitStack) -> Env:
+        space, value = self.space, sample(self.value, rng)
         assert space is not None
 
-        def measured(observation: Any) -> Any:
+        def measure(observation: Any) -> Any:
             features = self.disturbed(features_of(space, [observation])[0], value, rng)
             return _shaped_as(observation, space.unflatten(features))
 
-        return wrappers.TransformObservation(env, measured, None)
+        return wrappers.TransformObservation(env, measure, None)
 
-    def disturbed(self, features: np.ndarray, value: float, rng: Rng) -> np.ndarray:
+    def disturbed(self, features: np.ndarray, value: float, rng: np.random.Generator) -> np.ndarray:
         """Integers are rounded, and saturate at their bounds as a converter's counts do."""
         measured = features + self._error(value * self.units, rng)
         is_integer, low, high = self._integers
@@ -137,111 +174,177 @@ class Sensor(Setting):
         # As a float64, the largest int64 is out of range.
         return _is_integer(self.space), self.space.low, np.minimum(self.space.high, 2**63 - 1024)
 
-    def _error(self, sizes: np.ndarray, rng: Rng) -> np.ndarray:
+    def _error(self, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         raise NotImplementedError
 
     def __str__(self) -> str:
         where = "of each feature's spread" if self.target is None else f"on {self.target}"
-        return f"{self.key} {shown(self.value)} {where}"
+        return f"{self.key} {_describe(self.value)} {where}"
 
 
 class Noise(Sensor):
-    key, least = "noise", 0
+    key = "noise"
 
-    def _error(self, sizes: np.ndarray, rng: Rng) -> np.ndarray:
+    def _error(self, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return sizes * rng.standard_normal(len(sizes))
 
 
 class Bias(Sensor):
-    key, least = "bias", -np.inf
+    key = "bias"
 
-    def _error(self, sizes: np.ndarray, rng: Rng) -> np.ndarray:
+    def _error(self, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return sizes
 
 
-class _Steps(Setting):
-    least: ClassVar[int]
+class Delay(Setting):
+    """Actions arrive late. Until the first arrives, the plant gets that same action.
 
-    @classmethod
-    def entries(cls, given: Any) -> Iterator[tuple[Any, Any]]:
-        return iter([(None, given)])
-
-    @classmethod
-    def of(cls, target: Any, value: Any) -> Self:
-        return cls(None, number(value, int, cls.least))
-
-
-class Delay(_Steps):
-    """The controller was already running: until its first action arrives, the plant gets the same.
-
-    Zero would be no resting action for a quadrotor or a valve.
+    That models a controller that was already running. Zero would be no resting action for a
+    quadrotor or a valve.
     """
 
-    key, least = "delay", 0
+    key = "delay"
 
-    def bound(self, site: Site) -> Self:
-        require(not site.masked, "a late action could be one that its mask forbids")
-        longest = ends_of(self.value)[1]
-        require(longest <= MAX_DELAY, f"{longest:,} steps are past the limit of {MAX_DELAY:,}")
+    def bound(self, context: Site) -> Self:
+        require(not context.masked, "a late action could be one that its mask forbids")
         return self
 
-    def apply(self, env: Env, rng: Rng, undo: ExitStack) -> Env:
-        steps, queue = drawn(self.value, rng), deque[Any]()
+    def apply(self, env: Env, rng: np.random.Generator, undo: ExitStack) -> Env:
+        steps, queue = sample(self.value, rng), deque[Any]()
 
-        def late(action: Any) -> Any:
+        def delay(action: Any) -> Any:
             if not queue:
                 queue.extend(copy.copy(action) for _ in range(steps))
             queue.append(action)
             return queue.popleft()
 
-        return wrappers.TransformAction(env, late, None)
+        return wrappers.TransformAction(env, delay, None)
 
 
-class Length(_Steps):
-    key, least = "max_episode_steps", 1
+class Length(Setting):
+    """Another time limit."""
 
-    def apply(self, env: Env, rng: Rng, undo: ExitStack) -> Env:
-        steps = drawn(self.value, rng)
-        limits = limiting_layers(env)
-        for limit in limits:
-            undo.callback(setattr, limit, "_max_episode_steps", limit._max_episode_steps)
-            limit._max_episode_steps = steps
-        return env if limits else wrappers.TimeLimit(env, steps)
+    key = "max_episode_steps"
+
+    def apply(self, env: Env, rng: np.random.Generator, undo: ExitStack) -> Env:
+        return set_time_limit(env, sample(self.value, rng), undo)
 
 
 class Attribute(Setting):
-    """A condition's attributes are written together, by its `PlantEdit`."""
+    """An attribute of the environment. A condition's `PlantEdit` writes all of them together."""
 
     key = "set"
 
-    def bound(self, site: Site) -> Self:
-        usual = attributes.read(site.env.unwrapped, attributes.steps_of(self.target))
-        require(not inspect.isroutine(usual), "is a method, not a setting")
-        value = like(self.value, usual)
-        require_same_type(value, usual)
+    def bound(self, context: Site) -> Self:
+        nominal = attributes.read(context.env.unwrapped, attributes.steps_of(self.target))
+        require(not inspect.isroutine(nominal), "is a method, not a setting")
+        value = _cast_like(self.value, nominal)
+        _require_same_type(value, nominal)
         return replace(self, value=value)
 
 
 class Argument(Setting):
-    """Takes effect when the environment is made."""
+    """An argument of the environment's constructor. It takes effect when an instance is made."""
 
     key = "env_kwargs"
 
-    def bound(self, site: Site) -> Self:
-        base = site.env.unwrapped
-        taken = inspect.signature(type(base)).parameters
-        usual = taken[self.target].default if self.target in taken else None
-        if not isinstance(usual, int | float | tuple):
-            usual = getattr(base, self.target, None)
-        value = like(self.value, usual)
-        if isinstance(usual, bool):  # anything at all would pass for true or false
-            require_same_type(value, usual)
+    def bound(self, context: Site) -> Self:
+        base = context.env.unwrapped
+        parameters = inspect.signature(type(base)).parameters
+        nominal = parameters[self.target].default if self.target in parameters else None
+        if not isinstance(nominal, int | float | tuple):
+            nominal = getattr(base, self.target, None)
+        value = _cast_like(self.value, nominal)
+        if isinstance(nominal, bool):  # anything at all would pass for true or false
+            _require_same_type(value, nominal)
         return replace(self, value=value)
 
 
-KINDS: dict[str, type[Setting]] = {
-    kind.key: kind for kind in (Argument, Attribute, Length, Delay, Bias, Noise)
-}
+class EdgeDraws(Setting):
+    """The environment's own uniform draws fall at the ends of their ranges.
+
+    A failure that comes once in a thousand ordinary episodes is often common there, so these
+    episodes are a cheap way to find it and train on it. They are not a sample of the task, so no
+    bound may rest on them, and users cannot name this setting.
+    """
+
+    key = "edges"
+
+    def apply(self, env: Env, rng: np.random.Generator, undo: ExitStack) -> Env:
+        undo.callback(setattr, env.unwrapped, "np_random", env.unwrapped.np_random)
+        return _EdgeReset(env)
+
+    def __str__(self) -> str:
+        return "its draws at the ends of their ranges"
+
+
+class _EdgeGenerator(np.random.Generator):
+    """`random` is left alone, since it mostly decides whether something happens and not how far."""
+
+    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
+        drawn = super().uniform(low, high, size)
+        nearer = np.where(drawn - np.asarray(low) < np.asarray(high) - drawn, low, high)
+        return drawn + (1 - 2 * _EDGE) * (nearer - drawn)
+
+
+class _EdgeReset(Borrowed):
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """A seed replaces the generator, so a random initial state takes a second reset."""
+        start, base = super().reset(seed=seed, options=options), self.unwrapped
+        unused = seeding.np_random(seed)[0].bit_generator
+        has_drawn = base.np_random.bit_generator.state != unused.state
+        base.np_random = _EdgeGenerator(unused)
+        return super().reset(options=options) if has_drawn else start
+
+
+def _cast_like(value: Any, nominal: Any) -> Any:
+    """The value as it was meant, given the nominal value that it replaces.
+
+    Quotes around a number or a flag are dropped. A range is of whole numbers only if the nominal
+    value is whole too.
+    """
+    is_number = isinstance(nominal, int | float | np.generic | np.ndarray)
+    kind = np.asarray(nominal).dtype.kind if is_number else None
+    if isinstance(value, Range):
+        return replace(value, whole=value.whole and kind in ("i", "u", "b"))
+    if isinstance(value, str) and kind in ("i", "u", "b", "f"):
+        require(isinstance(meaning(value), int | float), f"must be a number, not {value!r:.60}")
+        return meaning(value)
+    require(kind != "f" or not isinstance(value, bool), f"must be a number, not {value}")
+    if isinstance(value, list) and isinstance(nominal, tuple):
+        value = tuple(value)
+    return map_members(lambda member: _cast_like(member, nominal if is_number else None), value)
+
+
+def _require_same_type(value: Any, nominal: Any) -> None:
+    """Nothing else checks what is put in an attribute, and Python computes with `True` as 1."""
+    for end in ends_of(value):
+        if isinstance(nominal, str):
+            require(isinstance(end, str), f"must be text, not {end!r:.60}")
+        elif isinstance(nominal, bool | np.bool_):
+            require(np.isscalar(end) and end in (0, 1), f"must be true or false, not {end!r:.60}")
+        elif is_numeric(nominal) and np.size(nominal):
+            is_array, takes_flags = np.ndim(nominal) > 0, np.asarray(nominal).dtype.kind == "b"
+            require(
+                is_numeric(end)
+                and (takes_flags or np.asarray(end).dtype.kind != "b")
+                and (is_array or np.ndim(end) == 0)
+                and not np.isnan(end).any(),
+                f"must be {'numbers' if is_array else 'a number'}, not {end!r:.60}",
+            )
+
+
+def _describe(value: Any, name: str = "") -> str:
+    """The value for a report, without secrets or text, which may hide one."""
+    if isinstance(value, Range):
+        ends = f"{_describe(value.low, name)} to {_describe(value.high, name)}"
+        return ends + " in whole steps" * value.whole
+    if arguments.is_secret_name(name) or not has_ranges(value):
+        return arguments.shown(value, name)
+    if isinstance(value, Mapping):
+        items = (f"{key}: {_describe(member, str(key))}" for key, member in value.items())
+        return "{" + ", ".join(items) + "}"
+    return f"[{', '.join(map(_describe, value))}]"
 
 
 def _is_integer(space: Space) -> np.ndarray:
@@ -251,7 +354,7 @@ def _is_integer(space: Space) -> np.ndarray:
 
 
 def _shaped_as(original: Any, value: Any) -> Any:
-    """A teacher gets its observation in the shape that it is used to."""
+    """The environment's shapes may differ from its space's, and a teacher expects the former."""
     if isinstance(value, dict):
         return {key: _shaped_as(original[key], member) for key, member in value.items()}
     if isinstance(value, tuple):
