@@ -196,7 +196,7 @@ class _Budget:
         self._values = self._characters = self._depth = 0
 
     @contextmanager
-    def spent_on(self, node: Any) -> Iterator[None]:
+    def counting(self, node: Any) -> Iterator[None]:
         """Count a node or a parser's event, whose contents are read within the block."""
         text = getattr(node, "value", None)
         self._values += 1
@@ -213,14 +213,14 @@ class _Budget:
 
 
 class _Composer(yaml.BaseLoader):
-    """Parses, and leaves the meaning of unquoted values open."""
+    """PyYAML's parser, which tags unquoted values as "plain" and leaves their type open."""
 
     def __init__(self, stream: bytes) -> None:
         super().__init__(stream)
         self._budget = _Budget()
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        with self._budget.spent_on(self.peek_event()):
+        with self._budget.counting(self.peek_event()):
             return super().compose_node(parent, index)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
@@ -229,7 +229,10 @@ class _Composer(yaml.BaseLoader):
 
 
 class _Reader:
-    """Turns PyYAML's nodes into plain values, noting each one's line."""
+    """Turns PyYAML's nodes into plain values, noting the line of each.
+
+    PyYAML's own constructor accepts repeated keys, and expands merged aliases without a limit.
+    """
 
     def __init__(self, written_by_zoo: bool) -> None:
         self.written_by_zoo = written_by_zoo
@@ -237,7 +240,7 @@ class _Reader:
         self._budget = _Budget()
 
     def value(self, node: yaml.Node, keys: tuple[Hashable, ...]) -> Any:
-        with self._budget.spent_on(node):
+        with self._budget.counting(node):
             return self._value(node, keys)
 
     def _value(self, node: yaml.Node, keys: tuple[Hashable, ...]) -> Any:
@@ -247,7 +250,7 @@ class _Reader:
         if node.tag == _ORDERED_DICT:
             return self._mapping(_ordered_pairs(node), keys)
         if tag in ("seq", "python/tuple") and isinstance(node, yaml.SequenceNode):
-            items = [self._item(one, one, (*keys, index)) for index, one in enumerate(node.value)]
+            items = [self._item(item, item, (*keys, i)) for i, item in enumerate(node.value)]
             return items if tag == "seq" else tuple(items)
         if tag.startswith("python/name:"):
             return tag.removeprefix("python/name:")
@@ -286,14 +289,14 @@ class _Reader:
                     if not isinstance(inherited, dict):
                         raise _problem(key, "<< takes the alias of a block of keys and values")
                     merged = inherited | merged
-        own: dict[Any, Any] = {}
+        explicit: dict[Any, Any] = {}
         for key, node in pairs:
             name = self._key(key, keys)
-            if name in own:
+            if name in explicit:
                 raise _problem(key, f"{name!r} is given twice")
             if name != "<<":
-                own[name] = self._item(key, node, (*keys, name))
-        return merged | own
+                explicit[name] = self._item(key, node, (*keys, name))
+        return merged | explicit
 
     def _key(self, node: yaml.Node, keys: tuple[Hashable, ...]) -> Any:
         name = self.value(node, keys)

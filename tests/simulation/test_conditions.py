@@ -1,5 +1,6 @@
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 
 import gymnasium as gym
 import numpy as np
@@ -275,6 +276,16 @@ def test_a_bad_setting_is_named(settings, cause):
 def test_a_mistake_is_located_before_there_is_an_environment(settings, message):
     with pytest.raises(FuzzyGymError, match=f"^condition 'it', {message}"):
         read_conditions({"it": settings})
+
+
+def test_any_mapping_serves_as_a_dict():
+    plain = {"noise": {"angle": {"low": 0, "high": 1}}, "delay": {"low": 1, "high": 2}}
+
+    def frozen(value):
+        is_dict = isinstance(value, dict)
+        return MappingProxyType({key: frozen(value[key]) for key in value}) if is_dict else value
+
+    assert read_conditions(frozen({"it": plain})) == read_conditions({"it": plain})
 
 
 def test_two_conditions_cannot_share_a_name():

@@ -87,7 +87,8 @@ def _as_typed(kind: type) -> BeforeValidator:
 
 def _unquoted(value: Any) -> Any:
     """A number or nested lists of numbers, any of which may have been put in quotes."""
-    if isinstance(value, list | tuple | np.ndarray):
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, list | tuple):
         return [_unquoted(member) for member in value]
     number = meaning(value) if isinstance(value, str) else value
     require(is_numeric(number), f"a range's low and high must be numbers, not {value!r:.60}")
@@ -120,7 +121,9 @@ Whole = Annotated[int, _as_typed(int)]
 # A number, or {low, high} for one that is drawn anew for each episode.
 Ranged = Annotated[
     Annotated[T, Tag(_NUMBER)]
-    | Annotated[_RangeEnds[T], AfterValidator(_RangeEnds.to_range), Tag(_RANGE)],
+    | Annotated[
+        _RangeEnds[T], BeforeValidator(dict), AfterValidator(_RangeEnds.to_range), Tag(_RANGE)
+    ],
     Discriminator(_number_or_range),
 ]
 # One value for all features, or {feature: value}.
