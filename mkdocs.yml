@@ -16,12 +16,18 @@ markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true}
 
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+
 plugins:
   - search
   - mkdocstrings:
       handlers:
         python:
           options:
+            extensions: [docs/hooks.py:ModelParameters]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
@@ -39,6 +45,7 @@ nav:
       - how-to/review.md
   - Compressing:
       - compression.md
+      - options.md
       - teachers.md
       - conditions.md
       - limits.md

@@ -1,4 +1,4 @@
-"""Printing: a name cannot drive the terminal, and a stream's trouble cannot end a run."""
+"""Safe printing: control characters are escaped, and a failing stream does not end a run."""
 
 import errno
 import os

@@ -1,8 +1,11 @@
-"""The agent that `compress` returns."""
+"""The agent that `compress` returns, the folder that it is saved in, and its report's upkeep."""
 
+import json
 import os
-from collections.abc import Sequence
+import tempfile
 from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -11,18 +14,19 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from fuzzy_gym.agents.base import POLICY_NAME, PolicyAgent, Tree
-from fuzzy_gym.agents.keywords import checked
-from fuzzy_gym.certification.criteria import Criteria
-from fuzzy_gym.certification.grounds import Grounds, is_bound_to, keeping_grounds
-from fuzzy_gym.compression.readable import rules_text
-from fuzzy_gym.compression.revising import with_certificate, without_certificate
+from fuzzy_gym.certification.grounds import Grounds, is_bound_to, keeping_grounds, voided
+from fuzzy_gym.compression.readable import rule_table, rules_text
+from fuzzy_gym.folders import claim_folder
+from fuzzy_gym.keywords import checked, method_of
+from fuzzy_gym.options import CertifyOptions, TeacherOptions
 from fuzzy_gym.runtime.archive import File
 from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.files import require_writable, write_together
+from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.partitions import Boxes
 from fuzzy_gym.runtime.parts import digest
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.choosing import choose_env
-from fuzzy_gym.simulation.conditions import ConditionsLike
 from fuzzy_gym.simulation.recipe import recipe_in
 from fuzzy_gym.simulation.seeds import Seeds
 from fuzzy_gym.simulation.source import EnvSource, env_source
@@ -30,6 +34,9 @@ from fuzzy_gym.simulation.source import EnvSource, env_source
 if TYPE_CHECKING:
     from fuzzy_gym.compression.reporting import Certified, Compressed
     from fuzzy_gym.simulation.traces import Trace
+
+# What a compression leaves in its folder.
+FILES = ("policy.zip", "policy.h", "report.json", "report.html")
 
 
 class CompressedAgent(PolicyAgent):
@@ -132,7 +139,7 @@ class CompressedAgent(PolicyAgent):
         assert isinstance(partition, Boxes)
         visited = self.states["teacher"]
         bounds = bin_bounds(partition, visited.min(axis=0), visited.max(axis=0))
-        low, high = np.stack([rng.choice(own, n) for own in bounds], axis=1).transpose(2, 0, 1)
+        low, high = np.stack([rng.choice(bins, n) for bins in bounds], axis=1).transpose(2, 0, 1)
         shares = np.where(noise & ~space.discrete, rng.random(low.shape), 0.5)
         observations = space.unflatten(low + shares * (high - low))
         return observations, self.sample(observations, noise)
@@ -141,55 +148,12 @@ class CompressedAgent(PolicyAgent):
         """The rules as a table, in the observation's own units."""
         return rules_text(self.policy)
 
-    @checked
-    def certify(
-        self,
-        teacher: Any,
-        env: Any = None,
-        *,
-        env_kwargs: dict[str, Any] | None = None,
-        vec_normalize: Any = None,
-        teacher_output: str | int | None = None,
-        action_scaling: str | None = None,
-        teacher_frames: int | None = None,
-        tolerance: float = Criteria.tolerance,
-        return_tolerance: float | None = None,
-        conditions: ConditionsLike | None = None,
-        limit: str | Sequence[str] | None = None,
-        confidence: float = Criteria.confidence,
-        max_episodes: int = Criteria.max_episodes,
-        time_limit: float = Criteria.time_limit,
-        feature_names: str | Sequence[str] | None = None,
-        seed: int = 0,
-        n_jobs: int | None = None,
-        scheduler: str | None = None,
-    ) -> dict[str, Any]:
+    @method_of(CertifyOptions)
+    def certify(self, options: CertifyOptions) -> dict[str, Any]:
         """Compare with a teacher again, on seeds that no compression uses.
 
         The conditions and limits of its last certificate are kept, and so is the worst that was
         seen of this policy in the same task.
-
-        Args:
-            teacher: Anything that `compress` takes.
-            env: By default, the environment that this agent was made in.
-            env_kwargs: Arguments for `gym.make`.
-            vec_normalize: The teacher's `VecNormalize` or its file, or False if it had none.
-            teacher_output: For ONNX and PyTorch, the output that holds the action.
-            action_scaling: For ONNX and PyTorch: "none", "rescale" or "tanh".
-            teacher_frames: How many stacked frames the teacher reads, where this agent takes one.
-            tolerance: The loss of mean return that a pass allows, as for `compress`.
-            return_tolerance: The same in the task's own units.
-            conditions: A YAML file or a mapping of conditions, in each of which it must pass.
-                "none" drops the saved ones.
-            limit: One or more bounds on a figure from `info`, such as "fell<=0.01". "none", alone
-                or among them, drops the saved ones.
-            confidence: How sure a verdict must be.
-            max_episodes: The most pairs of episodes for a verdict, in each condition.
-            time_limit: Seconds after which the verdict is what the episodes so far show.
-            feature_names: The names that `conditions` uses, if the policy has none.
-            seed: Chooses the episodes.
-            n_jobs: Processes that play episodes. By default the cores, up to 8.
-            scheduler: The address of a Dask scheduler, whose workers then play.
 
         Returns:
             The keys of a report that a verdict rests on: `verdict`, `summary`, `score`,
@@ -199,33 +163,31 @@ class CompressedAgent(PolicyAgent):
         Raises:
             FuzzyGymError: For input that cannot be used.
         """
-        keywords = dict(locals())
         from fuzzy_gym.certification.setup import Setup
         from fuzzy_gym.compression.pipeline import certify
         from fuzzy_gym.compression.teachers.loading import load_teacher_for
 
-        grounds, own = Grounds.of(self.report), self._own_env()
-        setup = keeping_grounds(Setup.of(keywords), grounds, self._conditions)
-        loaded = load_teacher_for(
+        grounds, saved_env = Grounds.of(self.report), self._default_env()
+        setup = keeping_grounds(Setup.of(options), grounds, self._conditions)
+        env, env_kwargs = options.env, dict(options.env_kwargs or {})
+        teacher = load_teacher_for(
             self.policy,
             self.report,
-            teacher,
-            choose_env(env, env_kwargs, own)[0] if own else env,
-            env_kwargs=None if own else env_kwargs,
-            vec_normalize=vec_normalize,
-            teacher_output=teacher_output,
-            action_scaling=action_scaling,
-            teacher_frames=teacher_frames,
+            options.teacher,
+            choose_env(env, env_kwargs, saved_env)[0] if saved_env else env,
+            env_kwargs=None if saved_env else env_kwargs,
+            **options.given(TeacherOptions),
         )
-        result = certify(self.policy, loaded, setup, grounds, seed)
+        result = certify(self.policy, teacher, setup, grounds, options.seed)
         recipes = [recipe and recipe.to_tree() for recipe in (self.recipe, result.recipe)]
-        if (env is None and not env_kwargs) or (all(recipes) and len({*map(digest, recipes)}) == 1):
+        is_same_recipe = all(recipes) and len({*map(digest, recipes)}) == 1
+        if is_same_recipe or (env is None and not env_kwargs):
             self.adopt(result)
         return asdict(result.findings)
 
     def adopt(self, result: "Certified") -> None:
         """Replace its certificate with a new one, which may be from another environment."""
-        self.report, self._conditions = with_certificate(self.report, result), result.conditions
+        self.report, self._conditions = _with_certificate(self.report, result), result.conditions
         self.traces, self.recipe = result.traces, result.recipe
 
     def learn(
@@ -260,8 +222,8 @@ class CompressedAgent(PolicyAgent):
         from fuzzy_gym.simulation.replay import ReplayCheck
         from fuzzy_gym.simulation.task import Task
 
-        require(self._own_env(), "learning needs an environment; call set_env first")
-        source = as_student_sees(env_source(self._own_env()), self._stored, self.report)
+        require(self._default_env(), "learning needs an environment; call set_env first")
+        source = as_student_sees(env_source(self._default_env()), self._stored, self.report)
         if self.env is None:
             recipe = self.recipe
             self.set_env(source.make())
@@ -282,10 +244,13 @@ class CompressedAgent(PolicyAgent):
                         self._void_certificate("learn")
                     returns = refinement.ground.returns
                     self.logger.record("rollout/ep_rew_mean", float(returns.mean()))
-                    goes_on, counted = self._count(task.steps - counted, callback), task.steps
-                    if goes_on and log_interval and batch % log_interval == 0:
+                    should_continue, counted = (
+                        self._count(task.steps - counted, callback),
+                        task.steps,
+                    )
+                    if should_continue and log_interval and batch % log_interval == 0:
                         self.dump_logs()
-                    if not goes_on or self.num_timesteps >= total_timesteps:
+                    if not should_continue or self.num_timesteps >= total_timesteps:
                         break
                 self._stored = [self._stored, *refinement.challenge()][-1]
                 if self.states:
@@ -319,14 +284,11 @@ class CompressedAgent(PolicyAgent):
         Raises:
             FuzzyGymError: The folder holds a result or is in use, or the agent has no report.
         """
-        from fuzzy_gym.agents.bundle import FILES, write_bundle
-        from fuzzy_gym.folders import claim_folder
-
         with claim_folder(folder, FILES, overwrite=overwrite) as claimed:
-            write_bundle(self, claimed)
+            write_result_files(self, claimed)
 
     def set_env(self, env: GymEnv | str, force_reset: bool = True) -> None:
-        """A verdict stays that of the environment in which it was earned, and so does `recipe`."""
+        """A certified agent keeps its verdict, and the `recipe` of the environment that gave it."""
         certified_in = self.recipe
         super().set_env(env, force_reset)
         if self.report.get("verdict"):
@@ -353,11 +315,11 @@ class CompressedAgent(PolicyAgent):
         if self.report.get("verdict"):
             self.recipe = recipe_in(tree)
 
-    def _own_env(self) -> Any:
+    def _default_env(self) -> Any:
         return self._source or self.env or self.recipe
 
     def _void_certificate(self, call: str) -> None:
-        self._report, self.traces = without_certificate(self._report, self._stored, call), []
+        self._report, self.traces = _without_certificate(self._report, self._stored, call), []
         if self.states and self.policy.memory is None:
             actions = self.policy.act(self.states["teacher"])
             self.states = self.states | {"student_actions": actions}
@@ -389,3 +351,92 @@ class CompressedAgent(PolicyAgent):
         agent = cls(policy, **kwargs)
         agent._set_contents(policy, contents)
         return agent
+
+
+def write_result_files(agent: CompressedAgent, folder: Path) -> None:
+    """Write all of `FILES` or, if that fails, leave an earlier result as it was.
+
+    It also checks the compiled header against Python, and adds the result to the report.
+    """
+    from fuzzy_gym.export import check_header, header_of_file
+    from fuzzy_gym.reports.page import render_report
+
+    require(agent.states, "this agent has no report: it did not come from `compress`")
+    if not any((folder / name).exists() for name in FILES):
+        agent.save(folder / FILES[0])  # so that a crash below cannot cost the search's result
+    visited = np.concatenate([agent.states["student"], agent.states["teacher"]])
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=folder) as scratch:
+        draft = Path(scratch, FILES[0])
+        agent.save(draft)
+        agent.report["c_check"] = check_header(header_of_file(draft), agent.policy, visited)
+        agent.save(draft)
+        archive, header = draft.read_bytes(), header_of_file(draft)  # with its new hash
+    report = json.dumps(agent.report, indent=1) + "\n"
+    page = render_report(agent.report, agent.policy, agent.states, agent.traces)
+    contents = (archive, header.encode(), report.encode(), page.encode())
+    write_together({folder / name: data for name, data in zip(FILES, contents, strict=True)})
+
+
+def require_rewritable(path: str | os.PathLike[str]) -> None:
+    """Before long work, check that `save_certificate` will be able to write."""
+    file = find_model(path).file
+    if _is_in_result_folder(file):
+        with claim_folder(file.parent, FILES, overwrite=True):
+            return
+    require_writable(file)
+
+
+def save_certificate(path: str | os.PathLike[str], result: "Certified") -> None:
+    """Replace a saved student's certificate, and the header and reports beside it, if any."""
+    file = find_model(path).file
+    agent = CompressedAgent.load(file)
+    agent.adopt(result)
+    if agent.states and _is_in_result_folder(file):
+        agent.save_folder(file.parent, overwrite=True)
+    else:
+        agent.save(file)
+
+
+def _is_in_result_folder(file: Path) -> bool:
+    return file.name == FILES[0] and file.with_name("report.json").exists()
+
+
+def _with_certificate(report: Tree, result: "Certified") -> Tree:
+    """The report with a new certificate, which may be from another environment."""
+    new = asdict(result.findings)
+    new |= {name: asdict(getattr(result, name)) for name in ("grounds", "teacher", "environment")}
+    dropped = [name for name in report.get("conditions", ()) if name not in new["conditions"]]
+    tested = {limit["text"] for limit in new["limits"]}
+    dropped += [limit["text"] for limit in report.get("limits", ()) if limit["text"] not in tested]
+    if dropped and new["verdict"]:
+        new["summary"].insert(2, f"Not tested again, and no longer claimed: {', '.join(dropped)}.")
+    # A table's stages were compared on one set of seeds, so their returns stay together.
+    if (certificate := new["certificate"]) and not report.get("errors"):
+        new["returns"] = report.get("returns", {}) | {
+            "teacher": fmean(certificate["teacher_returns"]),
+            "projected": fmean(certificate["student_returns"]),
+        }
+    return report | new | {"since": _since(report, "certify")}
+
+
+def _without_certificate(report: Tree, policy: Policy, call: str) -> Tree:
+    """The report after `call` changed the policy: no verdict, and no figures of the old policy."""
+    return voided(report, policy, "refined" if call == "learn" else "changed") | {
+        "refined": call == "learn" or report.get("refined", False),
+        "integer": policy.is_integer,
+        "bytes": policy.nbytes,
+        "state_bytes": policy.state_nbytes,
+        "w1": None,
+        "errors": None,
+        "bounds": [],
+        "input_saturation": None,
+        "returns": report.get("returns", {}) | {"projected": None},
+        "rules": rule_table(policy),
+        "candidates": [entry | {"chosen": False} for entry in report.get("candidates", [])],
+        "since": _since(report, call),
+    }
+
+
+def _since(report: Tree, call: str) -> list[str]:
+    """The calls that have changed the report since `compress` made it, the latest last."""
+    return [*(earlier for earlier in report.get("since", []) if earlier != call), call]

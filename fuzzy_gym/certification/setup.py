@@ -1,11 +1,10 @@
-"""What `compress`, `certify` and `evaluate` share of their arguments, checked before any work."""
+"""The options that `compress`, `certify` and `evaluate` share, parsed before any work starts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, replace
 
-from fuzzy_gym.certification.criteria import Criteria, require_counts
 from fuzzy_gym.certification.limits import Limit, read_limits
+from fuzzy_gym.options import CertificateOptions, CertifyOptions, CompressOptions, EvaluateOptions
 from fuzzy_gym.simulation.conditions import Condition, read_conditions
 
 
@@ -13,10 +12,13 @@ from fuzzy_gym.simulation.conditions import Condition, read_conditions
 class Setup:
     """What must be shown, and where the episodes are played.
 
-    A saved student's limits and conditions are kept too, unless `none` drops them.
+    Attributes:
+        criteria: The tolerance, the confidence and the budget.
+        drops_limits: Whether "none" was given, so that a saved student's limits are not kept.
+        drops_conditions: The same for its conditions.
     """
 
-    criteria: Criteria
+    criteria: CertificateOptions
     conditions: Sequence[Condition]
     limits: Sequence[Limit]
     feature_names: Sequence[str] | None
@@ -26,34 +28,27 @@ class Setup:
     drops_conditions: bool = False
 
     @classmethod
-    def of(cls, keywords: dict[str, Any]) -> "Setup":
-        """From a function's keywords or a command's flags, among which are all of these."""
-        require_counts(0, seed=keywords["seed"])
-        require_counts(1, n_jobs=keywords["n_jobs"])
-        names, conditions, texts = (
-            keywords[key] for key in ("feature_names", "conditions", "limit")
-        )
-        texts = [texts] if isinstance(texts, str) else texts
-        if drops_limits := isinstance(texts, list | tuple) and any(map(_is_none, texts)):
-            texts = [text for text in texts if not _is_none(text)]
+    def of(cls, options: CompressOptions | CertifyOptions | EvaluateOptions) -> "Setup":
+        """Read the conditions' file, the limits' text and the features' names."""
+        names, conditions = options.feature_names, options.conditions
+        if isinstance(names, str):
+            names = [name.strip() for name in names.split(",")]
+        limits = [options.limit] if isinstance(options.limit, str) else options.limit
+        drops_limits = isinstance(limits, list | tuple) and any(map(_is_none, limits))
+        if limits and drops_limits:
+            limits = [text for text in limits if not _is_none(text)]
         return cls(
-            criteria=Criteria(**picked(Criteria, keywords)),
+            # Without the unparsed values: `conditions` may hold live objects and secrets.
+            criteria=replace(options.only(CertificateOptions), conditions=None, limit=None),
             conditions=read_conditions(None if _is_none(conditions) else conditions),
-            limits=read_limits(texts),
-            feature_names=[own.strip() for own in names.split(",")]
-            if isinstance(names, str)
-            else names,
-            n_jobs=keywords["n_jobs"],
-            scheduler=keywords["scheduler"],
+            limits=read_limits(limits),
+            feature_names=names,
+            n_jobs=options.n_jobs,
+            scheduler=options.scheduler,
             drops_limits=drops_limits,
             drops_conditions=_is_none(conditions),
         )
 
 
-def _is_none(given: object) -> bool:
-    return isinstance(given, str) and given.strip().lower() == "none"
-
-
-def picked(kind: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Those of the keywords that are a dataclass's fields."""
-    return {one.name: keywords[one.name] for one in fields(kind) if one.name in keywords}
+def _is_none(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "none"

@@ -1,97 +1,82 @@
-"""Arguments that several commands share."""
+"""Flags from a model of options, and the grammar of `--env-kwargs`."""
 
 import argparse
 import ast
-from typing import Any
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import MISSING
+from typing import Any, get_origin
 
-from fuzzy_gym.certification.criteria import Criteria
+from fuzzy_gym.keywords import Flag, Option, Options, describe, flag_name
 from fuzzy_gym.simulation.arguments import PLACEHOLDER, is_withheld
 from fuzzy_gym.simulation.secrets import without_secrets
 
 
-def add_environment(parser: argparse.ArgumentParser, default: str) -> None:
-    group = parser.add_argument_group("environment")
-    group.add_argument("--env", metavar="ID", help=f"an id, or module:Id (default: {default})")
-    group.add_argument(
-        "--env-kwargs",
-        nargs="+",
-        action="extend",
-        type=env_keyword,
-        default=[],
-        metavar="KEY:VALUE",
-        help="arguments for gym.make, such as g:9.81",
-    )
-    group.add_argument("--feature-names", metavar="A,B,C", help="(the environment's or teacher's)")
-    add = parser.add_argument_group("reading the teacher").add_argument
-    add("--vec-normalize", metavar="FILE", help="its vecnormalize.pkl, if kept apart; or none")
-    add("--teacher-output", metavar="NAME", help="which output of a network holds the action")
-    add(
-        "--action-scaling",
-        choices=("none", "rescale", "tanh"),
-        help="what turns a network's output into a Box action",
-    )
-    add(
-        "--teacher-frames",
-        type=int,
-        metavar="N",
-        help="it reads N stacked frames, and the student takes one and remembers what it needs",
-    )
+def add_options(parser: argparse.ArgumentParser, model: type[Options]) -> None:
+    """Add a flag for each of the model's fields, or a positional argument for a required one.
+
+    A flag that is not given is left out of the parsed arguments, so the model's default applies.
+    """
+    options = describe(model)
+    names = {option.name for option in options}
+    sections: dict[str, Any] = {}
+    exclusive: dict[str, Any] = {}
+    for option in options:
+        if not (flag := option.flag):
+            continue
+        text = _help(option, names)
+        if option.default is MISSING:
+            parser.add_argument(option.name, metavar=option.name.upper(), help=text)
+            continue
+        if option.group not in sections:
+            sections[option.group] = parser.add_argument_group(option.group.lower())
+        group = sections[option.group]
+        if flag.exclusive:
+            if flag.exclusive not in exclusive:
+                exclusive[flag.exclusive] = group.add_mutually_exclusive_group()
+            group = exclusive[flag.exclusive]
+        group.add_argument(
+            flag_name(option.name), default=argparse.SUPPRESS, help=text, **_parsing(option, flag)
+        )
 
 
-def teacher_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("vec_normalize", "teacher_output", "action_scaling", "teacher_frames")
-    return {name: getattr(arguments, name) for name in names}
+def _parsing(option: Option, flag: Flag) -> dict[str, Any]:
+    """The keywords of `add_argument` that read a value of the option's type."""
+    kind = option.types[0] if len(option.types) == 1 else str
+    if kind is bool:
+        return {"action": "store_true"}
+    if option.choices:
+        return {"choices": option.choices}
+    if get_origin(kind) is Mapping:
+        return {"type": env_keyword, "nargs": "+", "action": _Update, "metavar": flag.metavar}
+    parsing: dict[str, Any] = {"action": "append" if flag.repeatable else "store"}
+    if get_origin(kind) is Sequence:
+        kind, parsing["nargs"] = option.item_type, "+"
+    return parsing | {
+        "type": kind if kind in (int, float) else str,
+        "metavar": flag.metavar or ("N" if kind is int else None),
+    }
 
 
-def add_criteria(parser: argparse.ArgumentParser) -> None:
-    """Adds the flags that `Setup.of` reads."""
-    usual = Criteria()
-    group = parser.add_argument_group("certificate")
-    tolerance = group.add_mutually_exclusive_group()
-    tolerance.add_argument(
-        "--tolerance",
-        type=float,
-        default=usual.tolerance,
-        metavar="SHARE",
-        help="allowed loss. The default, %(default)s, is at most 2%% of the teacher's lead over a "
-        "trivial policy, 5%% of its own return or cost, and half of its regret",
+def _help(option: Option, names: Collection[str]) -> str:
+    """The first paragraph of its documentation, with other options spelt as flags."""
+    text = re.sub(
+        r"`(\w+)`",
+        lambda word: flag_name(word[1]) if word[1] in names else word[0],
+        option.paragraphs[0],
     )
-    tolerance.add_argument(
-        "--return-tolerance", type=float, metavar="RETURN", help="allowed loss, in return units"
-    )
-    group.add_argument(
-        "--conditions",
-        metavar="FILE.yml",
-        help="noise, delay and other changes to pass under. `evaluate` keeps the conditions that "
-        "a saved student was certified with, and `--conditions none` drops them",
-    )
-    group.add_argument(
-        "--limit",
-        action="append",
-        metavar="KEY<=VALUE",
-        help='bound a figure from `info`, such as "fell<=0.01" or "max(torque)<=5"; repeatable. '
-        "`evaluate` keeps the limits that a saved student was certified with, and `--limit none` "
-        "drops them",
-    )
-    group.add_argument(
-        "--confidence", type=float, default=usual.confidence, metavar="P", help="(%(default)s)"
-    )
-    group.add_argument(
-        "--max-episodes",
-        type=int,
-        default=usual.max_episodes,
-        metavar="N",
-        help="most pairs of episodes for a verdict (%(default)s)",
-    )
-    group.add_argument(
-        "--time-limit",
-        type=float,
-        default=usual.time_limit,
-        metavar="SECONDS",
-        help="stop, keeping the best so far (%(default).0f)",
-    )
-    group.add_argument("--n-jobs", type=int, metavar="N", help="processes (the cores, up to 8)")
-    group.add_argument("--scheduler", metavar="ADDRESS", help="play on this Dask cluster")
+    if option.shown_default:
+        text += f" Default: {option.shown_default}."
+    return text.replace("%", "%%")
+
+
+class _Update(argparse.Action):
+    """Collects the (key, value) pairs of every use of a flag in one dictionary."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None
+    ) -> None:
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | dict(values))
 
 
 def without_secret_values(word: str) -> str:

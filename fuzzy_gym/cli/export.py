@@ -2,6 +2,7 @@
 
 import argparse
 
+from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.terminal import say
 
 
@@ -28,11 +29,13 @@ def main(argv: list[str]) -> int:
         "--firmware", action="store_true", help="also write the example firmware beside the header"
     )
     args = parser.parse_args(argv)
+    is_onnx = args.out.lower().endswith(".onnx")
+    require(not is_onnx or args.name == "policy", "--name is for a C header, not an ONNX model")
 
     from fuzzy_gym.export import export_file
 
     policy = export_file(args.file, args.out, args.name, args.overwrite, args.force, args.firmware)
-    if args.out.lower().endswith(".onnx"):
+    if is_onnx:
         say(f"Wrote {args.out}, which agrees with Python in onnxruntime.")
         return 0
     entry = f"{args.name}_{'step' if policy.memory else 'act'}{'_fixed' * policy.is_integer}()"

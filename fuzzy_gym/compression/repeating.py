@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fuzzy_gym.keywords import flag_name
 from fuzzy_gym.simulation.arguments import PLACEHOLDER
 from fuzzy_gym.simulation.secrets import Withheld, is_plain_dict, without_secrets
 
@@ -18,7 +19,7 @@ _LARGEST_ARRAY = 100_000
 
 
 def command(teacher: Any, keywords: Mapping[str, Any]) -> str:
-    """For a shell where one can say it all, and otherwise for Python.
+    """A shell command if flags can give every value, and otherwise a call in Python.
 
     `keywords` are those that differ from their defaults. Text and secrets among the environment's
     arguments are left out.
@@ -40,8 +41,10 @@ def _plain(value: Any) -> Any:
 
 
 def _shell_words(teacher: Any, keywords: Mapping[str, Any]) -> list[str] | None:
-    """None if a flag would not give one of the values back as it is."""
+    """The words of the shell command, or None if the flags cannot give the same values."""
     if not isinstance(teacher, str) or teacher.startswith("-"):
+        return None
+    if {"tolerance", "return_tolerance"} <= keywords.keys():  # the command takes only one
         return None
     flags = dict(keywords)
     env_kwargs, limits = flags.pop("env_kwargs", None) or {}, flags.pop("limit", ())
@@ -54,16 +57,16 @@ def _shell_words(teacher: Any, keywords: Mapping[str, Any]) -> list[str] | None:
         return None
     words = ["fuzzy-gym", "compress", teacher, "--out", "repeated"]
     for name, value in pairs:
-        flag, text = f"--{name.replace('_', '-')}", "none" if value is False else str(value)
+        flag, text = flag_name(name), "none" if value is False else str(value)
         if value is True:
             words.append(flag)
         else:
             words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
     words += ["--env-kwargs"] * bool(env_kwargs)
     for name, value in env_kwargs.items():
-        speller = _Speller(name)
-        words.append(f"{name}:{speller.spell(without_secrets(value, name))}")
-        if not (speller.is_literal and name.isidentifier()):
+        writer = _SourceWriter(name)
+        words.append(f"{name}:{writer.write(without_secrets(value, name))}")
+        if not (writer.is_literal and name.isidentifier()):
             return None
     return words
 
@@ -73,27 +76,27 @@ def _as_list(limits: Any) -> list[Any]:
 
 
 def _python(name: str, value: Any) -> str:
-    """A live object appears as the name of a variable."""
+    """The value as Python source. A live object appears as the name of a variable."""
     if name in ("feature_names", "limit") and not isinstance(value, str):
         return repr([str(text) for text in value])
     if name == "env_kwargs":
-        return _Speller(name).spell(without_secrets(dict(value)))
+        return _SourceWriter(name).write(without_secrets(dict(value)))
     if name == "conditions" and is_plain_dict(value):
-        # One at a time, since a condition's name is no secret's.
-        spell = _Speller(name).spell
-        entries = (f"{key!r}: {spell(without_secrets(one))}" for key, one in value.items())
+        # One at a time, so that a condition named "loose pin" is not taken for a secret.
+        write = _SourceWriter(name).write
+        entries = (f"{key!r}: {write(without_secrets(entry))}" for key, entry in value.items())
         return "{" + ", ".join(entries) + "}"
     return repr(value) if isinstance(value, str | int | float) else name
 
 
-class _Speller:
+class _SourceWriter:
     """Writes values in full as Python, and notes whether `ast.literal_eval` could read them."""
 
     def __init__(self, variable: str) -> None:
         self._variable = variable
         self.is_literal = True
 
-    def spell(self, value: Any) -> str:
+    def write(self, value: Any) -> str:
         kind = type(value)
         if isinstance(value, str | Withheld):
             return PLACEHOLDER
@@ -104,7 +107,7 @@ class _Speller:
         if is_plain_dict(value):
             return "{" + ", ".join(self._entry(*entry) for entry in value.items()) + "}"
         if kind in (list, tuple, set):
-            items = ", ".join(map(self.spell, value))
+            items = ", ".join(map(self.write, value))
             if kind is set:
                 return f"{{{items}}}" if value else "set()"
             return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
@@ -114,7 +117,7 @@ class _Speller:
     def _entry(self, key: Any, value: Any) -> str:
         outer = self._variable
         self._variable = key if isinstance(key, str) and key.isidentifier() else outer
-        entry = f"{repr(key) if isinstance(key, str) else self.spell(key)}: {self.spell(value)}"
+        entry = f"{repr(key) if isinstance(key, str) else self.write(key)}: {self.write(value)}"
         self._variable = outer
         return entry
 
@@ -126,13 +129,13 @@ class _Speller:
         if type(value) is range:
             return repr(value)
         if type(value) is frozenset:
-            return f"frozenset({self.spell(set(value))})"
+            return f"frozenset({self.write(set(value))})"
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
-            return f"np.{value.dtype.name}({self.spell(value.item())})"
+            return f"np.{value.dtype.name}({self.write(value.item())})"
         if (
             type(value) is np.ndarray
             and value.dtype.kind in "biuf"
             and value.size <= _LARGEST_ARRAY
         ):
-            return f"np.array({self.spell(value.tolist())}, dtype={value.dtype.name!r})"
+            return f"np.array({self.write(value.tolist())}, dtype={value.dtype.name!r})"
         return self._variable

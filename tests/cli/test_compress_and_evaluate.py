@@ -83,6 +83,12 @@ def test_evaluate_replays_a_seed_in_the_saved_environment(out, tmp_path, capsys)
     assert capsys.readouterr().out == "Seed 7: return 60 in 60 steps\n"
 
 
+@pytest.mark.slow
+def test_a_replay_is_the_same_on_workers(out, tmp_path, capsys):
+    assert run("evaluate", out, "--replay", 7, "--out", tmp_path, "--no-video", "--n-jobs", 2) == 0
+    assert capsys.readouterr().out == "Seed 7: return 60 in 60 steps\n"
+
+
 def test_evaluate_certifies_again_under_other_arguments(teacher, out, capsys):
     options = ["--env-kwargs", "max_episode_steps:40", "--n-jobs", "1", "--json"]
     assert run("evaluate", out, "--against", teacher, *options) == 0
@@ -114,4 +120,4 @@ def test_help_needs_no_slow_import(command):
     result = subprocess.run(program, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "usage" in result.stdout
-    assert not imported & {"torch", "numba", "sklearn", "matplotlib"}
+    assert not imported & {"torch", "numba", "sklearn", "matplotlib", "pydantic"}

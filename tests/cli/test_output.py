@@ -17,8 +17,7 @@ import pytest
 
 import fuzzy_gym.cli
 from fuzzy_gym.agents import CompressedAgent
-from fuzzy_gym.agents.bundle import FILES
-from fuzzy_gym.cli import compress, evaluate
+from fuzzy_gym.agents.compressed import FILES
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.compression.progress import Progress
 from fuzzy_gym.runtime.files import write_together
@@ -167,7 +166,7 @@ def test_a_late_failure_costs_neither_the_verdict_nor_a_result(out, monkeypatch,
     before, student = contents(out), CompressedAgent.load(out)
     student.report["seed"] = 99
     monkeypatch.setattr("fuzzy_gym.compressing.compress", lambda **_: student)
-    monkeypatch.setattr("fuzzy_gym.agents.bundle.render_report", lambda *_: "x" * 2**23)
+    monkeypatch.setattr("fuzzy_gym.reports.page.render_report", lambda *_: "x" * 2**23)
     monkeypatch.setattr(tempfile, "tempdir", str(out.parent))
     with files_of_at_most(2**22):
         status = run("compress", "teacher.zip", "--out", out, "--overwrite")
@@ -185,11 +184,3 @@ def test_files_are_replaced_together_or_not_at_all(tmp_path):
         with files_of_at_most(100), pytest.raises(OSError):
             write_together({tmp_path / n: bytes(size) for n, size in zip("ab", sizes, strict=True)})
         assert contents(tmp_path) == {"a": b"old", "b": b"old"}
-
-
-def test_none_reaches_the_command_untouched():
-    for parser, words in ((evaluate._parser(), ["a"]), (compress._parser(), ["a", "--out", "b"])):
-        absent = parser.parse_args(words)
-        given = parser.parse_args([*words, "--limit", "none", "--conditions", "none"])
-        assert (absent.limit, absent.conditions) == (None, None)
-        assert (given.limit, given.conditions) == (["none"], "none")

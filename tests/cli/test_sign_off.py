@@ -59,9 +59,9 @@ def report(made, monkeypatch):
 
 
 def test_one_student_passes_in_every_condition_under_the_engineers_names(report):
-    verdicts = {name: one["verdict"] for name, one in report["conditions"].items()}
+    verdicts = {name: result["verdict"] for name, result in report["conditions"].items()}
     assert verdicts == {"loaded": "pass", "noisy": "pass"}
-    assert [(one["text"], one["verdict"]) for one in report["limits"]] == [
+    assert [(limit["text"], limit["verdict"]) for limit in report["limits"]] == [
         ("tripped<=0.02", "pass")
     ]
     assert report["rules"]["columns"][-2:] == report["environment"]["inputs"] == ["θ", "ω"]
@@ -69,7 +69,7 @@ def test_one_student_passes_in_every_condition_under_the_engineers_names(report)
     loaded = Servo()
     loaded.load = 1.5
     student, teacher = (
-        plain_loop(loaded, own, range(200)) for own in (fuzzy_gym.load_policy("agent"), linear())
+        plain_loop(loaded, side, range(200)) for side in (fuzzy_gym.load_policy("agent"), linear())
     )
     assert student.mean() > 1.05 * teacher.mean()
 
@@ -138,11 +138,11 @@ def test_a_stopped_run_keeps_its_best_student_with_no_verdict(made, tmp_path, st
     command += [*ENV[:2], "--n-jobs", "2", "--tolerance", "0", "--max-episodes", "1000000"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]
-    ) as own:
-        next(line for line in own.stdout if " bytes " in line)
-        own.send_signal(stop)
-        assert "No verdict: the run was interrupted" in own.stdout.read()
-    assert own.returncode == 130
+    ) as process:
+        next(line for line in process.stdout if " bytes " in line)
+        process.send_signal(stop)
+        assert "No verdict: the run was interrupted" in process.stdout.read()
+    assert process.returncode == 130
     kept = {path.name for path in tmp_path.glob("[!.]*")}
     assert kept == {"policy.zip", "policy.h", "report.json", "report.html"}
     assert not list(tmp_path.glob(".*partial*"))

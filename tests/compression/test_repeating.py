@@ -29,7 +29,7 @@ def through_python(keywords, **variables):
 )
 def test_the_shell_repeats_a_literal(value):
     parsed = through_shell({"env_kwargs": {"goal": value}})
-    assert repr(parsed.env_kwargs) == repr([("goal", value)])
+    assert repr(parsed.env_kwargs) == repr({"goal": value})
 
 
 def test_the_shell_repeats_flags():
@@ -48,6 +48,7 @@ def test_the_shell_repeats_flags():
         {"env_kwargs": {"not a name": frozenset({1})}},
         {"feature_names": ["x[0,1]", "v"]},
         {"feature_names": ["x\0"]},
+        {"tolerance": 0.1, "return_tolerance": 2},
         {"conditions": {"loose pin": {"set": {"mass": {"low": 1, "high": 2.5}}}}, "limit": "a<=1"},
     ],
 )

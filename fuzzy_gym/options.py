@@ -1,0 +1,376 @@
+"""Every option of `compress`, `certify` and `evaluate`.
+
+A field here is the whole definition of an option. The keyword, the flag, the check of its value,
+`help()`, `--help` and the reference page all come from it, through `fuzzy_gym.keywords`. The first
+paragraph of a field's docstring is the flag's help, and a second may add what holds only in Python.
+
+`--help` imports this module, so it must stay light.
+"""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal, get_args
+
+from annotated_types import Ge, Gt, Le, Lt
+
+from fuzzy_gym.keywords import PARSED_LATER, PYTHON_ONLY, Flag, Options, flag_name
+from fuzzy_gym.runtime.errors import require
+
+Basis = Literal["dct", "dft", "db4", "svd", "gmm", "fixed-gmm"]
+Method = Literal["auto", "rules", "network", Basis, "table"]
+Recipe = Literal["repaired", "paper"]
+Target = Literal["action", "actor", "critic"]
+
+BASES: tuple[str, ...] = get_args(Basis)
+METHODS: tuple[str, ...] = get_args(Method)
+TABLE_METHODS = (*BASES, "table")
+# For each trained method: what its students and their components are called, and the most it has.
+_TRAINED = {"rules": ("rules", "rules", 256), "network": ("networks", "units", 512)}
+
+
+@dataclass(frozen=True, repr=False)
+class TeacherArgument(Options):
+    """The teacher."""
+
+    teacher: Any
+    """A zoo run folder; a Stable-Baselines3 zip; an ONNX, TorchScript or `torch.export` file; or
+    one of our agents' files or a shipped one's name.
+
+    In Python it may also be a live model or agent, an `nn.Module`, or a function from one
+    observation to an action."""
+
+
+# No repr, here or in a model that includes this group: `env_kwargs` may hold secrets.
+@dataclass(frozen=True, repr=False)
+class EnvironmentOptions(Options):
+    """The environment."""
+
+    env: Annotated[Any, Flag("ID")] = None
+    """An id, or module:Id. By default, the environment that the teacher was trained in, or that a
+    saved policy was made in.
+
+    In Python it may also be an Env, a VecEnv or a function that makes one. A live environment is
+    played too, and is left freshly reset."""
+
+    _: KW_ONLY
+
+    env_kwargs: Annotated[Mapping[str, Any] | None, Flag("KEY:VALUE")] = None
+    """Arguments for `gym.make`. On the command line each is a name and a Python literal or a word,
+    such as g:9.81."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherOptions(Options):
+    """Reading the teacher."""
+
+    vec_normalize: Annotated[Any, Flag("FILE")] = None
+    """The teacher's vecnormalize.pkl, if it is kept apart. "none" says that it had none.
+
+    In Python it may also be a `VecNormalize`, or False for none."""
+
+    teacher_output: Annotated[str | int | None, Flag("NAME")] = None
+    """For ONNX and PyTorch, the name or position of the output that holds the action."""
+
+    action_scaling: Literal["none", "rescale", "tanh"] | None = None
+    """For ONNX and PyTorch, what turns that output into a Box action: "none", "rescale" from
+    [-1, 1] to the action's bounds, or "tanh" and then the same."""
+
+    teacher_frames: Annotated[int | None, Ge(1)] = None
+    """How many stacked frames the teacher reads. The student then takes one frame, and remembers
+    what it needs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudentOptions(Options):
+    """The student."""
+
+    method: Method = "auto"
+    """The kind of student: rules, a network, a plain table, or a table in one of the bases. "auto"
+    searches among them."""
+
+    components: Annotated[int | None, Ge(1)] = None
+    """The number of rules, hidden units, coefficients or Gaussians, or the rank. By default, the
+    fewest that pass."""
+
+    max_bytes: Annotated[int | None, Ge(1)] = None
+    """Find the best policy of at most this size, instead of the smallest that passes."""
+
+    integer: bool = False
+    """Compute the student in integers, with the same bits in Python and C."""
+
+    memory: Literal["auto", "none"] = "auto"
+    """With "auto" the student may remember, where that pays. "none" forbids it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CertificateOptions(Options):
+    """The certificate."""
+
+    tolerance: Annotated[float, Ge(0), Flag("SHARE", exclusive="tolerance")] = 0.02
+    """The loss of mean return that a pass allows. The default is at most 2% of the teacher's lead
+    over a trivial policy, 5% of its own return or cost, and half of its regret."""
+
+    return_tolerance: Annotated[
+        float | None, Ge(0), Lt(math.inf), Flag("RETURN", exclusive="tolerance")
+    ] = None
+    """The allowed loss in the task's own units. It takes the place of `tolerance`."""
+
+    conditions: Annotated[
+        Mapping[str, Mapping[str, Any]] | str | os.PathLike[str] | None,
+        PARSED_LATER,
+        Flag("FILE.yml"),
+    ] = None
+    """A YAML file of noise, delay and other changes to the task. The student is trained under each
+    and must pass under each. A new certificate for a saved student keeps the saved conditions too,
+    unless this is "none".
+
+    In Python it may also be a mapping, such as `{"late": {"delay": 1}}`."""
+
+    limit: Annotated[
+        str | Sequence[str] | None, PARSED_LATER, Flag("KEY<=VALUE", repeatable=True)
+    ] = None
+    """One or more bounds on a figure from `info`, such as "fell<=0.01" or "max(torque)<=5". A new
+    certificate for a saved student keeps the saved limits too, unless one of these is "none"."""
+
+    confidence: Annotated[float, Gt(0), Lt(1), Flag("P")] = 0.95
+    """How sure a verdict must be."""
+
+    max_episodes: Annotated[int, Ge(2), Le(10**7)] = 2000
+    """The most pairs of episodes for a verdict, in each condition."""
+
+    time_limit: Annotated[float, Gt(0), Flag("SECONDS")] = 780.0
+    """A ceiling in seconds. A search keeps its best student after three quarters of it, and the
+    certificate gets the rest. Work under way is finished first."""
+
+    feature_names: Annotated[str | Sequence[str] | None, PARSED_LATER, Flag("A,B,C")] = None
+    """A name for each feature, separated by commas, for conditions and reports to use. By default,
+    those of the environment, the teacher or the saved policy.
+
+    In Python it may also be a list."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.tolerance < 1,
+            f"tolerance is a share of the teacher's lead, from 0 to below 1, not {self.tolerance}; "
+            "for the task's own units use return_tolerance (--return-tolerance)",
+        )
+
+    def flags(self) -> list[str]:
+        """Those that ask for the same tolerance and confidence, where they are not the defaults."""
+        tolerance = "tolerance" if self.return_tolerance is None else "return_tolerance"
+        return [
+            f"{flag_name(name)} {float(value)}"
+            for name, value in self.given().items()
+            if name in (tolerance, "confidence")
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetOptions(Options):
+    """The training data."""
+
+    rollouts: Annotated[int | None, Ge(2)] = None
+    """How many of the teacher's episodes to record. By default 64 or 100,000 steps, or 200 for a
+    table."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridOptions(Options):
+    """Tables."""
+
+    recipe: Recipe = "repaired"
+    """How the teacher is tabulated: "repaired", or "paper" for Mazoure et al. to the letter."""
+
+    target: Target | None = None
+    """What a table holds: the deterministic "action", the "actor"'s distribution or the "critic"'s
+    Boltzmann policy. By default the action, or the actor for the paper's recipe."""
+
+    n_bins: Annotated[int | None, Ge(1)] = None
+    """Bins for each continuous feature. By default, enough for about 20,000 cells in all."""
+
+    action_bins: Annotated[int | None, Ge(2)] = None
+    """Bins for each Box action dimension, where a table holds probabilities. By default up to
+    31."""
+
+    temperature: Annotated[float, Gt(0), Flag("T")] = 1.0
+    """The temperature of the critic's Boltzmann policy."""
+
+    min_visits: Annotated[int | None, Ge(0)] = None
+    """Cells that were visited less often are pruned. By default 0, or 1 for the paper's recipe."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    """The run."""
+
+    seed: Annotated[int, Ge(0)] = 0
+    """Chooses the episodes. Effort is counted in steps, so a seed gives the same student on a
+    slower machine or with other workers, unless the time limit is reached or the environment cannot
+    be seeded."""
+
+    n_jobs: Annotated[int | None, Ge(1), Flag(exclusive="workers")] = None
+    """Processes that play episodes. By default the cores, up to 8, or one for a replay."""
+
+    scheduler: Annotated[str | None, Flag("ADDRESS", exclusive="workers")] = None
+    """The address of a Dask scheduler, whose workers then play in place of local processes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgressOptions(Options):
+    """Progress."""
+
+    verbose: Annotated[int, PYTHON_ONLY] = 0
+    """1 shows the search as it goes, as the command does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions(RunOptions, GridOptions, DatasetOptions, StudentOptions):
+    """The groups that the search reads, and the rules that hold between them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.components is None or self.method not in ("auto", "table"),
+            f"the {self.method} method takes no components; choose rules, network or one of "
+            + ", ".join(BASES),
+        )
+        require(
+            not (self.integer and self.method in BASES),
+            f"{self.method} has no integer form; choose auto, rules, network or table",
+        )
+        if self.method in _TRAINED:
+            students, components, most = _TRAINED[self.method]
+            require(
+                (self.components or 0) <= most,
+                f"{self.components} {components} are past the limit of {most}",
+            )
+            require(
+                self.given(GridOptions).keys() <= {"target"},
+                f"{students} use no grid: recipe, bins, visits and temperature do not apply",
+            )
+            require(
+                not self._is_stochastic,
+                f"{students} imitate the deterministic action; for other targets choose a grid "
+                "method",
+            )
+        require(
+            self.target == "critic" or "temperature" not in self.given(),
+            "temperature applies only to the critic's Boltzmann policy; add --target critic",
+        )
+        require(
+            self._is_stochastic or self.action_bins is None,
+            "action_bins applies only to a table of probabilities; add --target actor, --target "
+            "critic or --recipe paper",
+        )
+
+    @property
+    def grid(self) -> GridOptions:
+        return self.only(GridOptions)
+
+    @property
+    def needs_table(self) -> bool:
+        """Whether only a table can meet the request."""
+        return self.method in TABLE_METHODS or self._is_stochastic
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        """The methods that the student may come from."""
+        if self.method != "auto":
+            return (self.method,)
+        return TABLE_METHODS if self.needs_table else (*_TRAINED, *TABLE_METHODS)
+
+    @property
+    def _is_stochastic(self) -> bool:
+        """Whether the student holds a distribution over actions."""
+        return self.recipe == "paper" or self.target in ("actor", "critic")
+
+
+# In the three commands' models, help shows the groups from the last base to the first.
+@dataclass(frozen=True, kw_only=True, repr=False)
+class CompressOptions(
+    ProgressOptions,
+    SearchOptions,
+    RunOptions,
+    GridOptions,
+    DatasetOptions,
+    CertificateOptions,
+    StudentOptions,
+    TeacherOptions,
+    EnvironmentOptions,
+    TeacherArgument,
+):
+    """The model of `fuzzy_gym.compress` and `fuzzy-gym compress`."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class CertifyOptions(
+    RunOptions, CertificateOptions, TeacherOptions, EnvironmentOptions, TeacherArgument
+):
+    """The model of `CompressedAgent.certify`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModeOptions(Options):
+    """What to evaluate."""
+
+    file: Annotated[str | os.PathLike[str], PARSED_LATER]
+    """Any file that fuzzy-gym saved, its folder, or a shipped agent's name."""
+
+    episodes: Annotated[int | None, Ge(1)] = None
+    """How many episodes to measure. By default 100, and more while a limit is undecided."""
+
+    against: Annotated[Any, Flag("TEACHER")] = None
+    """Certify against this teacher or, with `replay`, play beside it."""
+
+    save: bool = False
+    """With `against`, keep the new certificate in the file."""
+
+    replay: Annotated[Sequence[Annotated[int, Ge(0)]] | None, Flag("SEED")] = None
+    """Play and draw just the episodes with these seeds."""
+
+    out: Annotated[str | os.PathLike[str] | None, PARSED_LATER, Flag("PATH")] = None
+    """A folder or a file's name for what `replay` draws. By default, the folder replays."""
+
+    no_video: bool = False
+    """With `replay`, draw the traces alone."""
+
+    stochastic: bool = False
+    """Sample actions from a table of probabilities."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class EvaluateOptions(
+    RunOptions, CertificateOptions, TeacherOptions, EnvironmentOptions, ModeOptions
+):
+    """The model of `fuzzy-gym evaluate`. An option that its mode would ignore is refused."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.replay:
+            self._refuse("is for many episodes; leave out --replay", "limit", "max_episodes")
+        else:
+            self._refuse("is for the pictures of --replay", "out", "no_video")
+        if self.against is None:
+            self._refuse("is for the teacher of --against", *self.given(TeacherOptions))
+        if self.certifies:
+            self._refuse("does not apply: a certificate is for deterministic actions", "stochastic")
+        else:
+            self._refuse(
+                "is for a new certificate, so it needs --against and no --replay",
+                *("save", "tolerance", "return_tolerance", "time_limit"),
+            )
+        if self.replay or self.against is not None:
+            self._refuse("cannot be combined with --against or --replay", "episodes")
+        elif self.episodes:
+            self._refuse("does not apply where --episodes fixes the number", "max_episodes")
+
+    @property
+    def certifies(self) -> bool:
+        return self.against is not None and not self.replay
+
+    def _refuse(self, reason: str, *names: str) -> None:
+        for name in names:
+            require(name not in self.given(), f"{flag_name(name)} {reason}")
