@@ -12,6 +12,7 @@ from scipy.special import bdtrc, stdtr
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.simulation.actors import Actor, Uniform, at_random
 from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.seeds import Seeds
 from fuzzy_gym.simulation.task import Task
 
@@ -75,7 +76,9 @@ class Baseline:
         kept = [0, max(range(1, len(trivial)), key=lambda index: _strength(screened[index]))]
 
         def play_trivial(own: np.ndarray) -> list[Episodes]:
-            return short.play_all([short.job(trivial[index], own) for index in kept])
+            return short.executor.spread(
+                [Job(trivial[index], short.scenarios(own)) for index in kept]
+            )
 
         @cache
         def first_rewards(index: int) -> list[np.ndarray]:

@@ -13,14 +13,14 @@ from fuzzy_gym.certification.events import MORE
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.certification.robustness import DELAY, NOISE, Probe, probe_episodes
 from fuzzy_gym.certification.terms import Terms
-from fuzzy_gym.simulation.actors import Actor
+from fuzzy_gym.simulation.actors import Actor, Player
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 from fuzzy_gym.simulation.episodes import Ending, Episodes
 from fuzzy_gym.simulation.figures import Figures
-from fuzzy_gym.simulation.plants import distinct_slots
 from fuzzy_gym.simulation.replay import ReplayCheck
 from fuzzy_gym.simulation.seeds import Seeds
-from fuzzy_gym.simulation.task import Player, Task
+from fuzzy_gym.simulation.slots import distinct_slots
+from fuzzy_gym.simulation.task import Task
 
 _SELDOM = 0.05
 _LEAST_ROLLOUTS = 8
@@ -52,7 +52,7 @@ class Examination:
     """Runs the replay check, and measures the teacher as trained and in each condition.
 
     Args:
-        task: Whose `teacher` is the standard.
+        teacher: The standard, which the task was also given.
         expert: The teacher's answers, which are checked and recorded with its demonstrations.
         rollouts: How many of its episodes to record as trained. By default 64, or fewer if they
             are so long that a student would not be trained on them all.
@@ -69,6 +69,7 @@ class Examination:
     def __init__(
         self,
         task: Task,
+        teacher: Actor,
         criteria: Criteria,
         seed: int,
         *,
@@ -78,8 +79,7 @@ class Examination:
         rollouts: int | None = None,
         doubt: Callable[[np.ndarray], str | None] = lambda _: None,
     ) -> None:
-        assert task.teacher is not None
-        self.task, self.teacher, self.criteria, self.seed = task, task.teacher, criteria, seed
+        self.task, self.teacher, self.criteria, self.seed = task, teacher, criteria, seed
         self.deadline = time.time() + criteria.time_limit
         check = ReplayCheck(task, self.teacher, seed, expert)
         check.bind(conditions, check.played.features.std(axis=0))  # a misspelling is refused early
@@ -132,7 +132,8 @@ class Examination:
                 except Exception as error:
                     self._probed[key, purpose, count] = None
                     note = f"The teacher could not be tried under {key}: {error!r:.200}."
-                    self.task.route.notes += [note] * (note not in self.task.route.notes)
+                    if note not in self.task.notes:
+                        self.task.notes.append(note)
             if (teacher := self._probed[key, purpose, count]) is not None:
                 results[key] = Probe.of(str(condition), terms, teacher, view.play(student, seeds))
         return results

@@ -93,12 +93,12 @@ class Findings:
             limits=limits,
             figures=certificate.figures,
             robustness=examination.probe(sitting.student, "robustness"),
-            replay=list(examination.task.route.notes),
+            replay=list(examination.task.notes),
         )
         return replace(findings, summary=wording.summary(findings, examination.criteria))
 
     @classmethod
     def withheld(cls, examination: Examination, reason: str) -> "Findings":
-        notes = list(examination.task.route.notes)
+        notes = list(examination.task.notes)
         baseline = wording.baseline(examination.as_trained.baseline)
         return cls([f"No verdict: {reason.rstrip('.')}.", baseline, *notes], replay=notes)

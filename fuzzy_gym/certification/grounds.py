@@ -153,7 +153,7 @@ def keeping_grounds(setup: "Setup", grounds: Grounds, definitions: Mapping[str, 
 
 def _places(examination: "Examination") -> dict[str, WorstLosses]:
     """For each case, its task and condition."""
-    source, env = examination.task.source, examination.task.arena.own.env.unwrapped
+    source, env = examination.task.source, examination.task.env.unwrapped
     # With the defaults, so that spelling one out does not make another task.
     parameters = inspect.signature(type(env).__init__).parameters.items()
     given = {name: one.default for name, one in parameters if one.default is not one.empty}

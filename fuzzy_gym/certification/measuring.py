@@ -13,13 +13,14 @@ from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.certification.setup import Setup
 from fuzzy_gym.certification.spelling import number, percent
 from fuzzy_gym.certification.statements import limit_sentence
-from fuzzy_gym.simulation.actors import at_random
+from fuzzy_gym.simulation.actors import Player, at_random
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.figures import FLAG, Figures
 from fuzzy_gym.simulation.replay import ReplayCheck
 from fuzzy_gym.simulation.seeds import Seeds
-from fuzzy_gym.simulation.task import Player, Task
+from fuzzy_gym.simulation.task import Task
 
 EPISODES = 100
 _PILOT_EPISODES = 16
@@ -113,7 +114,8 @@ def measure(
         batches: list[Episodes] = []
         while True:
             count = min(EPISODES, most - sum(map(len, batches))) if episodes is None else episodes
-            batches.append(view.play_for_verdict(view.job(player, seeds.take(count))))
+            job = Job(player, view.scenarios(seeds.take(count)))
+            batches += view.executor.run_for_verdict([[job]])[0]
             played = Episodes.join(batches)
             claims = {limit: limit.claim(played, pilots[index][0]) for limit in limits}
             own = Measurement(view.conditions[0], played, claims, setup.criteria.confidence)

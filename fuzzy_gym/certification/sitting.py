@@ -12,6 +12,7 @@ from fuzzy_gym.certification.examination import Case, Examination
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.conditions import AS_TRAINED
 from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.seeds import Seeds
 
 # For each case, the worst that was seen of a student, as `Terms.worst` gives it.
@@ -38,8 +39,8 @@ class Sitting:
         seen: Seen | None = None,
     ) -> None:
         self._examination, self.student, self._seen = examination, student, seen or {}
-        route, most = examination.task.route, examination.criteria.max_episodes
-        self._attempt = Attempt(number, share, len(examination.open_cases), route.repeats)
+        plan, most = examination.task.plan, examination.criteria.max_episodes
+        self._attempt = Attempt(number, share, len(examination.open_cases), plan.repeats)
         self._first_seed = int(Seeds(purpose, examination.seed).take(1)[0]) + (number - 1) * most
         self.evidence: dict[str, Evidence] = {}
 
@@ -73,7 +74,7 @@ class Sitting:
             if self.evidence and (time.time() >= deadline or (may_give_up and self._is_lost())):
                 return
             # A large cluster plays ahead, and the batches are still looked at one by one.
-            workers = self._examination.task.workers
+            workers = self._examination.task.executor.workers
             ahead = max(1, (workers.count if workers else 1) // (_JOBS_PER_BATCH * len(cases)))
             for case, teacher, student in self._play(cases, ahead):
                 if case is cases[0] and may_give_up and self.evidence and self._is_lost():
@@ -89,9 +90,11 @@ class Sitting:
                 if (count := min(BATCH, examination.criteria.max_episodes - first)) > 0:
                     batches.append((case, self._first_seed + first + np.arange(count)))
         sides = examination.teacher, self.student
-        jobs = [[case.task.job(side, seeds) for side in sides] for case, seeds in batches]
-        played = examination.task.play_pairs([(teacher, student) for teacher, student in jobs])
-        return [(case, *pair) for (case, _), pair in zip(batches, played, strict=True)]
+        jobs = [
+            [Job(side, case.task.scenarios(seeds)) for side in sides] for case, seeds in batches
+        ]
+        played = zip(batches, examination.task.executor.run_for_verdict(jobs), strict=True)
+        return [(case, teacher, student) for (case, _), (teacher, student) in played]
 
     def _add(self, case: Case, teacher: Episodes, student: Episodes) -> None:
         if case.condition is AS_TRAINED:

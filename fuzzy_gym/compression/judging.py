@@ -17,6 +17,7 @@ from fuzzy_gym.compression.counterexamples import MOST_SETBACKS, Counterexamples
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.seeds import Seeds
 
 
@@ -190,13 +191,15 @@ class Judge:
         self, policy: Policy, cases: list[Case], stage: int, played: dict[str, list[Episodes]]
     ) -> None:
         examination, seeds = self._examination, self._seeds[stage]
-        jobs = [case.task.cut_at(case.baseline.horizon).job(policy, seeds) for case in cases]
+        jobs = [
+            Job(policy, case.task.cut_at(case.baseline.horizon).scenarios(seeds)) for case in cases
+        ]
         homes = [played[case.name] for case in cases]
         for case in cases:
             if len(self._teacher[case.name]) == stage:
-                jobs.append(case.task.job(examination.teacher, seeds))
+                jobs.append(Job(examination.teacher, case.task.scenarios(seeds)))
                 homes.append(self._teacher[case.name])
-        for home, episodes in zip(homes, examination.task.play_all(jobs), strict=True):
+        for home, episodes in zip(homes, examination.task.executor.spread(jobs), strict=True):
             home.append(episodes)
 
     def _decide(

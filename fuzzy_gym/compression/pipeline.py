@@ -70,7 +70,7 @@ def compress_teacher(
                 findings.summary.append(_what_to_try(findings, request, clock))
             return report(chosen, findings, sitting.seen)
         except KeyboardInterrupt:
-            task.abandon_workers()
+            task.executor.stop_workers(at_once=True)
             if (best := search.best()) is None:
                 raise
             reason = "the run was interrupted, and this is the best student so far"
@@ -139,6 +139,7 @@ def _examine(
 ) -> Examination:
     return Examination(
         task,
+        teacher,
         setup.criteria,
         seed,
         conditions=setup.conditions,

@@ -24,11 +24,12 @@ from fuzzy_gym.compression.readable import rule_table
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation.actors import Student
+from fuzzy_gym.simulation.actors import Player, Student
 from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.recipe import EnvRecipe
 from fuzzy_gym.simulation.seeds import Seeds
-from fuzzy_gym.simulation.task import Player, Task
+from fuzzy_gym.simulation.task import Task
 from fuzzy_gym.simulation.traces import Trace, trace
 
 SHOWN_STATES = 1500
@@ -128,7 +129,8 @@ def gather(
     seeds, original, projected = _paired_returns(examination, policy, findings)
     theirs = task.play(teacher, seeds[:_RECORDED_EPISODES], record=True)
     views = [case.task.cut_at(case.baseline.horizon) for case in examination.open_cases]
-    ours = Episodes.join(task.play_all([view.job(policy, theirs.seeds, True) for view in views]))
+    jobs = [Job(policy, view.scenarios(theirs.seeds), record=True) for view in views]
+    ours = Episodes.join(task.executor.spread(jobs))
     states = _states(policy, theirs, ours)
     w1 = analysis.mean_wasserstein(teacher, chosen, states, request.grid.temperature)
     built = replace(
@@ -210,7 +212,7 @@ def student_states(policy: Policy, played: Episodes) -> dict[str, np.ndarray]:
 
 def chosen_traces(examination: Examination, policy: Policy, findings: Findings) -> list[Trace]:
     """A typical episode as trained, and the worst in any condition if it lost enough to matter."""
-    if findings.certificate is None or not examination.task.route.repeats:
+    if findings.certificate is None or not examination.task.plan.repeats:
         return []
     usual = findings.certificate
     gains = np.subtract(usual.student_returns, usual.teacher_returns)

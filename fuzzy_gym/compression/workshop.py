@@ -49,7 +49,7 @@ class Workshop:
             merits = np.array([case.terms.merit(played) for case in cases])
             return merits[played.seeds % len(cases), np.arange(len(played))]
 
-        if not task.route.teacher_repeats:
+        if not task.plan.teacher_repeats:
             # Advising poor students could wind up the teacher that the certificate will play.
             with suppress(Exception):
                 teacher = cloudpickle.loads(cloudpickle.dumps(teacher))

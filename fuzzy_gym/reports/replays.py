@@ -77,7 +77,7 @@ def write_replays(
 
 def _videos(task: Task, replays: Sequence[Replay], period: float | None) -> Iterator[bytes]:
     """In a process of their own, since OpenGL without a display may abort the one it is in."""
-    env = task.arena.own.env
+    env = task.env
     require(
         RENDER_MODE in env.metadata.get("render_modes", ()),
         f"{task.source.name} does not render to {RENDER_MODE}",

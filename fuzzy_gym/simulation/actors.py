@@ -22,8 +22,11 @@ class ObservationBatch(NamedTuple):
     observations: Sequence[Any]  # as the environments returned them
     features: np.ndarray  # (n, d): the same, flat and in float64
     masks: np.ndarray | None  # (n, flags): each action dimension's flags, end to end
-    memories: Sequence[Any]  # what `begin` returned for each episode; change them in place
+    memories: Sequence[Any] = ()  # what `begin` returned for each episode; change them in place
     slots: Sequence[int] = ()  # of a VecEnv; empty outside a task's episodes
+
+    def with_memories(self, memories: Sequence[Any]) -> "ObservationBatch":
+        return ObservationBatch(self.observations, self.features, self.masks, memories, self.slots)
 
 
 class Actor(ABC):
@@ -41,6 +44,9 @@ class Actor(ABC):
     @abstractmethod
     def step(self, batch: ObservationBatch) -> np.ndarray:
         """Actions (n, *action shape), ready for the environment."""
+
+
+Player = Actor | Policy
 
 
 @dataclass(frozen=True)
@@ -76,9 +82,9 @@ class Student(Actor):
         for time in range(played.lengths.max()):
             alive = np.flatnonzero(played.lengths > time)
             rows = played.starts[alive] + time
-            own = None if masks is None else masks[rows]
+            allowed = None if masks is None else masks[rows]
             actions[rows] = self.step(
-                ObservationBatch((), played.features[rows], own, [memories[i] for i in alive])
+                ObservationBatch((), played.features[rows], allowed, [memories[i] for i in alive])
             )
         return actions
 
@@ -97,7 +103,7 @@ class Sampler(Actor):
         draw = self.policy.head.sample
         rows = enumerate(zip(outputs, batch.memories, strict=True))
         return np.array(
-            [draw(own, rng, None if masks is None else masks[i]) for i, (own, rng) in rows]
+            [draw(row, rng, None if masks is None else masks[i]) for i, (row, rng) in rows]
         )
 
 
@@ -137,7 +143,7 @@ class Uniform(Actor):
         values = np.concatenate([np.arange(count) for count in counts]) + space.low.repeat(counts)
         wanted = (values >= self.low.repeat(counts)) & (values <= self.high.repeat(counts))
         ranks = np.split((1 + wanted + draws) * masks, counts.cumsum()[:-1], axis=1)
-        return space.unflatten(space.low + np.stack([own.argmax(1) for own in ranks], 1))
+        return space.unflatten(space.low + np.stack([part.argmax(1) for part in ranks], 1))
 
 
 def at_random(space: Space, actions: np.ndarray) -> Uniform:
@@ -150,5 +156,5 @@ def at_random(space: Space, actions: np.ndarray) -> Uniform:
     return Uniform(space, low, np.where(space.high > reach, used.max(axis=0), space.high))
 
 
-def as_actor(player: Actor | Policy) -> Actor:
+def as_actor(player: Player) -> Actor:
     return Student(player) if isinstance(player, Policy) else player

@@ -3,16 +3,15 @@
 import pickle
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.simulation.actors import Actor
-from fuzzy_gym.simulation.conditions import Condition, Site, attributes
+from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition, Site, attributes
 from fuzzy_gym.simulation.conditions.mujoco_models import is_model
 from fuzzy_gym.simulation.conditions.plant import SettingError
 from fuzzy_gym.simulation.conditions.settings import (
@@ -24,13 +23,17 @@ from fuzzy_gym.simulation.conditions.settings import (
     Setting,
 )
 from fuzzy_gym.simulation.conditions.values import ends_of, is_numeric, same_value
+from fuzzy_gym.simulation.env_simulator import EnvInstance
 from fuzzy_gym.simulation.episodes import Ending, Episodes
+from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.introspection import (
     global_generators,
     is_library,
     kept_as_they_are,
     reachable,
 )
+from fuzzy_gym.simulation.recipe import Env
+from fuzzy_gym.simulation.scenario import fields_of
 from fuzzy_gym.simulation.seeds import Seeds
 from fuzzy_gym.simulation.source import quietly
 from fuzzy_gym.simulation.tapes import Tape, same_episodes
@@ -62,18 +65,18 @@ class EffectCheck:
     def bind(self, condition: Condition) -> Condition:
         """Attributes are looked up in the environment that the condition's arguments make."""
         task, seed = self.task, int(self.played.seeds[0])
-        arguments = [one for one in condition.settings if isinstance(one, Argument)]
-        others = [one for one in condition.settings if one not in arguments]
-        with task.arena.lend(task.route.way) as instance:
+        arguments = [setting for setting in condition.settings if isinstance(setting, Argument)]
+        others = [setting for setting in condition.settings if setting not in arguments]
+        with self._lent(AS_TRAINED, 0) as instance:
             site = Site(instance.env, task.observation_space, self.spread, task.masked)
-            if not any(isinstance(one, Attribute) for one in others):
+            if not any(isinstance(setting, Attribute) for setting in others):
                 return condition.bound(site)
             made = condition.only(*arguments).bound(site)
         with ExitStack() as stack:
             stack.enter_context(kept_as_they_are(global_generators()))
             stack.enter_context(quietly())
             with _blaming(made):
-                env = stack.enter_context(task.arena.lend(task.route.way, made, seed)).env
+                env = stack.enter_context(self._lent(made, seed)).env
                 # After a step, what is state no longer looks like what the constructor computed.
                 env.reset(seed=seed)
                 env.step(self.played.actions[0].copy())
@@ -104,7 +107,7 @@ class EffectCheck:
             )
             if isinstance(setting, Attribute):
                 problem += ", or reads only when it is built (then use env_kwargs)"
-            if isinstance(setting, Argument | Attribute) and not self.task.route.repeats:
+            if isinstance(setting, Argument | Attribute) and not self.task.plan.repeats:
                 problem += ". If reset(seed=...) repeated an episode, a small effect would show"
             raise condition.error(setting, problem=problem)
 
@@ -127,7 +130,7 @@ class EffectCheck:
         return alone is not None and self._tells_apart(alone, condition.only(), setting)
 
     def _tells_apart(self, condition: Condition, rest: Condition, setting: Setting) -> bool:
-        if self.task.route.repeats:
+        if self.task.plan.repeats:
             return self._replays_differ(condition, rest)
         if isinstance(setting, Length | Delay):
             return bool(ends_of(setting.value)[1] > 0)
@@ -135,7 +138,7 @@ class EffectCheck:
             return True
         from scipy.stats import mannwhitneyu  # slow to import, and seldom needed
 
-        returns = (self._play(one, _EPISODES_TO_COMPARE).returns for one in (condition, rest))
+        returns = (self._play(side, _EPISODES_TO_COMPARE).returns for side in (condition, rest))
         return bool(mannwhitneyu(*returns).pvalue < _BY_CHANCE)
 
     def _replays_differ(self, first: Condition, second: Condition) -> bool:
@@ -155,7 +158,7 @@ class EffectCheck:
     ) -> bool:
         """Where no episode repeats, the evidence is that an episode reads a changed attribute."""
         seed = int(self.played.seeds[0])
-        with self.task.arena.lend(self.task.route.way, rest, seed) as instance:
+        with self._lent(rest, seed) as instance:
             base = instance.env.unwrapped
             if isinstance(setting, Attribute):
                 steps = attributes.steps_of(setting.target)
@@ -163,20 +166,19 @@ class EffectCheck:
                 is_plain = is_numeric(usual) or isinstance(usual, str)
                 if is_plain and all(same_value(end, usual) for end in ends_of(setting.value)):
                     return False
-                owners = [type(attributes.read(base, steps[:end])) for end in range(len(steps))]
-                kind, name = [
-                    pair for pair in zip(owners, steps, strict=True) if not is_library(pair[0])
-                ][-1]
-                names = {name}
+                # The innermost object on the path that is of the user's own code.
+                owners = (attributes.read(base, steps[:end]) for end in range(len(steps)))
+                depth = max(i for i, owner in enumerate(owners) if not is_library(type(owner)))
+                path, names = tuple(steps[:depth]), {steps[depth]}
             else:
-                before, again, after = (self._built(one, seed) for one in (rest, rest, condition))
-                paths = [p for p in after if before.get(p) == again.get(p) != after[p]]
-                kind, names = type(base), {path.split(".")[1] for path in paths}
-                if any(path.split(".")[0] != kind.__name__ for path in paths):  # a wrapper's
+                before, again, after = (self._built(side, seed) for side in (rest, rest, condition))
+                changes = [key for key in after if before.get(key) == again.get(key) != after[key]]
+                if any(key.split(".")[0] != type(base).__name__ for key in changes):  # a wrapper's
                     return True
-        with _attributes_read(kind) as read:
-            self._play(condition, 2)
-        return not names.isdisjoint(read)
+                path, names = (), {key.split(".")[1] for key in changes}
+        traced = _Traced(**fields_of(condition), path=path)
+        self._play(traced, 2)
+        return not names.isdisjoint(traced.names_read)
 
     def _built(self, condition: Condition, seed: int) -> dict[str, bytes]:
         """By path, the plain values in a new instance."""
@@ -197,13 +199,13 @@ class EffectCheck:
         limit, count = setting.time_limit, _EPISODES_TO_FIND_A_CLOCK
         if self._play(limited_to(limit), 1).lengths.max() >= limit:
             return True
-        players = self._play(limited_to(limit), count)
+        by_player = self._play(limited_to(limit), count)
         at_random = self.short.under(limited_to(limit)).play(self.random, self.seeds.take(count))
-        every = Episodes.join([players, at_random])
-        longest = every.lengths.max()
-        different_ends = len(np.unique(every.ends[every.lengths == longest], axis=0))
+        played = Episodes.join([by_player, at_random])
+        longest = played.lengths.max()
+        different_ends = len(np.unique(played.ends[played.lengths == longest], axis=0))
         is_regular = different_ends >= 3 and longest >= self.played.lengths.max()
-        if longest >= limit or not (is_regular or np.all(players.endings == Ending.TRUNCATED)):
+        if longest >= limit or not (is_regular or np.all(by_player.endings == Ending.TRUNCATED)):
             return bool(longest >= limit)
         # Under a wrapper that repeats actions, the limit counts more steps than the policy takes.
         if self._play(limited_to(2 * limit), count).lengths.max() >= 1.5 * longest:
@@ -220,10 +222,13 @@ class EffectCheck:
         return None
 
     def _play(self, condition: Condition, count: int) -> Episodes:
-        view = self.short.under(condition)
-        job = view.job(self.player, self.seeds.take(count))
-        way = replace(self.task.route.teachers_way, width=1, in_workers=False)
-        return view.run([replace(job, way=way)])[0]
+        scenarios = self.short.under(condition).scenarios(self.seeds.take(count))
+        mode = replace(self.task.plan.teacher_mode, serial=True, in_workers=False)
+        return self.task.executor.run([Job(self.player, scenarios, mode=mode)])[0]
+
+    def _lent(self, condition: Condition, seed: int) -> AbstractContextManager[EnvInstance]:
+        (scenario,) = self.task.under(condition).scenarios([seed])
+        return self.task.executor.cache.lend(self.task.plan.mode, scenario)
 
 
 @contextmanager
@@ -238,15 +243,26 @@ def _blaming(condition: Condition) -> Iterator[None]:
         raise condition.error(*condition.settings, problem=problem) from error
 
 
-@contextmanager
-def _attributes_read(kind: Any) -> Iterator[set[str]]:
-    """The names that are looked up on the class's instances, other than by this package."""
-    names, look_up = set(), kind.__getattribute__
+@dataclass(frozen=True)
+class _Traced(Condition):
+    """Notes which attributes its episodes read on the object at `path` in the environment.
 
-    def traced(instance: Any, name: str) -> Any:
-        if not sys._getframe(1).f_globals.get("__name__", "").startswith(__package__):
-            names.add(name)
-        return look_up(instance, name)
+    For the length of an episode, that object is an instance of a subclass that takes the notes.
+    """
 
-    with mock.patch.object(kind, "__getattribute__", traced):
-        yield names
+    path: tuple[Any, ...] = ()
+    names_read: set[str] = field(default_factory=set, compare=False)
+
+    def apply(self, env: Env, seed: int, undo: ExitStack) -> Env:
+        played, owner = super().apply(env, seed, undo), attributes.read(env.unwrapped, self.path)
+        kind: Any = type(owner)
+
+        def look_up(instance: Any, name: str) -> Any:
+            if not sys._getframe(1).f_globals.get("__name__", "").startswith(__package__):
+                self.names_read.add(name)
+            return kind.__getattribute__(instance, name)
+
+        members = {"__getattribute__": look_up, "__slots__": (), "__module__": kind.__module__}
+        object.__setattr__(owner, "__class__", type(kind.__name__, (kind,), members))
+        undo.callback(object.__setattr__, owner, "__class__", kind)
+        return played

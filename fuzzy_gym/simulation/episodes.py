@@ -102,7 +102,7 @@ class Episodes:
     def all_alike(self) -> bool:
         """Whether the seed made no difference."""
         outcomes = (self.returns, self.lengths, self.ends, *self.figures.table.values())
-        return all(np.allclose(own, own[0], 0, 0, equal_nan=True) for own in outcomes)
+        return all(np.allclose(rows, rows[0], 0, 0, equal_nan=True) for rows in outcomes)
 
     def whole(self) -> "Episodes":
         """The same episodes, if each has a return. Otherwise, an error that says why not."""

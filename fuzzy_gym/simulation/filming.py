@@ -8,11 +8,13 @@ import numpy as np
 
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.simulation.conditions import Condition
+from fuzzy_gym.simulation.env_simulator import PLAIN_LOOP
 from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.recipe import Env
 from fuzzy_gym.simulation.source import EnvSource
 from fuzzy_gym.simulation.tapes import Tape
-from fuzzy_gym.simulation.task import ON_OWN, Task
+from fuzzy_gym.simulation.task import Task
 
 RENDER_MODE = "rgb_array"
 _UNSEEN = 1e-3  # of a feature's size: a difference that no picture would show
@@ -32,9 +34,8 @@ def film(
         return _Camera(source.remade(arguments | {"render_mode": RENDER_MODE}), every, keep)
 
     with Task(EnvSource(build, None), masked=False) as task:
-        task.route.way = ON_OWN
-        view = task.under(condition).cut_at(int(episode.lengths[0]))
-        again = view.play(Tape.of(episode), episode.seeds, record=True)
+        scenarios = task.under(condition).cut_at(episode.lengths[0]).scenarios(episode.seeds)
+        (again,) = task.executor.run([Job(Tape.of(episode), scenarios, True, mode=PLAIN_LOOP)])
     size = np.abs(episode.features).max(axis=0)
     require(
         again.features.shape == episode.features.shape

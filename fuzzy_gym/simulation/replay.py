@@ -1,7 +1,7 @@
-"""The replay check: showing that the fast way gives the episodes that a plain loop gives.
+"""The replay check: showing that a fast mode gives the episodes that a plain loop gives.
 
 A few episodes are played one at a time on the user's own environment, and their actions taped.
-Each faster way must then give the same observations, rewards and labels for the same tape. That
+Each faster mode must then give the same observations, rewards and labels for the same tape. That
 one test finds changes that copies lose, shared simulators, hidden randomness and teachers with
 state, without knowing which it has found.
 """
@@ -13,21 +13,23 @@ from functools import partial
 import numpy as np
 
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.simulation.actors import Actor, as_actor, at_random
-from fuzzy_gym.simulation.arena import Arena, Job, Way
+from fuzzy_gym.simulation.actors import Actor, Player, as_actor, at_random
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 from fuzzy_gym.simulation.conditions.plant import OverwrittenError
 from fuzzy_gym.simulation.effects import EffectCheck
+from fuzzy_gym.simulation.env_simulator import PLAIN_LOOP, EnvCache, ExecutionMode
 from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.introspection import (
     changed,
     global_generators,
     kept_as_they_are,
     numbers_in,
 )
+from fuzzy_gym.simulation.rollout import rollout
+from fuzzy_gym.simulation.scenario import InSlots
 from fuzzy_gym.simulation.seeds import Seeds
-from fuzzy_gym.simulation.slots import InSlots
-from fuzzy_gym.simulation.source import env_source
+from fuzzy_gym.simulation.source import env_source, quietly
 from fuzzy_gym.simulation.tapes import (
     Tape,
     differing_keys,
@@ -35,10 +37,16 @@ from fuzzy_gym.simulation.tapes import (
     same_episodes,
     same_labels,
 )
-from fuzzy_gym.simulation.task import ON_OWN, Player, Task
+from fuzzy_gym.simulation.task import Task
 
-_WAYS = (Way(), Way(in_workers=False), Way(width=1), Way(width=1, in_workers=False))
-_ON_NEW_COPIES = replace(_WAYS[-1], fresh=True)
+_ON_ONE_COPY = ExecutionMode(serial=True, in_workers=False)
+# From the fastest to the slowest, but for the plain loop.
+_MODES = (
+    ExecutionMode(),
+    ExecutionMode(in_workers=False),
+    ExecutionMode(serial=True),
+    _ON_ONE_COPY,
+)
 _TAPED_STEPS, _LEAST_EPISODES, _MOST_EPISODES = 1000, 3, 32
 # Box2D keeps the order of its contacts through a reset. Many episodes then part by no more than
 # rounding, and none by more than the second share. Hidden randomness would move them all.
@@ -46,30 +54,31 @@ _ROUNDING, _SOLVER_NOISE = 1e-5, 0.05
 
 
 class ReplayCheck:
-    """Sets the task's route to the fastest that is right, and says in its notes what that is.
+    """Sets the task's plan to the fastest modes that are right, and explains them in its notes.
 
-    `player` is the teacher, or the policy that is being measured; `expert` gives its answers.
+    `player` is the teacher, or the policy that is being measured; `expert` gives its labels.
 
     Attributes:
         played: The player's episodes in a plain loop.
     """
 
     def __init__(self, task: Task, player: Player, seed: int, expert: Actor | None = None) -> None:
-        self._task, self._player, self._adviser = task, as_actor(player), expert
-        self._seeds, self._plain = Seeds("checks", seed), ON_OWN
-        self._unsteady: set[str] = set()
+        self._task, self._player, self._expert = task, as_actor(player), expert
+        self._plan, self._cache = task.plan, task.executor.cache
+        self._seeds, self._taping_mode = Seeds("checks", seed), PLAIN_LOOP
+        self._unsteady_keys: set[str] = set()
         first = self._record(task, self._player, 1).whole()
         self._count = int(np.clip(_TAPED_STEPS / first.lengths[0], _LEAST_EPISODES, _MOST_EPISODES))
         self.played = self._record(task, self._player, self._count, expert).whole()
         self._random = at_random(task.action_space, self.played.actions)
         self._short = task.cut_at(max(_TAPED_STEPS, self.played.lengths.max() + 1))
-        self._drawn = self._hidden_draws()
+        self._hidden_generators = self._find_hidden_generators()
         if tapes := self._repeatable_tapes():
-            self._choose_ways(task, tapes)
+            self._choose_modes(task, tapes)
             self._check_recipe(tapes)
-            task.route.notes += self._notes()
+            task.notes.extend(self._notes())
         elif task.source.given is not None:  # nothing shows that its recipe would play alike
-            task.arena.source = replace(task.source, recipe=None)
+            task.forget_recipe()
 
     def admit(
         self, conditions: Sequence[Condition], spread: np.ndarray, limited: Collection[str] = ()
@@ -78,25 +87,25 @@ class ReplayCheck:
 
         A change in `info` alone is an effect only for the keys that are `limited`.
         """
-        route, effects = self._task.route, self._effects(spread, limited)
-        bound, before = list(map(effects.bind, conditions)), (route.way, route.teachers_way)
+        plan, effects = self._plan, self._effects(spread, limited)
+        bound, modes = list(map(effects.bind, conditions)), (plan.mode, plan.teacher_mode)
         for condition in bound:
             effects.require_playable(condition)
-            if route.repeats:
+            if plan.repeats:
                 # Beside episodes as trained, it shows whether copies share an attribute.
                 mixed = (condition, AS_TRAINED) if condition.edit else (condition,)
                 view = self._short.under(*mixed)
-                tape = self._record(view, self._player, 2 * len(mixed), self._adviser)
-                self._choose_ways(view, [tape])
+                tape = self._record(view, self._player, 2 * len(mixed), self._expert)
+                self._choose_modes(view, [tape])
             if not isinstance(condition, InSlots):  # one plant may already have what is set
                 effects.require_effects(condition)
             if condition.edit and condition.edit.recomputed:
-                route.notes.append(
+                plan.notes.append(
                     f"In the condition {condition.name!r}, {', '.join(condition.edit.recomputed)} "
                     "changed too, as the environment's constructor computes that from what is set."
                 )
-        if before != (route.way, route.teachers_way):
-            route.notes.append("Under the conditions its copies disturb each other: fewer played.")
+        if modes != (plan.mode, plan.teacher_mode):
+            plan.notes.append("Under the conditions its copies disturb each other: fewer played.")
         return bound
 
     def bind(self, conditions: Sequence[Condition], spread: np.ndarray) -> list[Condition]:
@@ -105,78 +114,79 @@ class ReplayCheck:
 
     def _effects(self, spread: np.ndarray, limited: Collection[str] = ()) -> EffectCheck:
         players = self._task, self._player, self._short, self._random
-        keys = set(limited) - self._unsteady
+        keys = set(limited) - self._unsteady_keys
         return EffectCheck(*players, self._seeds, self.played, spread, keys)
 
     def _repeatable_tapes(self) -> list[Episodes]:
         """Episodes that their seeds decide. If there are none, no copy can be checked or used."""
-        task, route = self._task, self._task.route
+        task, plan = self._task, self._plan
         tapes = [self.played, self._record(self._short, self._random, self._count)]
         # One episode is also played twice running, which shows what is carried between episodes.
-        taped, again, numbers = [*tapes, *[self.played.select([0])] * 2], [], []
+        taped, replayed, numbers = [*tapes, *[self.played.select([0])] * 2], [], []
         for tape in taped:
-            job = self._replay(task, tape, ON_OWN)
-            again.append(job(task.arena))
-            replace(job, seeds=job.seeds[:1], horizon=1)(task.arena)
-            numbers.append(numbers_in(task.arena.own.env, in_code=False))
-        repeats = all(map(same_episodes, taped, again))
+            job = _replay(task, tape, PLAIN_LOOP)
+            replayed.append(job(self._cache))
+            replace(job, scenarios=[replace(job.scenarios[0], horizon=1)])(self._cache)
+            numbers.append(numbers_in(task.env, in_code=False))
+        repeats = all(map(same_episodes, taped, replayed))
         # Such as the time that a solver took. Every other key of `info` must repeat on copies.
-        self._unsteady = set().union(*map(differing_keys, taped, again))
+        self._unsteady_keys = set().union(*map(differing_keys, taped, replayed))
         carried = changed(numbers[-2], numbers[-1], 0 if repeats else 100 * _ROUNDING)
-        gaps = np.concatenate(list(map(first_departures, taped, again)))
+        gaps = np.concatenate(list(map(first_departures, taped, replayed)))
         is_noise = np.all(np.quantile(gaps, [0.25, 1]) <= [_ROUNDING, _SOLVER_NOISE])
         if not repeats and is_noise and not carried and task.source.given is None:
-            self._plain = _ON_NEW_COPIES
-            tapes = [self._record(task, self._player, self._count, self._adviser)]
+            self._taping_mode = replace(_ON_ONE_COPY, fresh=True)
+            tapes = [self._record(task, self._player, self._count, self._expert)]
             tapes.append(self._record(self._short, self._random, self._count))
-            repeats = self._passes(task, tapes, self._plain)
-            route.way = route.teachers_way = Way(fresh=True)
+            repeats = self._passes(task, tapes, self._taping_mode)
+            plan.mode = plan.teacher_mode = ExecutionMode(fresh=True)
         seeded = not (repeats and tapes[0].all_alike and self._varies_unseeded())
         if not (repeats and seeded):
-            route.repeats = route.teacher_repeats = False
-            route.way = route.teachers_way = replace(ON_OWN, seeded=seeded)
-            route.notes.append(
+            plan.repeats = plan.teacher_repeats = False
+            plan.mode = plan.teacher_mode = replace(PLAIN_LOOP, seeded=seeded)
+            plan.notes.append(
                 "The environment ignores its seed or remembers earlier episodes, so episodes are "
                 "not paired and cannot be replayed. They were played on the environment itself, "
                 "one at a time."
             )
             return []
         if carried:
-            route.keeps_count = True
-            route.notes.append(
+            plan.carries_state = True
+            plan.notes.append(
                 f"{carried[0]} changes from one episode to the next, which copies would not "
                 "follow, so the verdict rests on the environment itself, one episode at a time."
             )
         return tapes
 
-    def _choose_ways(self, view: Task, tapes: list[Episodes]) -> None:
-        route, passes = view.route, partial(self._passes, view, tapes)
-        route.way = next(filter(passes, self._ways(route.way)), ON_OWN)
-        route.teachers_way = max(route.way, route.teachers_way, key=_rank)
-        if self._adviser is not None:
-            passes = partial(self._passes, view, tapes[:1], expert=self._adviser)
-            ways = self._ways(route.teachers_way, for_teacher=True)
-            route.teachers_way = next(filter(passes, ways), ON_OWN)
-            if route.teachers_way.on_own:
-                route.teacher_repeats &= passes(ON_OWN)
+    def _choose_modes(self, view: Task, tapes: list[Episodes]) -> None:
+        plan, passes = self._plan, partial(self._passes, view, tapes)
+        plan.mode = next(filter(passes, self._modes(plan.mode)), PLAIN_LOOP)
+        plan.teacher_mode = max(plan.mode, plan.teacher_mode, key=_slowness)
+        if self._expert is not None:
+            passes = partial(self._passes, view, tapes[:1], expert=self._expert)
+            modes = self._modes(plan.teacher_mode, for_teacher=True)
+            plan.teacher_mode = next(filter(passes, modes), PLAIN_LOOP)
+            if plan.teacher_mode.on_original:
+                plan.teacher_repeats &= passes(PLAIN_LOOP)
 
-    def _ways(self, fastest: Way, for_teacher: bool = False) -> Iterator[Way]:
+    def _modes(self, fastest: ExecutionMode, for_teacher: bool = False) -> Iterator[ExecutionMode]:
         """From `fastest` on, without those that cannot be right."""
-        for plain in _WAYS[_rank(fastest) :]:
+        draws_globally = self._hidden_generators & global_generators().keys()
+        for mode in _MODES[_slowness(fastest) :]:
             # Copies that disturb each other may share a rig, and then so would workers. Only the
             # global generators are known to stay within a process.
-            is_safe = plain.width > 1 or for_teacher or self._drawn & global_generators().keys()
-            if not plain.in_workers or (is_safe and self._task.workers):
-                yield replace(plain, fresh=fastest.fresh)
+            is_safe = not mode.serial or for_teacher or draws_globally
+            if not mode.in_workers or (is_safe and self._task.executor.workers):
+                yield replace(mode, fresh=fastest.fresh)
 
     def _passes(
-        self, view: Task, tapes: list[Episodes], way: Way, expert: Actor | None = None
+        self, view: Task, tapes: list[Episodes], mode: ExecutionMode, expert: Actor | None = None
     ) -> bool:
-        workers = view.workers if way.in_workers else None
-        trial = partial(_trial, [self._replay(view, tape, way, expert) for tape in tapes])
+        workers = view.executor.workers if mode.in_workers else None
+        trial = partial(_trial, [_replay(view, tape, mode, expert) for tape in tapes])
         try:
             if workers is None:
-                results = [trial(view.arena)]
+                results = [trial(self._cache)]
             elif (message := workers.pack(trial)) is None:
                 return False
             else:
@@ -191,7 +201,7 @@ class ReplayCheck:
                 ) from error
             return False
         # A setting that the program changed in a class or a module is back to its default there.
-        here = numbers_in(view.arena.own.env, in_code=True) if workers else {}
+        here = numbers_in(view.env, in_code=True) if workers else {}
         return all(
             all(map(self._same, tapes, played))
             and (expert is None or same_labels(tapes[0], played[0]))
@@ -200,87 +210,89 @@ class ReplayCheck:
         )
 
     def _same(self, tape: Episodes, played: Episodes) -> bool:
-        return same_episodes(
-            tape, played, {*tape.figures.table, *played.figures.table} - self._unsteady
-        )
+        keys = {*tape.figures.table, *played.figures.table} - self._unsteady_keys
+        return same_episodes(tape, played, keys)
 
     def _check_recipe(self, tapes: list[Episodes]) -> None:
         """A saved file must not name an environment that plays differently from this one."""
-        task, source = self._task, self._task.source
-        if source.recipe is None or source.from_recipe:
+        task, recipe = self._task, self._task.source.recipe
+        if recipe is None or task.source.from_recipe:
             return
-        way = replace(_WAYS[-1], fresh=self._plain.fresh)
+        mode = replace(_ON_ONE_COPY, fresh=self._taping_mode.fresh)
         try:
-            with Task(
-                replace(env_source(source.recipe), warned=[True]), masked=task.masked
-            ) as made:
-                played = made.run([self._replay(task, tape, way) for tape in tapes])
+            with Task(replace(env_source(recipe), warned=[True]), masked=task.masked) as rebuilt:
+                played = rebuilt.executor.run([_replay(rebuilt, tape, mode) for tape in tapes])
         except Exception:
             played = []
         if not played or not all(map(self._same, tapes, played)):
-            task.arena.source = replace(source, recipe=None)
-            task.route.notes.append(
-                f"The environment is not the {source.recipe.id} that gym.make would give. The "
+            task.forget_recipe()
+            task.notes.append(
+                f"The environment is not the {recipe.id} that gym.make would give. The "
                 "given one was played, and the saved policy does not say how to rebuild it."
             )
 
     def _notes(self) -> Iterator[str]:
-        route = self._task.route
-        way, teachers = route.way, route.teachers_way
-        if self._drawn:
+        mode, teacher_mode = self._plan.mode, self._plan.teacher_mode
+        if self._hidden_generators:
             yield (
-                f"Episodes draw from {', '.join(sorted(self._drawn))}, which reset(seed=...) does "
-                "not seed. That was seeded with each episode, so episodes differ and are paired."
+                f"Episodes draw from {', '.join(sorted(self._hidden_generators))}, which "
+                "reset(seed=...) does not seed. That was seeded with each episode, so episodes "
+                "differ and are paired."
             )
-        if way.fresh:
+        if mode.fresh:
             yield "The simulator repeats an episode exactly only when new, so each had a new one."
-        if way.on_own:
+        if mode.on_original:
             yield (
                 "No copy gives the episodes that the environment gives, so it was played itself, "
                 "one episode at a time."
             )
-        elif way.width == 1:
+        elif mode.serial:
             yield "Its copies disturb each other, so each played alone."
-        elif self._task.workers and not way.in_workers:
+        elif self._task.executor.workers and not mode.in_workers:
             yield "Workers give other episodes than this process, so none was used."
-        if not route.teacher_repeats:
+        if not self._plan.teacher_repeats:
             yield (
                 "The teacher is random, or remembers earlier episodes, so it was played as in a "
                 "plain loop. If it has a state, give it a reset() method."
             )
-        elif (teachers.width, teachers.on_own) != (way.width, way.on_own):
+        elif (teacher_mode.serial, teacher_mode.on_original) != (mode.serial, mode.on_original):
             yield (
                 "The teacher keeps a state or looks into its environment, so it played one "
                 "episode at a time."
             )
 
-    def _hidden_draws(self) -> set[str]:
+    def _find_hidden_generators(self) -> set[str]:
         """The generators other than `np_random` that an episode draws from."""
-        arena, job = self._task.arena, self._replay(self._task, self.played.select([0]), ON_OWN)
-        with kept_as_they_are(global_generators()):
-            job.play(arena)
-            return arena.own.generators.drawn_from(int(job.seeds[0]))
+        tape = self.played.select([0])
+        scenarios = self._task.cut_at(tape.lengths[0]).scenarios(tape.seeds)
+        with kept_as_they_are(global_generators()), quietly():
+            rollout(self._cache.simulator(PLAIN_LOOP), Tape.of(tape), scenarios, may_crash=True)
+            return self._cache.original.generators.drawn_from(scenarios[0].seed)
 
     def _varies_unseeded(self) -> bool:
-        job = self._task.job(self._player, self._seeds.take(self._count))
-        return not replace(job, way=replace(ON_OWN, seeded=False))(self._task.arena).all_alike
+        scenarios = self._task.scenarios(self._seeds.take(self._count))
+        job = Job(self._player, scenarios, mode=replace(PLAIN_LOOP, seeded=False))
+        return not job(self._cache).all_alike
 
     def _record(
         self, view: Task, actor: Actor, count: int, expert: Actor | None = None
     ) -> Episodes:
-        job = view.job(actor, self._seeds.take(count), record=True, expert=expert)
-        return view.run([replace(job, way=self._plain)])[0]
-
-    @staticmethod
-    def _replay(view: Task, tape: Episodes, way: Way, expert: Actor | None = None) -> Job:
-        """Backwards, so that an environment's memory of the episode before shows."""
-        job = view.job(Tape.of(tape), tape.seeds[::-1], record=True, expert=expert)
-        return replace(job, way=way, horizon=int(tape.lengths.max()))
+        scenarios = view.scenarios(self._seeds.take(count))
+        return view.executor.run([Job(actor, scenarios, True, expert, self._taping_mode)])[0]
 
 
-def _trial(jobs: list[Job], arena: Arena) -> tuple[list[Episodes], dict[str, np.ndarray]]:
-    return [job(arena) for job in jobs], numbers_in(arena.own.env, in_code=True)
+def _replay(view: Task, tape: Episodes, mode: ExecutionMode, expert: Actor | None = None) -> Job:
+    """Backwards, so that an environment's memory of the episode before shows."""
+    horizon = int(tape.lengths.max())
+    scenarios = [
+        replace(scenario, horizon=horizon) for scenario in view.scenarios(tape.seeds[::-1])
+    ]
+    return Job(Tape.of(tape), scenarios, True, expert, mode)
 
 
-def _rank(way: Way) -> int:
-    return len(_WAYS) if way.on_own else _WAYS.index(replace(way, fresh=False))
+def _trial(jobs: list[Job], cache: EnvCache) -> tuple[list[Episodes], dict[str, np.ndarray]]:
+    return [job(cache) for job in jobs], numbers_in(cache.original.env, in_code=True)
+
+
+def _slowness(mode: ExecutionMode) -> int:
+    return len(_MODES) if mode.on_original else _MODES.index(replace(mode, fresh=False))

@@ -32,20 +32,18 @@ class Tape(Actor):
 
 def same_episodes(taped: Episodes, replayed: Episodes, keys: Collection[str] = ()) -> bool:
     """Whether the environment gave the same for each seed, bit for bit, with these `info` keys."""
-    ordered, names = (
-        _in_order(taped, replayed),
-        ("lengths", "endings", "features", "masks", "rewards"),
-    )
+    ordered = _in_order(taped, replayed)
+    names = "lengths", "endings", "features", "masks", "rewards"
     is_same = all(np.array_equal(getattr(taped, name), getattr(ordered, name)) for name in names)
     return is_same and differing_keys(taped, replayed).isdisjoint(keys)
 
 
 def differing_keys(taped: Episodes, replayed: Episodes) -> set[str]:
-    ours, theirs = taped.figures, _in_order(taped, replayed).figures
+    first, second = taped.figures, _in_order(taped, replayed).figures
     return {
         key
-        for key in ours.table | theirs.table
-        if not np.array_equal(ours.rows(key), theirs.rows(key), equal_nan=True)
+        for key in first.table | second.table
+        if not np.array_equal(first.rows(key), second.rows(key), equal_nan=True)
     }
 
 
@@ -59,9 +57,9 @@ def first_departures(taped: Episodes, replayed: Episodes) -> list[float]:
     replayed, departures = _in_order(taped, replayed), []
     is_switch = np.isin(taped.features, (0, 1)).all(axis=0)  # the least noise can flip a contact
     sizes = np.where(is_switch, np.inf, np.abs(taped.features).max(axis=0))
-    for one, other in zip(*map(_by_episode, (taped, replayed)), strict=True):
-        shared = min(len(one), len(other))
-        gaps = (np.abs(one[:shared] - other[:shared]) / sizes).max(axis=1)
+    for first, second in zip(*map(_by_episode, (taped, replayed)), strict=True):
+        shared = min(len(first), len(second))
+        gaps = (np.abs(first[:shared] - second[:shared]) / sizes).max(axis=1)
         departures.append(gaps[np.argmax(gaps > 0)])
     return departures
 

@@ -6,8 +6,9 @@ from typing import TypedDict
 import numpy as np
 
 from fuzzy_gym.runtime.spaces import Space
+from fuzzy_gym.simulation.actors import Player
 from fuzzy_gym.simulation.episodes import RUIN, Ending, Episodes
-from fuzzy_gym.simulation.task import Player, Task
+from fuzzy_gym.simulation.task import Task
 
 _MOST_ENTRIES = 64_000
 

@@ -1,4 +1,4 @@
-"""Running jobs on arenas in other processes: this machine's, or a Dask cluster's."""
+"""Running jobs in other processes: this machine's, or a Dask cluster's."""
 
 import io
 import multiprocessing
@@ -19,10 +19,10 @@ import loky
 from threadpoolctl import threadpool_limits
 
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.simulation.arena import Arena
+from fuzzy_gym.simulation.env_simulator import EnvCache
 from fuzzy_gym.simulation.source import quietly
 
-AnyJob = Callable[[Arena], Any]
+AnyJob = Callable[[EnvCache], Any]
 
 CONNECT_SECONDS = 10
 # A batch of episodes makes about this many jobs, so more workers would mostly wait.
@@ -52,19 +52,22 @@ class _JobUnpickler(pickle.Unpickler):
 
 
 class Workers(ABC):
-    """Each has its own arena, and keeps the `resident` so that jobs need not carry it."""
+    """Each has its own instances of the environment, and keeps the `resident`.
+
+    That is an object, such as a teacher, which jobs then need not carry.
+    """
 
     count: int
     is_remote = False
 
-    def __init__(self, arena: Arena, resident: object) -> None:
+    def __init__(self, cache: EnvCache, resident: object) -> None:
         self._resident, self._key = resident, uuid.uuid4().hex
         try:
             kept = cloudpickle.dumps(resident)
         except Exception:  # say, a function that holds a connection
             kept, self._resident = pickle.dumps(None), None
-        source = cloudpickle.dumps(arena.source)
-        self._payload = pickle.dumps((source, arena.masked, kept, "mujoco" in sys.modules))
+        source = cloudpickle.dumps(cache.source)
+        self._payload = pickle.dumps((source, cache.masked, kept, "mujoco" in sys.modules))
 
     def pack(self, job: AnyJob) -> bytes | None:
         """None if the job cannot leave this process."""
@@ -88,8 +91,8 @@ class Workers(ABC):
 
 
 class LocalWorkers(Workers):
-    def __init__(self, arena: Arena, resident: object, count: int) -> None:
-        super().__init__(arena, resident)
+    def __init__(self, cache: EnvCache, resident: object, count: int) -> None:
+        super().__init__(cache, resident)
         self.count = count
         self._start()
 
@@ -116,8 +119,8 @@ class LocalWorkers(Workers):
 class Cluster(Workers):
     is_remote = True
 
-    def __init__(self, arena: Arena, resident: object, scheduler: str) -> None:
-        super().__init__(arena, resident)
+    def __init__(self, cache: EnvCache, resident: object, scheduler: str) -> None:
+        super().__init__(cache, resident)
         self._client = connect(scheduler)
         # Computed, not scattered, so that it outlives any worker that holds it.
         self._shared = self._client.submit(bytes, self._payload, key=f"payload-{self._key}")
@@ -168,29 +171,29 @@ def connect(scheduler: str) -> Any:
 
 
 def start_workers(
-    arena: Arena, resident: object, n_jobs: int | None, scheduler: str | None
+    cache: EnvCache, resident: object, n_jobs: int | None, scheduler: str | None
 ) -> Workers | None:
     """None where this process must do all the work."""
     count = n_jobs or min(loky.cpu_count(), _MOST_DEFAULT_WORKERS)
     if scheduler is None and (count == 1 or multiprocessing.current_process().daemon):
         return None
     try:
-        cloudpickle.dumps(arena.source)
+        cloudpickle.dumps(cache.source)
     except Exception as error:
         if scheduler is None:
             return None
         raise FuzzyGymError(f"this environment cannot be sent to a cluster: {error}") from error
-    if arena.source.build is None:
+    if cache.source.build is None:
         return None
     return (
-        Cluster(arena, resident, scheduler) if scheduler else LocalWorkers(arena, resident, count)
+        Cluster(cache, resident, scheduler) if scheduler else LocalWorkers(cache, resident, count)
     )
 
 
 # What follows runs in a worker.
 
 _payloads: dict[str, bytes] = {}
-_benches: dict[str, tuple[Arena, Any]] = {}
+_loaded: dict[str, tuple[EnvCache, Any]] = {}
 # Episodes seed the global generators, so a process plays one job at a time.
 _playing = threading.Lock()
 
@@ -203,29 +206,29 @@ def _adopt(key: str, payload: bytes) -> None:
 
 def _leave(key: str) -> None:
     with _playing:
-        if key in _benches:
-            _benches.pop(key)[0].close()
+        if key in _loaded:
+            _loaded.pop(key)[0].close()
 
 
 def _run(key: str, payload: bytes | None, job: bytes) -> Any:
     with _playing:
-        if key not in _benches:
-            _benches[key] = _set_up(payload or _payloads[key])
+        if key not in _loaded:
+            _loaded[key] = _set_up(payload or _payloads[key])
         unpickler = _JobUnpickler(io.BytesIO(job))
-        arena, unpickler.resident = _benches[key]
-        return unpickler.load()(arena)
+        cache, unpickler.resident = _loaded[key]
+        return unpickler.load()(cache)
 
 
-def _set_up(payload: bytes) -> tuple[Arena, Any]:
+def _set_up(payload: bytes) -> tuple[EnvCache, Any]:
     source, masked, kept, uses_mujoco = pickle.loads(payload)
     if uses_mujoco:  # so that `quietly` reaches its warnings
         with suppress(ImportError):
             import_module("mujoco")
     with quietly():
-        arena = Arena(pickle.loads(source), masked)
+        cache = EnvCache(pickle.loads(source), masked)
         try:
             resident = pickle.loads(kept)
         except Exception as error:  # the environment may still be played without it
             resident = error
     threadpool_limits(1)
-    return arena, resident
+    return cache, resident

@@ -26,9 +26,10 @@ class Wide(gym.Env):
 
 def test_a_baseline_records_only_the_steps_that_a_student_is_trained_on(monkeypatch):
     monkeypatch.setattr(examination, "MOST_SHOWN_STATES", 3000)
-    with Task(Wide, Reflex(lambda features: -features[:, :1])) as task:
+    teacher = Reflex(lambda features: -features[:, :1])
+    with Task(Wide, teacher) as task:
         tracemalloc.start()
-        baseline = examination.Examination(task, Criteria(), 0).as_trained.baseline
+        baseline = examination.Examination(task, teacher, Criteria(), 0).as_trained.baseline
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert (len(baseline.demonstrations.features), len(baseline.teacher)) == (3000, 64)

@@ -61,8 +61,8 @@ class Crane(gym.Env):
 
 def test_later_students_must_get_through_what_cost_an_earlier_one_its_certificate():
     careful, hasty = linear((-1, 0.5), env=Crane), linear((-1, 0), env=Crane)
-    with Task(Crane, Student(careful)) as task:
-        examination = Examination(task, Criteria(max_episodes=1500), seed=0)
+    with Task(Crane, teacher := Student(careful)) as task:
+        examination = Examination(task, teacher, Criteria(max_episodes=1500), seed=0)
         sitting, counterexamples = (
             Sitting(examination, hasty, "certificate"),
             Counterexamples(examination),

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from fuzzy_gym.simulation.actors import Reflex
+from fuzzy_gym.simulation.env_simulator import PLAIN_LOOP
 from fuzzy_gym.simulation.episodes import Ending
-from fuzzy_gym.simulation.task import ON_OWN, Task
+from fuzzy_gym.simulation.task import Task
 
 XML = """<mujoco><option timestep="0.01" gravity="0 0 0"/><worldbody><body>
 <joint name="rail" type="slide"/><geom size=".1" mass="1"/></body></worldbody>
@@ -53,7 +54,7 @@ def test_a_blow_up_is_a_diverged_episode_and_the_next_episode_starts_clean(plant
         return task.play(controller(gain), range(3)).endings.tolist()
 
     with Task(plant) as task:
-        task.route.way = ON_OWN
+        task.plan.mode = PLAIN_LOOP
         assert endings(1) == [Ending.TRUNCATED] * 3
         assert endings(3000) == [Ending.DIVERGED] * 3
         assert endings(1) == [Ending.TRUNCATED] * 3

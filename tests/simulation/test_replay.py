@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 import fuzzy_gym
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.simulation.actors import at_random
-from fuzzy_gym.simulation.arena import Way
+from fuzzy_gym.simulation.env_simulator import ExecutionMode
 from fuzzy_gym.simulation.replay import ReplayCheck
 from fuzzy_gym.simulation.task import Task
 from tests.plants import Servo, certify, linear, pd, plain_loop
@@ -37,11 +37,7 @@ def test_an_ordinary_environment_takes_the_fast_way_and_needs_no_note():
     teacher = load_teacher(linear(), Servo)
     with Task(Servo, teacher) as task:
         ReplayCheck(task, teacher, 0, teacher.expert)
-        assert (task.route.way.width, task.route.teachers_way.width, task.route.notes) == (
-            32,
-            32,
-            [],
-        )
+        assert not (task.plan.mode.serial or task.plan.teacher_mode.serial or task.notes)
 
 
 def test_a_simulator_that_was_changed_is_the_one_played_and_is_not_saved_as_the_stock_one():
@@ -281,7 +277,7 @@ def test_a_setting_changed_in_a_class_is_not_lost_in_workers(monkeypatch):
 def test_gymnasiums_own_tasks_are_played_side_by_side_in_workers(name):
     with Task(name, n_jobs=2) as task:
         ReplayCheck(task, at_random(task.action_space, np.zeros((1, task.action_space.size))), 0)
-        assert (task.route.way, task.route.notes) == (Way(), [])
+        assert (task.plan.mode, task.notes) == (ExecutionMode(), [])
 
 
 def test_a_change_made_inside_a_subprocess_is_played():

@@ -15,9 +15,9 @@ from fuzzy_gym.certification.examination import Examination
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.simulation.actors import Reflex
 from fuzzy_gym.simulation.conditions import read_conditions
-from fuzzy_gym.simulation.plants import distinct_slots
 from fuzzy_gym.simulation.recipe import EnvRecipe
 from fuzzy_gym.simulation.replay import ReplayCheck
+from fuzzy_gym.simulation.slots import distinct_slots
 from fuzzy_gym.simulation.source import env_source
 from fuzzy_gym.simulation.task import Task
 
@@ -198,7 +198,7 @@ def test_a_student_works_in_every_plant():
 def examined(env, **options):
     teacher = load_teacher(helm, env)
     with Task(teacher.env, teacher) as task:
-        return Examination(task, Criteria(), 0, expert=teacher.expert, **options).cases
+        return Examination(task, teacher, Criteria(), 0, expert=teacher.expert, **options).cases
 
 
 def test_a_condition_is_met_in_each_plant_and_leaves_it_as_it_was():

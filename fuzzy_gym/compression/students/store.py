@@ -18,6 +18,7 @@ from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.conditions.edges import at_the_edges
 from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.seeds import Seeds
 from fuzzy_gym.simulation.task import Task
 
@@ -84,7 +85,9 @@ class Store:
         """
         task, expert = self._workshop.task, self._workshop.teacher.expert
         seeds = self.seeds.take(episodes)
-        played = task.play_all([task.job(one, seeds, expert=expert) for one in students])
+        played = task.executor.spread(
+            [Job(one, task.scenarios(seeds), expert=expert) for one in students]
+        )
         merits = np.array([self._workshop.merit(own) for own in played])
         if disturbed and self._disturbed:
             try:
@@ -110,8 +113,8 @@ class Store:
     def revisit(self, student: Policy, setbacks: Sequence[tuple[Task, np.ndarray]]) -> None:
         """Label episodes that went rarely but badly wrong, which new seeds would seldom repeat."""
         expert = self._workshop.teacher.expert
-        if jobs := [task.job(student, seeds, expert=expert) for task, seeds in setbacks]:
-            self.setbacks.append(Episodes.join(self._workshop.task.play_all(jobs)))
+        if jobs := [Job(student, task.scenarios(seeds), expert=expert) for task, seeds in setbacks]:
+            self.setbacks.append(Episodes.join(self._workshop.task.executor.spread(jobs)))
 
     def examples(self, memory: Memory | None = None, teachers_share: float = 0.25) -> Examples:
         """With a memory, the features are followed by what it would have remembered."""

@@ -23,7 +23,9 @@ def bench_for(act, env, rollouts=64, **request):
     """Yields the bench and a judge."""
     teacher, request = load_teacher(act, env), Request(**request)
     with Task(teacher.env, teacher) as task:
-        examine = partial(Examination, task, seed=0, expert=teacher.expert, rollouts=rollouts)
+        examine = partial(
+            Examination, task, teacher, seed=0, expert=teacher.expert, rollouts=rollouts
+        )
         baseline = (examination := examine(Criteria())).as_trained.baseline
         if baseline.has_no_cost:  # a flawless teacher's default tolerance would take long to meet
             examination = examine(Criteria(return_tolerance=0.02 * baseline.lead))

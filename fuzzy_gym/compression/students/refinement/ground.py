@@ -7,9 +7,10 @@ import numpy as np
 
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import FEATURE_LIMIT
+from fuzzy_gym.simulation.actors import Player
 from fuzzy_gym.simulation.episodes import RUIN, Episodes
 from fuzzy_gym.simulation.seeds import Seeds
-from fuzzy_gym.simulation.task import Player, Task
+from fuzzy_gym.simulation.task import Task
 
 Merit = Callable[[Episodes], np.ndarray]
 

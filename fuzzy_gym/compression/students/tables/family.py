@@ -42,11 +42,11 @@ class Tables:
     def __init__(self, bench: Bench) -> None:
         self._bench, self._standings = bench, bench.standings
         self._request = request = bench.workshop.request
-        teacher, route = bench.workshop.teacher, bench.workshop.task.route
+        teacher, plan = bench.workshop.teacher, bench.workshop.task.plan
         self._space = teacher.observation_space
         self._tabulations: dict[int, Tabulation] = {}
         self._series: list[_Series] = []
-        has_state = teacher.has_memory or route.teachers_way.width < route.way.width
+        has_state = teacher.has_memory or plan.teacher_keeps_state
         require(
             not (has_state and request.needs_table),
             "a table needs a teacher whose action depends on the observation alone, and this one "

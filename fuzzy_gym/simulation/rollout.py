@@ -1,0 +1,211 @@
+"""`rollout`: the one loop that plays episodes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fuzzy_gym.runtime.errors import FuzzyGymError
+from fuzzy_gym.simulation.actors import Actor, ObservationBatch
+from fuzzy_gym.simulation.episodes import RUIN, Ending, Episodes
+from fuzzy_gym.simulation.figures import Figures, Summary, action_summary
+from fuzzy_gym.simulation.scenario import Scenario
+from fuzzy_gym.simulation.simulator import Simulator
+
+_LARGEST_FEATURE = float(np.finfo(np.float32).max)
+
+
+def rollout(
+    simulator: Simulator,
+    actor: Actor,
+    scenarios: Sequence[Scenario],
+    *,
+    record: bool = False,
+    expert: Actor | None = None,
+    serial: bool = False,
+    may_crash: bool = False,
+) -> Episodes:
+    """Play an episode of each scenario, asking the actor once a step for the whole batch.
+
+    Args:
+        record: Whether to keep every step.
+        expert: Is asked at each step too, and its answers are recorded as `labels`.
+        serial: Whether to play one episode at a time, as an actor that is not `batched` does.
+        may_crash: Whether an error from the plant only ruins that episode, as a poor student's may.
+
+    Returns:
+        The episodes, in the order of `scenarios`.
+    """
+    serial = serial or not (actor.batched and (expert is None or expert.batched))
+    log = _Log(simulator, scenarios, record or expert is not None)
+    running = _Running(simulator, scenarios, actor, expert, log)
+    try:
+        while running.refill(serial):
+            batch = simulator.observe()
+            if running.drop_diverged(batch.features):
+                continue
+            actions = actor.step(batch.with_memories(running.memories))
+            labels = expert.step(batch.with_memories(running.expert_memories)) if expert else None
+            rewards, terminated, truncated, error = simulator.step(actions)
+            if error and not may_crash:
+                raise error
+            log.add_step(running.indices, batch, actions, rewards, labels)
+            running.drop_ended(rewards, terminated, truncated)
+    finally:
+        simulator.close_episodes()
+    return log.episodes()
+
+
+class _Running:
+    """The episodes that are running, in the simulator's order.
+
+    Attributes:
+        indices: Of their scenarios.
+    """
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        scenarios: Sequence[Scenario],
+        actor: Actor,
+        expert: Actor | None,
+        log: "_Log",
+    ) -> None:
+        self._simulator, self._scenarios, self._log = simulator, scenarios, log
+        self._actor, self._expert = actor, expert
+        self.indices = np.empty(0, np.int64)
+        self.memories: list[Any] = []
+        self.expert_memories: list[Any] = []
+        self._started = self._unobserved = self._time = 0
+        self._cut_times, self._next_cut = np.empty(0), math.inf
+
+    def refill(self, serial: bool) -> bool:
+        """Start as many episodes as there is room for, and say whether any is running."""
+        if self._started < len(self._scenarios) and not (serial and self.memories):
+            room = 1 if serial else self._simulator.free_slots()
+            if scenarios := self._scenarios[self._started : self._started + room]:
+                self._start(scenarios)
+        return bool(self.memories)
+
+    def drop_diverged(self, features: np.ndarray) -> bool:
+        """End the episodes whose features a chip could not hold, and say whether there were any."""
+        if new := self._unobserved:
+            self._log.add_starts(self.indices[-new:], features[-new:])
+            self._unobserved = 0
+        if np.abs(features).max() <= _LARGEST_FEATURE:
+            return False
+        rows = np.flatnonzero(~(np.abs(features).max(axis=1) <= _LARGEST_FEATURE))
+        self._drop(rows, Ending.DIVERGED)
+        return True
+
+    def drop_ended(
+        self, rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray
+    ) -> None:
+        """After a step."""
+        self._time += 1
+        finite = np.isfinite(rewards)
+        # Most steps end nothing, and counting is the quickest way to see that.
+        any_ended = np.count_nonzero(terminated) or np.count_nonzero(truncated)
+        if any_ended or self._time >= self._next_cut or np.count_nonzero(finite) < len(finite):
+            endings = np.where(self._time >= self._cut_times, Ending.CUT.value, -1)
+            endings[truncated] = Ending.TRUNCATED
+            endings[terminated] = Ending.TERMINATED
+            endings[~finite] = Ending.DIVERGED
+            rows = np.flatnonzero(endings >= 0)
+            self._drop(rows, endings[rows])
+
+    def _start(self, scenarios: Sequence[Scenario]) -> None:
+        self._simulator.start(scenarios)
+        for scenario in scenarios:
+            self.memories.append(self._actor.begin(scenario.seed))
+            self.expert_memories.append(self._expert and self._expert.begin(scenario.seed))
+        first, self._unobserved = self._started, len(scenarios)
+        self._started += len(scenarios)
+        self.indices = np.append(self.indices, np.arange(first, self._started))
+        cut_times = [self._time + scenario.horizon for scenario in scenarios]
+        self._cut_times = np.append(self._cut_times, cut_times)
+        self._next_cut = min(self._next_cut, *cut_times)
+
+    def _drop(self, rows: np.ndarray, endings: np.ndarray | Ending) -> None:
+        ended = rows.tolist()
+        self._log.add_ends(self.indices[rows], endings, *self._simulator.finish(ended))
+        kept = np.ones(len(self.indices), bool)
+        kept[rows] = False
+        self.indices, self._cut_times = self.indices[kept], self._cut_times[kept]
+        self._next_cut = self._cut_times.min(initial=math.inf)
+        for row in reversed(ended):
+            del self.memories[row], self.expert_memories[row]
+
+
+class _Log:
+    """Collects the steps of a batch as they come, and sorts them into episodes at the end."""
+
+    def __init__(self, simulator: Simulator, scenarios: Sequence[Scenario], record: bool) -> None:
+        self._action_space = simulator.action_space
+        self._record, count = record, len(scenarios)
+        self._seeds = np.array([scenario.seed for scenario in scenarios], np.int64)
+        self._ends = np.zeros((count, 2, simulator.observation_space.size))
+        self._endings = np.zeros(count, np.int8)
+        self._infos: dict[int, Summary] = {}
+        self._steps: dict[str, list[np.ndarray]] = defaultdict(list)
+
+    def add_starts(self, indices: np.ndarray, features: np.ndarray) -> None:
+        usable = np.abs(features).max(axis=1) <= _LARGEST_FEATURE
+        if not usable.all():
+            seed, first = self._seeds[indices[usable.argmin()]], features[usable.argmin()]
+            raise FuzzyGymError(f"non-finite observation from reset(seed={seed}): {first}")
+        self._ends[indices, 0] = features
+
+    def add_step(
+        self,
+        indices: np.ndarray,
+        batch: ObservationBatch,
+        actions: np.ndarray,
+        rewards: np.ndarray,
+        labels: np.ndarray | None,
+    ) -> None:
+        steps = self._steps
+        steps["indices"].append(indices)
+        steps["actions"].append(actions)
+        steps["rewards"].append(rewards)
+        if self._record:
+            nothing = np.empty((len(indices), 0), bool)
+            steps["features"].append(batch.features)
+            steps["masks"].append(nothing if batch.masks is None else batch.masks)
+            steps["labels"].append(nothing if labels is None else labels)
+
+    def add_ends(
+        self,
+        indices: np.ndarray,
+        endings: np.ndarray | Ending,
+        features: np.ndarray,
+        infos: Sequence[Summary],
+    ) -> None:
+        self._endings[indices], self._ends[indices, 1] = endings, features
+        self._infos.update(zip(indices.tolist(), infos, strict=True))
+
+    def episodes(self) -> Episodes:
+        indices = np.concatenate(self._steps.pop("indices"))
+        order, lengths = np.argsort(indices, kind="stable"), np.bincount(indices)
+        steps = {name: np.concatenate(rows)[order] for name, rows in self._steps.items()}
+        steps["rewards"][~np.isfinite(steps["rewards"])] = 0
+        starts = lengths.cumsum()[:-1]
+        rewards = [episode.tolist() for episode in np.split(steps["rewards"], starts)]
+        returns = np.array([sum(episode) for episode in rewards]).clip(RUIN, -RUIN)
+        figures = [
+            {**action_summary(self._action_space, actions), **self._infos[index]}
+            for index, actions in enumerate(np.split(steps["actions"], starts))
+        ]
+        return Episodes(
+            seeds=self._seeds,
+            returns=np.where(self._endings == Ending.DIVERGED, RUIN, returns),
+            lengths=lengths,
+            endings=self._endings,
+            ends=self._ends,
+            last_rewards=np.array([episode[-1] for episode in rewards]),
+            best_rewards=np.array([max(episode[:-1], default=-math.inf) for episode in rewards]),
+            figures=Figures.of(figures),
+            **(steps if self._record else {}),
+        )

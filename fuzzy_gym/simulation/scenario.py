@@ -1,0 +1,59 @@
+"""`Scenario`: the data that repeats one episode."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
+
+_SLOT_STREAM = 3  # other uses of an episode's seed have other numbers
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    """All that decides an episode, apart from who acts in it.
+
+    Attributes:
+        seed: For `reset`, and for every draw that the condition makes.
+        condition: The plant's parameters, the disturbances and any steering of its draws.
+        horizon: The episode is cut after this many steps, unless it has ended by then.
+        slot: Which environment of a VecEnv plays it. Anything else has only slot 0.
+    """
+
+    seed: int
+    condition: Condition = AS_TRAINED
+    horizon: float = math.inf
+    slot: int = 0
+
+    @classmethod
+    def draw(cls, seed: int, condition: Condition, horizon: float, n_slots: int) -> "Scenario":
+        """In a slot that the seed picks, and never cut before the condition's own time limit."""
+        slots = condition.slots if isinstance(condition, InSlots) else range(n_slots)
+        # It is drawn, since a task with several conditions picks one by the seed's remainder.
+        index = len(slots) > 1 and np.random.default_rng([seed, _SLOT_STREAM]).integers(len(slots))
+        return cls(seed, condition, max(horizon, condition.longest + 1), slots[index])
+
+
+@dataclass(frozen=True)
+class InSlots(Condition):
+    """A condition whose episodes are played only in some slots of a VecEnv."""
+
+    slots: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, slots: tuple[int, ...], condition: Condition = AS_TRAINED) -> "InSlots":
+        place = f"slot {slots[0]}"
+        name = place if condition is AS_TRAINED else f"{condition.name} in {place}"
+        return cls(**{**fields_of(condition), "name": name}, slots=slots)
+
+    def __str__(self) -> str:
+        numbers = ", ".join(map(str, self.slots))
+        place = f"the plant in the VecEnv's slot{'s' * (len(self.slots) > 1)} {numbers}"
+        return f"{super().__str__()}, on {place}" if self.settings else place
+
+
+def fields_of(condition: Condition) -> dict[str, Any]:
+    """The keywords from which a subclass makes the same condition."""
+    return {field.name: getattr(condition, field.name) for field in fields(Condition)}
