@@ -254,7 +254,7 @@ class _Traced(Condition):
     names_read: set[str] = field(default_factory=set, compare=False)
 
     def apply(self, env: Env, seed: int, undo: ExitStack) -> Env:
-        played, owner = super().apply(env, seed, undo), attributes.read(env.unwrapped, self.path)
+        owner = attributes.read(env.unwrapped, self.path)
         kind: Any = type(owner)
 
         def look_up(instance: Any, name: str) -> Any:
@@ -265,4 +265,4 @@ class _Traced(Condition):
         members = {"__getattribute__": look_up, "__slots__": (), "__module__": kind.__module__}
         object.__setattr__(owner, "__class__", type(kind.__name__, (kind,), members))
         undo.callback(object.__setattr__, owner, "__class__", kind)
-        return played
+        return super().apply(env, seed, undo)

@@ -22,6 +22,7 @@ CHATTER, SATURATION = "action_chatter", "action_saturation"
 NUMBER, WHOLE, FLAG = 0, 1, 2
 _COLUMNS = (*STATISTICS, "changes", "share given", "given last", "kind")
 ABSENT = (math.nan,) * len(_COLUMNS)
+_GIVEN_THROUGHOUT = (0.0, 1.0, 1.0, NUMBER)  # the end of a row
 _MOST_LABELS = 16  # a key with more holds ids or messages
 MOST_ARRAY_ENTRIES = 32
 _MOST_DEPTH = 8
@@ -132,11 +133,12 @@ def action_summary(space: Space, actions: np.ndarray) -> Summary:
     """The rows of chatter and saturation for one episode's actions."""
     rows = {}
     for key, steps in _action_figures(space, actions).items():
-        table = np.tile((0.0, 0, 0, 0, 0, 1, 1, NUMBER), (space.size, 1))
-        table[:, :4] = np.column_stack([steps.mean(0), steps.max(0), steps.min(0), steps[-1]])
-        rows[key] = tuple(table.max(axis=0))  # the worst actuator's, lest the others hide it
+        table = np.array([steps.sum(0) / len(steps), steps.max(0), steps.min(0), steps[-1]])
+        worst = table.max(axis=1).tolist()  # the worst actuator's, lest the others hide it
+        rows[key] = (*worst, *_GIVEN_THROUGHOUT)
         if space.size > 1:
-            rows |= {f"{key}[{i}]": tuple(row) for i, row in enumerate(table.tolist())}
+            for index, statistics in enumerate(table.T.tolist()):
+                rows[f"{key}[{index}]"] = (*statistics, *_GIVEN_THROUGHOUT)
     return rows
 
 

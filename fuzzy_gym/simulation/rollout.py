@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -94,27 +95,26 @@ class _Running:
         if new := self._unobserved:
             self._log.add_starts(self.indices[-new:], features[-new:])
             self._unobserved = 0
-        if np.abs(features).max() <= _LARGEST_FEATURE:
+        if np.vdot(features, features) <= _LARGEST_FEATURE**2:  # the quickest test; NaN fails it
             return False
-        rows = np.flatnonzero(~(np.abs(features).max(axis=1) <= _LARGEST_FEATURE))
-        self._drop(rows, Ending.DIVERGED)
-        return True
+        if len(rows := _out_of_range(features)):
+            self._drop(rows, Ending.DIVERGED)
+        return len(rows) > 0
 
     def drop_ended(
         self, rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray
     ) -> None:
         """After a step."""
         self._time += 1
-        finite = np.isfinite(rewards)
-        # Most steps end nothing, and counting is the quickest way to see that.
-        any_ended = np.count_nonzero(terminated) or np.count_nonzero(truncated)
-        if any_ended or self._time >= self._next_cut or np.count_nonzero(finite) < len(finite):
+        # Most steps end nothing, and these are the quickest tests for that.
+        is_done = np.count_nonzero(terminated) or np.count_nonzero(truncated)
+        if is_done or self._time >= self._next_cut or not math.isfinite(np.vdot(rewards, rewards)):
             endings = np.where(self._time >= self._cut_times, Ending.CUT.value, -1)
-            endings[truncated] = Ending.TRUNCATED
-            endings[terminated] = Ending.TERMINATED
-            endings[~finite] = Ending.DIVERGED
-            rows = np.flatnonzero(endings >= 0)
-            self._drop(rows, endings[rows])
+            endings[truncated] = Ending.TRUNCATED.value
+            endings[terminated] = Ending.TERMINATED.value
+            endings[~np.isfinite(rewards)] = Ending.DIVERGED.value
+            if len(rows := (endings >= 0).nonzero()[0]):
+                self._drop(rows, endings[rows])
 
     def _start(self, scenarios: Sequence[Scenario]) -> None:
         self._simulator.start(scenarios)
@@ -123,9 +123,9 @@ class _Running:
             self.expert_memories.append(self._expert and self._expert.begin(scenario.seed))
         first, self._unobserved = self._started, len(scenarios)
         self._started += len(scenarios)
-        self.indices = np.append(self.indices, np.arange(first, self._started))
+        self.indices = np.concatenate([self.indices, np.arange(first, self._started)])
         cut_times = [self._time + scenario.horizon for scenario in scenarios]
-        self._cut_times = np.append(self._cut_times, cut_times)
+        self._cut_times = np.concatenate([self._cut_times, cut_times])
         self._next_cut = min(self._next_cut, *cut_times)
 
     def _drop(self, rows: np.ndarray, endings: np.ndarray | Ending) -> None:
@@ -152,9 +152,8 @@ class _Log:
         self._steps: dict[str, list[np.ndarray]] = defaultdict(list)
 
     def add_starts(self, indices: np.ndarray, features: np.ndarray) -> None:
-        usable = np.abs(features).max(axis=1) <= _LARGEST_FEATURE
-        if not usable.all():
-            seed, first = self._seeds[indices[usable.argmin()]], features[usable.argmin()]
+        if len(rows := _out_of_range(features)):
+            seed, first = self._seeds[indices[rows[0]]], features[rows[0]]
             raise FuzzyGymError(f"non-finite observation from reset(seed={seed}): {first}")
         self._ends[indices, 0] = features
 
@@ -191,12 +190,13 @@ class _Log:
         order, lengths = np.argsort(indices, kind="stable"), np.bincount(indices)
         steps = {name: np.concatenate(rows)[order] for name, rows in self._steps.items()}
         steps["rewards"][~np.isfinite(steps["rewards"])] = 0
-        starts = lengths.cumsum()[:-1]
-        rewards = [episode.tolist() for episode in np.split(steps["rewards"], starts)]
+        ends = lengths.cumsum().tolist()
+        spans = [slice(start, end) for start, end in pairwise([0, *ends])]
+        rewards = [steps["rewards"][span].tolist() for span in spans]
         returns = np.array([sum(episode) for episode in rewards]).clip(RUIN, -RUIN)
         figures = [
-            {**action_summary(self._action_space, actions), **self._infos[index]}
-            for index, actions in enumerate(np.split(steps["actions"], starts))
+            {**action_summary(self._action_space, steps["actions"][span]), **self._infos[index]}
+            for index, span in enumerate(spans)
         ]
         return Episodes(
             seeds=self._seeds,
@@ -209,3 +209,8 @@ class _Log:
             figures=Figures.of(figures),
             **(steps if self._record else {}),
         )
+
+
+def _out_of_range(features: np.ndarray) -> np.ndarray:
+    """The rows that float32 cannot hold."""
+    return (~(np.abs(features).max(axis=1) <= _LARGEST_FEATURE)).nonzero()[0]
