@@ -1,6 +1,7 @@
 """A Stable-Baselines3 algorithm that acts through a runtime policy and saves without pickle."""
 
 import copy
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,11 +15,11 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from fuzzy_gym.agents.masking import flat_masks
 from fuzzy_gym.runtime.archive import File, read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Head
 from fuzzy_gym.runtime.policy import Policy, policy_in
+from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.simulation.recipe import EnvRecipe, recipe_in
 from fuzzy_gym.simulation.spaces import from_gymnasium, require_same_layout, to_gymnasium
 
@@ -311,6 +312,15 @@ class PolicyAgent(BaseAlgorithm):
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self._vec_normalize_env = unwrap_vec_normalize(env)
         self.recipe = EnvRecipe.from_env(env)
+
+
+def flat_masks(masks: ArrayLike, batch: tuple[int, ...], actions: Space) -> np.ndarray:
+    """Masks as (*batch, flags), or (flags,) for all. As in MaskablePPO, any shape is accepted."""
+    flags = np.asarray(masks, dtype=bool)
+    width = int(np.sum(actions.high - actions.low + 1)) if actions.kind != "box" else None
+    if width and flags.size == math.prod(batch) * width:
+        return flags.reshape(*batch, width)
+    return flags.ravel() if flags.size == width else flags
 
 
 def saved_class(tree: Tree, name: str) -> str:

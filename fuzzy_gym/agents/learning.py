@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fuzzy_gym.agents.base import Tree, saved_array
-from fuzzy_gym.agents.masking import flat_masks
+from fuzzy_gym.agents.base import Tree, flat_masks, saved_array
 from fuzzy_gym.agents.online import OnlineAgent
 from fuzzy_gym.agents.settings import Settings
 from fuzzy_gym.distributional.choice import new_random_state

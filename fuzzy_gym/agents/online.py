@@ -3,20 +3,18 @@
 import os
 import time
 from abc import abstractmethod
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback, EventCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
 
 from fuzzy_gym.agents.base import PolicyAgent, Tree, saved_array
-from fuzzy_gym.agents.hastening import hasty_steps, stepper_for
-from fuzzy_gym.agents.masking import mask_evaluations
-from fuzzy_gym.agents.normalization import mean_and_deviation
-from fuzzy_gym.agents.progress import Progress
 from fuzzy_gym.agents.settings import BaseSettings
-from fuzzy_gym.agents.stepping import batch_features
-from fuzzy_gym.agents.tidying import tidy_steps
+from fuzzy_gym.agents.stepping import Step, batch_features, make_stepper, normalization_statistics
 from fuzzy_gym.runtime.archive import File, read_archive
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Head
@@ -27,6 +25,71 @@ from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.simulation.spaces import from_gymnasium
 
 _COMMON_KEYWORDS = ("stats_window_size", "tensorboard_log", "verbose", "seed", "device")
+# A call of `learn` with fewer updates could have them all at the same end of its schedule.
+_UPDATES_TO_ANNEAL = 4
+
+
+@dataclass
+class Progress:
+    """The remaining progress, from 1 to 0, that each kind of schedule is read at.
+
+    Any call may be the last, so each anneals the step size to its end: a warm restart, as in
+    Loshchilov and Hutter 2017, "SGDR". Exploration needs many steps in a row, so it also follows
+    the whole run. A first call is a whole run, and has one progress for everything.
+
+    Attributes:
+        steps: Those taken in all calls, whether or not `num_timesteps` was reset.
+        start: `steps` when the present call began.
+        end: `steps` when it is due to end.
+        longest: The most steps that an earlier call took.
+        peak: The remaining progress that the present call anneals from.
+        anneals: False for a call that is too short for that. It stays at half of `peak`.
+    """
+
+    steps: int = 0
+    start: int = 0
+    end: int = 0
+    longest: int = 0
+    peak: float = 1.0
+    anneals: bool = True
+
+    def begin_call(self, n_steps: int, restart: bool, steps_per_update: int) -> None:
+        """Unless told to `restart`, a short addition to a long call only fine-tunes its result."""
+        end = self.steps + max(n_steps, 0)
+        if not restart and end == self.end:  # the rest of a call that was interrupted
+            return
+        self.longest = max(self.longest, self.steps - self.start)
+        self.start, self.end = self.steps, end
+        self.peak = 1.0 if restart or end >= 2 * self.longest else end / self.longest - 1
+        self.anneals = self.steps == 0 or n_steps >= _UPDATES_TO_ANNEAL * steps_per_update
+
+    def of_call(self) -> float:
+        """For the step size."""
+        if not self.anneals:
+            return self.peak / 2
+        length = self.end - self.start
+        return self.peak * max(1.0 - (self.steps - self.start) / length, 0.0) if length > 0 else 1.0
+
+    def of_run(self, usual_steps: int) -> float:
+        """For what happens once in a run. After the first call `usual_steps` is its length."""
+        if self.start == 0:
+            return self.of_call()
+        return min(max(1.0 - self.steps / usual_steps, 0.0), self.peak)
+
+    def to_tree(self) -> Tree:
+        return asdict(self)
+
+    @classmethod
+    def from_tree(cls, tree: Tree) -> Self:
+        saved = cls(**tree)
+        counts = saved.steps, saved.start, saved.end, saved.longest
+        require(
+            all(type(count) is int for count in counts)
+            and 0 <= saved.longest <= saved.start <= saved.steps
+            and 0 <= saved.peak <= 1,
+            "the saved progress is malformed",
+        )
+        return saved
 
 
 class OnlineAgent(PolicyAgent):
@@ -79,29 +142,8 @@ class OnlineAgent(PolicyAgent):
         """For each environment an action's number, or a continuous head's outputs. It explores."""
 
     @abstractmethod
-    def _observe(
-        self,
-        features: np.ndarray,
-        actions: np.ndarray,
-        rewards: np.ndarray,
-        next_features: np.ndarray,
-        terminated: np.ndarray,
-        truncated: np.ndarray,
-        next_masks: np.ndarray,
-    ) -> None:
-        """Learn from one step of each of n environments.
-
-        Args:
-            features: (n, d).
-            actions: What `_act` returned.
-            rewards: (n,).
-            next_features: (n, d); the episode's own last observation where it ended.
-            terminated: (n,).
-            truncated: (n,), false where terminated.
-            next_masks: (n, actions). A row is all false where nothing can be bootstrapped from
-                it: a VecEnv resets before a final mask can be read, and a worker process may
-                have overwritten the last observation.
-        """
+    def _observe(self, step: Step) -> None:
+        """Learn from one step of each environment."""
 
     @abstractmethod
     def _state(self) -> Tree:
@@ -173,28 +215,23 @@ class OnlineAgent(PolicyAgent):
         )
         # `_last_obs` is None whenever a failure would leave the environments in need of a reset.
         first, self._last_obs = self._last_obs, None
-        stepper = stepper_for(self.env, self.space, self.head, first)
+        stepper = make_stepper(self.env, self.space, self.head, first)
         self._last_obs = first
-        self.uses_masks = stepper.masked
-        mask_evaluations(callback)
+        self.uses_masks = stepper.uses_masks
+        _mask_evaluations(callback)
         if fresh_episodes:
             self._start_episodes()
             self._has_episodes = True
         self._begin_call(total_timesteps - self.num_timesteps, reset_num_timesteps)
         callback.on_training_start(locals(), globals())
         callback.on_rollout_start()
-        with (
-            self._without_rendering(),
-            tidy_steps(self.env),
-            hasty_steps(self.env),
-            deferred_interrupt() as interrupted,
-        ):
+        with self._without_rendering(), deferred_interrupt() as interrupted:
             while self.num_timesteps < total_timesteps and not interrupted:
                 chosen = self._act(stepper.features, stepper.masks)
                 self._last_obs = None
-                transitions, (new_obs, rewards, dones, infos) = stepper.step(chosen)
+                step, (new_obs, rewards, dones, infos) = stepper.step(chosen)
                 self._policy = None
-                self._observe(*transitions)
+                self._observe(step)
                 self._last_obs = new_obs
                 self.num_timesteps += self.n_envs
                 self._progress.steps += self.n_envs
@@ -274,7 +311,7 @@ class OnlineAgent(PolicyAgent):
         if self.env is None:
             return self._saved_statistics
         normalizer = self._vec_normalize_env
-        return None if normalizer is None else mean_and_deviation(normalizer, self.space)
+        return None if normalizer is None else normalization_statistics(normalizer, self.space)
 
     def _raw_features(self, observation: Any) -> np.ndarray:
         features, statistics = self.space.flatten(observation), self._statistics()
@@ -361,3 +398,30 @@ class OnlineAgent(PolicyAgent):
 
     def _restore_generator(self, contents: Tree) -> None:
         self.rng.bit_generator.state = contents["rng"]
+
+
+def _mask_evaluations(callback: BaseCallback | None) -> None:
+    """Make each `EvalCallback` in a tree of callbacks obey its environment's masks.
+
+    A forbidden action is never tried, so its value means nothing and may well be the highest.
+    """
+    if isinstance(callback, EvalCallback) and is_masking_supported(callback.eval_env):
+        callback.model = _MaskedAgent(callback.model, callback.eval_env)  # type: ignore[assignment]
+    elif isinstance(callback, EventCallback):
+        _mask_evaluations(callback.callback)
+    for child in getattr(callback, "callbacks", ()):
+        _mask_evaluations(child)
+
+
+class _MaskedAgent:
+    """An agent whose `predict` reads the masks from `env`, for callers that pass none."""
+
+    def __init__(self, agent: Any, env: Any) -> None:
+        self._agent, self._env = agent, env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._agent, name)
+
+    def predict(self, observation: Any, **options: Any) -> Any:
+        options["action_masks"] = get_action_masks(self._env).reshape(self._env.num_envs, -1)
+        return self._agent.predict(observation, **options)

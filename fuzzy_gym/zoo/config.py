@@ -1,9 +1,10 @@
 """Reading a hyperparameter file as people type it, and checking it before anything is written."""
 
+import argparse
 import difflib
 import inspect
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 import rl_zoo3
 from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.utils import StoreDict
 from stable_baselines3.common.vec_env import VecNormalize
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require, unknown
@@ -49,7 +51,7 @@ def hyperparameters(
             raise file.error(key, problem=f"indent {key} under the entry that it belongs to")
 
     @contextmanager
-    def about(*keys: Hashable) -> Iterator[None]:
+    def line_number_added(*keys: Hashable) -> Iterator[None]:
         """Add the line of the first of these keys that an error mentions."""
         try:
             yield
@@ -61,7 +63,7 @@ def hyperparameters(
 
     entry: dict[str, Any] = {"policy": LEARNERS[algo].policy_name} if algo in LEARNERS else {}
     for key, value in {**typed, **changes}.items():
-        with about(key):
+        with line_number_added(key):
             if key not in known:
                 raise unknown(f"{algo} hyperparameter", key, known)
             try:
@@ -76,7 +78,7 @@ def hyperparameters(
             # The zoo keeps only the final statistics, which would not suit earlier checkpoints.
             print(f"Leaving out normalize: {algo} scales features and returns itself")
         settings = LEARNERS[algo].settings_class
-        with about(*entry):
+        with line_number_added(*entry):
             LEARNERS[algo].require_policy_name(entry["policy"])
             settings(**{key: entry[key] for key in settings.names() if key in entry})
     return entry
@@ -86,9 +88,25 @@ def env_arguments(env_id: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Options of an environment, checked against its constructor."""
     if not given:
         return {}
-    own = {key: value for key, value in given.items() if key not in _MAKE_KEYS}
+    of_creator = {key: value for key, value in given.items() if key not in _MAKE_KEYS}
     of_make = {key: _unquoted(given[key]) for key in _MAKE_KEYS if key in given}
-    return _arguments(scripts.env_creator(env_id), own, 0) | of_make
+    return _arguments(scripts.env_creator(env_id), of_creator, 0) | of_make
+
+
+def parse_changes(pairs: Sequence[str] | None) -> dict[str, Any]:
+    """The KEY:VALUE words of `-params`. As in the zoo, each value is evaluated as Python."""
+    parsed: dict[str, Any] = {}
+    for pair in pairs or ():
+        found = argparse.Namespace()
+        try:
+            StoreDict([], "pair")(None, found, [pair])
+        except (AttributeError, NameError, SyntaxError) as error:
+            raise FuzzyGymError(
+                f"cannot read {pair!r}: write KEY:VALUE, with the value in Python. "
+                """Text needs quotes of its own, as in partition:"'quantile'" """.strip()
+            ) from error
+        parsed |= found.pair
+    return parsed
 
 
 def _known_keys(algo: str) -> list[str]:
@@ -131,7 +149,7 @@ def _value(algo: str, env_id: str, key: str, value: Any) -> Any:
         return env_arguments(env_id, as_kind({} if value is None else value, dict))
     if key in CLASS_KEYS:
         if isinstance(value, list):
-            return [_class_entry(one, CLASS_KEYS[key]) for one in value]
+            return [_class_entry(item, CLASS_KEYS[key]) for item in value]
         return value and _class_entry(value, CLASS_KEYS[key])
     if key == "normalize":
         return _normalize(value)
@@ -176,7 +194,7 @@ def _arguments(function: Callable[..., Any], given: dict[str, Any], n_given: int
 
 
 def _as_declared(value: Any, parameter: inspect.Parameter | None) -> Any:
-    """Text stays text, unless the parameter takes a boolean or a number: "false" is true."""
+    """Convert text if the parameter takes a boolean or a number. Python takes "false" for true."""
     if not isinstance(value, str) or parameter is None or "str" in str(parameter.annotation):
         return value
     kinds = {type(parameter.default).__name__, *re.findall(r"\w+", str(parameter.annotation))}
@@ -186,7 +204,7 @@ def _as_declared(value: Any, parameter: inspect.Parameter | None) -> Any:
 
 
 def _unquoted(value: Any) -> Any:
-    """No hyperparameter is text that spells a number or a boolean."""
+    """Convert text that spells a number or a boolean, which no hyperparameter means as text."""
     if isinstance(value, dict):
         return {key: _unquoted(item) for key, item in value.items()}
     if isinstance(value, list):

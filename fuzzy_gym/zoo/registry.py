@@ -1,6 +1,7 @@
-"""Adding our algorithms to the zoo's tables."""
+"""Adding our algorithms to the zoo's tables, and running its scripts with them."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import rl_zoo3
@@ -24,6 +25,15 @@ def register() -> None:
         HYPERPARAMS_CONVERTER[name] = lambda sampled_params: sampled_params  # already settings
 
 
+def run_script(command: str, script: Callable[[], object], argv: Sequence[object]) -> None:
+    """Call one of the zoo's entry points, which take their arguments from `sys.argv`."""
+    before, sys.argv = sys.argv, [f"fuzzy-gym {command}", *map(str, argv)]
+    try:
+        script()
+    finally:
+        sys.argv = before
+
+
 def require_known(algo: str) -> None:
     require(
         algo in rl_zoo3.ALGOS,
@@ -37,6 +47,10 @@ def require_trainable(algo: str) -> None:
         algo in LEARNERS or algo not in ALGORITHMS,
         f"a {algo} agent is not trained: make one with `fuzzy-gym compress`",
     )
+
+
+def require_cpu(device: str) -> None:
+    require(device in ("auto", "cpu"), f"--device {device}: fuzzy-gym's agents run on the CPU")
 
 
 def _sampler(agent: type[OnlineAgent]) -> Callable[..., dict[str, Any]]:

@@ -1,28 +1,17 @@
-"""Calling the zoo's scripts as a command line would."""
+"""Importing the modules that the user names, and looking up environments and classes in them."""
 
-import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
-from rl_zoo3.utils import StoreDict
 
 from fuzzy_gym.compression.teachers.zoo import ZooRun
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.simulation.recipe import EnvRecipe, import_users_module
 from fuzzy_gym.zoo import standing_packages
-
-
-def run_script(command: str, script: Callable[[], object], argv: Sequence[object]) -> None:
-    """Call one of the zoo's entry points, which take their arguments from `sys.argv`."""
-    before, sys.argv = sys.argv, [f"fuzzy-gym {command}", *map(str, argv)]
-    try:
-        script()
-    finally:
-        sys.argv = before
 
 
 def import_packages(modules: Sequence[str]) -> None:
@@ -64,24 +53,3 @@ def modules_named(envs: Sequence[str | None], packages: Sequence[str]) -> list[s
     """Those in FUZZY_GYM_PACKAGES, in `--gym-packages` and in a `module:Id`."""
     prefixes = [env.rpartition(":")[0] for env in envs if env and ":" in env]
     return list(dict.fromkeys([*standing_packages(), *packages, *prefixes]))
-
-
-def parse_pairs(pairs: Sequence[str] | None) -> dict[str, Any]:
-    """KEY:VALUE arguments, read as the zoo reads them."""
-    parsed: dict[str, Any] = {}
-    for pair in pairs or ():
-        found = argparse.Namespace()
-        try:
-            StoreDict([], "pair")(None, found, [pair])
-        except (AttributeError, NameError, SyntaxError) as error:
-            raise FuzzyGymError(
-                f"cannot read {pair!r}: write KEY:VALUE, with the value in Python. "
-                """Text needs quotes of its own, as in partition:"'quantile'" """.strip()
-            ) from error
-        parsed |= found.pair
-    return parsed
-
-
-def flag(name: str, values: Sequence[str] | None) -> list[str]:
-    """A flag that takes several values, or nothing if there are none."""
-    return [name, *values] if values else []

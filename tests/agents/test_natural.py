@@ -14,6 +14,7 @@ from fuzzy_gym.agents import NaturalActorCritic, load_agent
 from fuzzy_gym.agents.natural.experience import settled, stretches
 from fuzzy_gym.agents.natural.horizon import Longest, share_of_step
 from fuzzy_gym.agents.natural.survival import SurvivalBonus, is_noise_too_dear
+from fuzzy_gym.agents.stepping import Step
 from fuzzy_gym.policy_gradient import Transitions
 from fuzzy_gym.reports.overview import plot
 from fuzzy_gym.runtime.archive import read_archive, write_archive
@@ -116,7 +117,7 @@ def test_stretches_follow_each_environment_and_its_clock():
     def row(features, terminated, truncated, known=(True, True)):
         features = np.array(features, float)[:, None]
         flags = np.array(terminated, bool), np.array(truncated, bool), np.array(known)[:, None]
-        return features, features[:, 0], features + 0.5, *flags
+        return Step(features, None, features[:, 0], features + 0.5, *flags)
 
     times, longest = np.array([4, 0]), Longest()
     rows = [

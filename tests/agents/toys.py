@@ -86,6 +86,24 @@ class Line(gym.Env):
         return self.observe(self.position), -self.reward_unit, bool(ends[0]), ends[1], {}
 
 
+class Reusing(gym.Env):
+    """State 0 pays 1 and is truncated in state 1, which pays 4 and ends. State 2 pays 40."""
+
+    observation_space, action_space = spaces.Box(0, 2, (1,)), spaces.Discrete(1)
+
+    def __init__(self, copies=False):
+        self.array, self.show = np.zeros(1, np.float32), np.copy if copies else np.asarray
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.array[:] = self.np_random.integers(3)
+        return self.show(self.array), {}
+
+    def step(self, action):
+        state, self.array[:] = int(self.array[0]), 1
+        return self.show(self.array), (1.0, 4.0, 40.0)[state], state > 0, state == 0, {}
+
+
 class Recorder(gym.Wrapper):
     """Keeps each (state, action, reward, next state, terminated)."""
 

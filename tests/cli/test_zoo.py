@@ -1,16 +1,24 @@
 """`fuzzy-gym train` and `enjoy`, in this process."""
 
+import argparse
 import re
+import signal
+import sys
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import optuna
 import pytest
+import rl_zoo3.enjoy
+import rl_zoo3.train
+import torch
 import yaml
 from stable_baselines3 import A2C
 
 from fuzzy_gym.agents import FCDRL, CompressedAgent, load_agent
+from fuzzy_gym.cli import enjoy as enjoy_command
+from fuzzy_gym.cli import train as train_command
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.numbers import Numbers
@@ -18,8 +26,8 @@ from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
 from fuzzy_gym.simulation.spaces import from_gymnasium
-from fuzzy_gym.zoo import config, playing, registry
-from tests.agents.toys import Gate, Line
+from fuzzy_gym.zoo import config, registry
+from tests.agents.toys import Gate, Line, Reusing
 
 TRAIN = ["train", "--algo", "fcdrl", "--env", "FuzzySurface-v0", "--seed", "0", "--verbose", "0"]
 ENJOY = ["enjoy", "--algo", "fcdrl", "--env", "FuzzySurface-v0", "--no-render", "-n", "200"]
@@ -160,7 +168,18 @@ def test_yaml_as_people_type_it(typed):
         (CLEAN, ["-params", "gamma=0.9"], "write KEY:VALUE"),
         (CLEAN, ["-params", "fuzzifier:1"], "greater than 1"),
         (CLEAN, ["--env-kwargs", "gravity:3"], "'gravity'"),
-        (CLEAN, ["--storage", "sqlite:///absent/study.db"], "unable to open database"),
+        (CLEAN, ["--eval-env-kwargs", "gravity:3"], "'gravity'"),
+        (CLEAN, ["--optimize", "--storage", "sqlite:///absent/a.db"], "unable to open database"),
+        (CLEAN, ["--storage", "sqlite:///a.db"], "does nothing without --optimize or --trial-id"),
+        (CLEAN, ["--n-trials", "3"], "--n-trials does nothing without --optimize"),
+        (CLEAN, ["--trial-id", "0"], "--trial-id does nothing without --storage"),
+        (CLEAN, ["--optimize", "-i", "old.zip"], "cannot take -i"),
+        (CLEAN, ["--optimize", "--save-freq", "9"], "--save-freq does nothing with --optimize"),
+        (CLEAN, ["--optimize", "--eval-freq", "9"], "use --n-evaluations"),
+        (CLEAN, ["--eval-freq", "-1", "--eval-episodes", "9"], "--eval-episodes does nothing"),
+        (CLEAN, ["--wandb-group", "a"], "--wandb-group does nothing without --track"),
+        (CLEAN, ["--save-replay-buffer"], "fcdrl, which has no replay buffer"),
+        (CLEAN, ["--device", "cuda"], "run on the CPU"),
     ],
 )
 def test_bad_input_gets_one_line_and_starts_no_run(typed, flags, cause, capsys):
@@ -240,6 +259,11 @@ def test_optimize_then_train_from_a_trial():
     assert [trial.state.name for trial in trials] == ["COMPLETE"] * 2
     settings = train(*study, "--trial-id", "0", "-params", "gamma:0.5").settings
     assert (settings.fuzzifier, settings.gamma) == (trials[0].params["fuzzifier"], 0.5)
+    Path("mine.py").write_text(
+        "hyperparams = {'default': dict(policy='TablePolicy', n_timesteps=9)}"
+    )
+    settings = train(*study, "--trial-id", "0", "-conf", "mine.py").settings
+    assert settings.fuzzifier == trials[0].params["fuzzifier"]
 
 
 def test_the_default_algorithm_searches_and_continues_with_its_replay_buffer(capsys):
@@ -261,6 +285,8 @@ def test_the_zoos_own_algorithms_work_too(capsys):
     for named in (where, ["logs/a2c/CartPole-v1_1"]):
         assert main(["enjoy", *named, "--no-render", "-n", "500", "--seed", "3"]) == 0
         assert mean_reward(capsys) == pytest.approx(expected, abs=0.006)
+    assert main(["enjoy", "logs/a2c/CartPole-v1_1", "--env", "Line-v0"]) == 2
+    assert "only in CartPole-v1" in capsys.readouterr().err
 
 
 def test_our_agents_play_the_episodes_that_a_plain_loop_does(capsys):
@@ -272,15 +298,111 @@ def test_our_agents_play_the_episodes_that_a_plain_loop_does(capsys):
     assert len(Path("log/0.monitor.csv").read_text().splitlines()) == 2 + 3
 
 
-def test_enjoy_takes_every_flag_of_the_zoos(capsys):
-    with pytest.raises(SystemExit):
-        main(["enjoy", "--zoo-help"])
-    theirs = set(re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", capsys.readouterr().out))
-    with pytest.raises(SystemExit):
-        main(["enjoy", "--help"])
-    ours = capsys.readouterr().out + playing.parser().format_help()
-    assert len(theirs) > 20
-    assert [flag for flag in theirs if flag not in ours] == []
+@pytest.mark.parametrize(
+    ("name", "command", "script"),
+    [("train", train_command, rl_zoo3.train.train), ("enjoy", enjoy_command, rl_zoo3.enjoy.enjoy)],
+)
+def test_every_flag_of_the_zoo_is_taken_with_its_default(
+    name, command, script, capsys, monkeypatch
+):
+    def flags_in_help(flag):
+        with pytest.raises(SystemExit):
+            main([name, flag])
+        return flags_in(capsys.readouterr().out)
+
+    def flags_in(text):
+        return set(re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", text))
+
+    parser, zoo_flags = command.other_flags_parser(), flags_in_help("--zoo-help")
+    assert len(zoo_flags) > 20
+    assert zoo_flags <= flags_in_help("--help") | flags_in(parser.format_help())
+
+    def stop_with_defaults(zoo_parser):
+        raise SystemExit(zoo_parser.parse_known_args([])[0])
+
+    defaults = vars(parser.parse_args([]))
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", stop_with_defaults)
+    with pytest.raises(SystemExit) as stop:
+        script()
+    for key, value in defaults.items():
+        assert (value or None) == (getattr(stop.value.code, key) or None), key
+
+
+@pytest.mark.parametrize("algo", ["cdrl", "a2c"])
+def test_env_kwargs_are_literals_or_words_and_are_never_evaluated(algo, monkeypatch):
+    made = []
+
+    class Labelled(Line):
+        def __init__(self, label="", noisy=False, limit=1.0):
+            super().__init__()
+            made.append((label, noisy, limit))
+
+    monkeypatch.setitem(gym.registry, "Line-v0", gym.envs.registration.EnvSpec("Line-v0", Labelled))
+    where = ["--algo", algo, "--env", "Line-v0", "-n", "5"]
+    kwargs = ["--env-kwargs", "label:rough", "noisy:true", "--env-kwargs", "limit:inf"]
+    assert main(["train", *where, *kwargs, "--eval-env-kwargs", "label:'a b'"]) == 0
+    assert set(made) == {("rough", True, np.inf), ("a b", False, 1.0)}
+    kwargs = ["--env-kwargs", "label:exit()", "limit:-inf"]
+    assert main(["enjoy", *where, "--no-render", *kwargs]) == 0
+    assert made[-1] == ("exit()", True, -np.inf)
+
+
+def test_flags_that_are_handed_on_reach_the_zoo_and_its_record():
+    flags = ["--uuid", "--truncate-last-trajectory", "False", "-n", "5", "--seed", "-1"]
+    agent = train(*flags)
+    [record] = RUNS.glob("FuzzySurface-v0_1_*-*/*/args.yml")
+    args = yaml.unsafe_load(record.read_text())
+    assert (args["truncate_last_trajectory"], args["env_kwargs"]) == (False, None)
+    assert args["seed"] == agent.seed >= 0
+
+
+def test_tracking_starts_a_run_and_gives_it_the_hyperparameters(monkeypatch, tmp_path):
+    Path("wandb.py").write_text(
+        "from types import SimpleNamespace\n"
+        "calls = []\n"
+        "def init(**settings):\n"
+        "    calls.append(settings)\n"
+        "    return SimpleNamespace(config=SimpleNamespace(setdefaults=calls.append))\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "wandb", raising=False)
+    train("--track", "--wandb-group", "trial", "-tags", "first", "-n", "5")
+    started, completed = sys.modules.pop("wandb").calls
+    assert (started["project"], started["group"], started["tags"][0]) == ("sb3", "trial", "first")
+    assert completed["saved_hyperparams"]["n_clusters"] == 8
+    assert list(Path("runs", started["name"]).rglob("events*"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "file"), [("--save-freq", "rl_model_10_steps.zip"), ("--eval-freq", "best_model.zip")]
+)
+def test_ctrl_c_within_a_callbacks_save_waits_for_it(flags, file, monkeypatch):
+    save, interrupts = torch.save, [signal.SIGINT]
+
+    def interrupted_save(*args, **kwargs):
+        if interrupts:
+            signal.raise_signal(interrupts.pop())
+        save(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "save", interrupted_save)
+    where = ["--algo", "a2c", "--env", "Line-v0", "-params", "n_envs:1"]
+    assert main(["train", *where, "-n", "500", flags, "10"]) == 0
+    for name in (file, "Line-v0.zip"):
+        assert A2C.load(f"logs/a2c/Line-v0_1/{name}").num_timesteps == 10
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--algo", "ppo"], "--algo does nothing when the agent is named by its path"),
+        (["--exp-id", "2"], "--exp-id does nothing"),
+        (["--norm-reward"], "--norm-reward and --custom-objects do nothing"),
+        (["--device", "cuda"], "run on the CPU"),
+    ],
+)
+def test_enjoy_refuses_a_flag_that_it_would_ignore(flags, cause, capsys):
+    assert main(["enjoy", "afcdrl/Pendulum-v1", "--no-render", *flags]) == 2
+    assert cause in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -325,3 +447,17 @@ def test_videos_are_recorded_and_never_overwritten():
         == 0
     )
     assert [video.stat().st_size > 1000 for video in Path("videos").glob("*.mp4")] == [True] * 3
+
+
+@pytest.mark.parametrize("kind", ["dummy", pytest.param("subproc", marks=pytest.mark.slow)])
+def test_a_reused_array_and_a_reward_of_shape_1_lose_nothing(kind, monkeypatch):
+    def make():
+        return gym.wrappers.TransformReward(Reusing(), lambda reward: np.array([reward]))
+
+    spec = gym.envs.registration.EnvSpec("Reusing-v0", make, disable_env_checker=True)
+    monkeypatch.setitem(gym.registry, "Reusing-v0", spec)
+    where = ["--algo", "cdrl", "--env", "Reusing-v0"]
+    flags = ["-n", "1000", "--vec-env", kind, "--eval-freq", "1000"]
+    assert main(["train", *where, *flags, "-params", "gamma:0.5", "learning_starts:200"]) == 0
+    assert load_agent("logs/cdrl/Reusing-v0_1").q_values([0.0]) == pytest.approx(3, abs=0.1)
+    assert main(["enjoy", *where, "--no-render", "-n", "5"]) == 0

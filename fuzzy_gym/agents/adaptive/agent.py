@@ -13,6 +13,7 @@ from fuzzy_gym.agents.base import Tree, malformed_as_error, saved_array
 from fuzzy_gym.agents.keywords import arguments, checked
 from fuzzy_gym.agents.learning import LearningAgent
 from fuzzy_gym.agents.settings import Schedule
+from fuzzy_gym.agents.stepping import Step
 from fuzzy_gym.distributional import acting, deviations, residual
 from fuzzy_gym.distributional.replay import NOTHING, Replay
 from fuzzy_gym.distributional.residual import STRETCH
@@ -219,16 +220,8 @@ class AdaptiveFCDRL(LearningAgent):
             self._arrive(features, masks, *self._no_step)
         return self._actors[acting.ACTION].copy()
 
-    def _observe(
-        self,
-        features: np.ndarray,
-        actions: np.ndarray,
-        rewards: np.ndarray,
-        next_features: np.ndarray,
-        terminated: np.ndarray,
-        truncated: np.ndarray,
-        next_masks: np.ndarray,
-    ) -> None:
+    def _observe(self, step: Step) -> None:
+        _, actions, rewards, next_features, terminated, truncated, next_masks = step
         self._arrive(next_features, next_masks, actions, rewards, terminated, truncated)
         self._steps_waiting += len(actions)
         if self._steps_waiting >= STRETCH and not self._is_warming_up():

@@ -18,6 +18,7 @@ from fuzzy_gym.agents.natural.settings import NaturalSettings
 from fuzzy_gym.agents.natural.survival import SurvivalBonus, is_noise_too_dear
 from fuzzy_gym.agents.online import OnlineAgent
 from fuzzy_gym.agents.settings import Schedule
+from fuzzy_gym.agents.stepping import Step
 from fuzzy_gym.distributional.compiling import REORDER, kernel
 from fuzzy_gym.policy_gradient import Gaussian, Network, natural_step
 from fuzzy_gym.policy_gradient.fisher import inverse_spread
@@ -189,7 +190,7 @@ class NaturalActorCritic(OnlineAgent):
     def _start_from(self, policy: Gaussian) -> None:
         self._gaussian, self._experience, self._bonus = policy, Experience(), SurvivalBonus()
         self._fallbacks: deque[Gaussian] = deque(maxlen=KEPT_BATCHES)
-        self._rows: list[tuple[np.ndarray, ...]] = []
+        self._rows: list[Step] = []
         self._earlier = self._no_steps()  # the batch's steps from before a reset
 
     def _start_episodes(self) -> None:
@@ -221,17 +222,8 @@ class NaturalActorCritic(OnlineAgent):
         matrices, noise = self._gaussian.mean.matrices, self._noise[len(self._rows)]
         return _explore(matrices[0], matrices[-1], self._gaussian.deviation, features, noise)
 
-    def _observe(
-        self,
-        features: np.ndarray,
-        actions: np.ndarray,
-        rewards: np.ndarray,
-        next_features: np.ndarray,
-        terminated: np.ndarray,
-        truncated: np.ndarray,
-        next_masks: np.ndarray,
-    ) -> None:
-        self._rows.append((features, rewards, next_features, terminated, truncated, next_masks))
+    def _observe(self, step: Step) -> None:
+        self._rows.append(step)
         if len(self._rows) == len(self._noise):
             self._update()
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fuzzy_gym.agents.natural.horizon import Longest, horizon
 from fuzzy_gym.agents.natural.rollout import Rollout
+from fuzzy_gym.agents.stepping import Step
 from fuzzy_gym.policy_gradient import Critic, Transitions
 from fuzzy_gym.policy_gradient.advantages import sums_behind
 
@@ -22,7 +23,7 @@ _RECENCY = 4  # an episode's latest rewards span a horizon divided by this
 
 
 def stretches(
-    rows: list[tuple[np.ndarray, ...]], times: np.ndarray, longest: Longest
+    rows: list[Step], times: np.ndarray, longest: Longest
 ) -> tuple[Transitions, np.ndarray]:
     """One environment after another, and flags for the truncated steps.
 
@@ -32,7 +33,7 @@ def stretches(
     truncated, and whether the next features are known. `times` (environments,) and `longest` are
     brought up to date.
     """
-    features, rewards, following, terminated, truncated, known = (
+    features, _, rewards, following, terminated, truncated, known = (
         np.array(column).swapaxes(0, 1) for column in zip(*rows, strict=True)
     )
     following, last = np.where(known, following, features), terminated | truncated

@@ -8,6 +8,7 @@ import numpy as np
 
 from fuzzy_gym.agents.base import Tree, saved_array
 from fuzzy_gym.agents.learning import LearningAgent
+from fuzzy_gym.agents.stepping import Step
 from fuzzy_gym.agents.thesis.evaluated import chooser_for
 from fuzzy_gym.agents.thesis.partitioning import Partitioner, reader_for
 from fuzzy_gym.agents.thesis.settings import ThesisSettings
@@ -74,16 +75,8 @@ class ThesisAgent(LearningAgent):
             self._reader, self._table, features, masks, self.exploration_rate, self.random_state
         )
 
-    def _observe(
-        self,
-        features: np.ndarray,
-        actions: np.ndarray,
-        rewards: np.ndarray,
-        next_features: np.ndarray,
-        terminated: np.ndarray,
-        truncated: np.ndarray,
-        next_masks: np.ndarray,
-    ) -> None:
+    def _observe(self, step: Step) -> None:
+        features, actions, rewards, next_features, terminated, truncated, next_masks = step
         next_actions = self._greedy_next
         if self._evaluated is not None:
             next_actions = np.zeros_like(actions)

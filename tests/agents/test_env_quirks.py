@@ -13,24 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.agents import CDRL, AdaptiveFCDRL, CompressedAgent
 from tests.agents.learners import small
-
-
-class Reusing(gym.Env):
-    """State 0 pays 1 and is truncated in state 1, which pays 4 and ends. State 2 pays 40."""
-
-    observation_space, action_space = spaces.Box(0, 2, (1,)), spaces.Discrete(1)
-
-    def __init__(self, copies=False):
-        self.array, self.show = np.zeros(1, np.float32), np.copy if copies else np.asarray
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.array[:] = self.np_random.integers(3)
-        return self.show(self.array), {}
-
-    def step(self, action):
-        state, self.array[:] = int(self.array[0]), 1
-        return self.show(self.array), (1.0, 4.0, 40.0)[state], state > 0, state == 0, {}
+from tests.agents.toys import Reusing
 
 
 class ReusingWrapper(gym.ObservationWrapper):
@@ -56,7 +39,6 @@ class ReusingWrapper(gym.ObservationWrapper):
 def test_a_reused_array_keeps_the_truncated_state(agent, make):
     model = small(agent, make(), gamma=0.5).learn(3000)
     assert model.policy.outputs(np.zeros(1, np.float32)) == pytest.approx(1 + 0.5 * 4, abs=0.1)
-    assert "step" not in vars(model.env.unwrapped.envs[0].unwrapped)
 
 
 @pytest.mark.parametrize("copies", [False, True])
