@@ -117,7 +117,7 @@ def test_stretches_follow_each_environment_and_its_clock():
     def row(features, terminated, truncated, known=(True, True)):
         features = np.array(features, float)[:, None]
         flags = np.array(terminated, bool), np.array(truncated, bool), np.array(known)[:, None]
-        return Step(features, None, features[:, 0], features + 0.5, *flags)
+        return Step(features, features, features[:, 0], features + 0.5, *flags)
 
     times, longest = np.array([4, 0]), Longest()
     rows = [
