@@ -251,9 +251,8 @@ class GraphTeacher(Teacher):
                 "which is not in the action space"
             )
         if self.meaning in ("probabilities", "logits"):
-            return bit_scores(
-                rows if self.meaning == "logits" else logit(rows.clip(1e-6, 1 - 1e-6))
-            )
+            logits = rows if self.meaning == "logits" else logit(rows.clip(1e-6, 1 - 1e-6))
+            return bit_scores(logits)
         if space.kind != "box":
             return rows if self.meaning == "scores" else self.one_hot(rows)
         if self.scaling == "none":
@@ -263,10 +262,14 @@ class GraphTeacher(Teacher):
 
 
 class GraphSource(TeacherSource):
-    """A source whose teacher is a `Graph`. `file` is where it was read from, if anywhere."""
+    """A source whose teacher is a `Graph`. A subclass sets `graph`, and `file` if it has one."""
 
     accepted_options = ("vec_normalize", "teacher_output", "action_scaling")
+    graph: Graph
     file: Path | None = None
+
+    def build(self, env: TargetEnv, options: LoadOptions) -> Teacher:
+        return self.build_from(self.graph, env, options)
 
     def build_from(self, graph: Graph, env: TargetEnv, options: LoadOptions) -> GraphTeacher:
         normalizer, notes = find_normalizer(env, options, beside=self.file)
@@ -314,10 +317,10 @@ class GraphSource(TeacherSource):
         may_sample = RANDOM in flow.origins(upstream) and not keeps_state
         runner = Runner(graph, wires, rechecked=output if may_sample else None)
 
+        # The graph's last operator and its other outputs hint at how its action is scaled.
         first_step = ObservationBatch((), probes, None, [runner.begin()])
-        squashed = graph.fresh().ends_in_tanh(
-            output, runner.feeds(first_step, np.zeros(1), slice(1))
-        )
+        feeds = runner.feeds(first_step, np.zeros(1), slice(1))
+        squashed = graph.fresh().ends_in_tanh(output, feeds)
         plain = samples.keys() - sampled - random - states
         has_twin = sum(samples[name].shape == samples[output].shape for name in plain) > 1
         scaling, other_scalings, scaling_notes = _choose_scaling(

@@ -223,9 +223,7 @@ def _file_saved_with(
         except (FuzzyGymError, OSError):
             continue  # it is damaged, or does not fit this teacher
         saved_at = statistics.last_observation
-        if not (saved_at is None or last_observation is None) and np.array_equal(
-            saved_at, last_observation
-        ):
+        if saved_at is not None and np.array_equal(saved_at, np.asarray(last_observation)):
             return path
         if statistics.moments:
             unproven.append(path)

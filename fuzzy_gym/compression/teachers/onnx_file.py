@@ -54,7 +54,7 @@ class OnnxSource(GraphSource):
         self.provenance = Provenance.of_file(path, *weight_files)
 
     def build(self, env: TargetEnv, options: LoadOptions) -> Teacher:
-        teacher = self.build_from(self.graph, env, options)
+        teacher = super().build(env, options)
         return replace(
             teacher,
             notes=(*self.notes, *teacher.notes),

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fuzzy_gym.compression.teachers.base import LoadOptions, Provenance, TargetEnv, Teacher
+from fuzzy_gym.compression.teachers.base import Provenance
 from fuzzy_gym.compression.teachers.graph import Graph, GraphSource
 from fuzzy_gym.compression.teachers.safe_reading import reading, unzipped
 from fuzzy_gym.compression.teachers.torch_graph import UNSAFE_OPERATORS, TorchGraph
@@ -57,9 +57,6 @@ class TorchExportSource(GraphSource):
             )
             self.graph = _read_program(files)
         self.provenance = Provenance.of_file(path)
-
-    def build(self, env: TargetEnv, options: LoadOptions) -> Teacher:
-        return self.build_from(self.graph, env, options)
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-ONE = (torch.zeros(1, 3),)
+from tests.compression.teachers.making import ONE
 
 
 @pytest.fixture(autouse=True)

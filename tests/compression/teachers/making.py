@@ -7,15 +7,27 @@ import zipfile
 from collections import OrderedDict
 from pathlib import Path
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 import yaml
 from gymnasium import spaces
 from sb3_contrib import ARS
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from torch import nn
+
+from fuzzy_gym.compression.teachers import load_teacher
+from fuzzy_gym.simulation.actors import ObservationBatch
 
 BOX = spaces.Box(-200, 200, (3,))
+SMALL = spaces.Box(-1, 1, (3,))
+FREE = spaces.Box(-np.inf, np.inf, (2,))
+ONE = (torch.zeros(1, 3),)
+FORMS = ["live", "onnx", "traced", "pt2"]
+# PyTorch's newer ONNX exporter takes a second a model, so sweeps over it are slow.
+DYNAMO = pytest.param("dynamo", marks=pytest.mark.slow)
 
 
 class Noise(gym.Env):
@@ -64,6 +76,61 @@ def observations(space, count=64):
     if isinstance(space, spaces.Dict):
         return {key: np.array([sample[key] for sample in samples]) for key in space}
     return np.array(samples)
+
+
+BATCH = observations(SMALL, 12)
+EPISODES = observations(SMALL, 15).reshape(3, 5, 3)
+
+
+class Net(nn.Module):
+    """Two layers, and whatever `last` makes of their output."""
+
+    def __init__(self, outputs=2, last=lambda y: y, inputs=3):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(inputs, 8), nn.ELU(), nn.Linear(8, outputs))
+        self.layers[0].weight.data *= 5
+        self.last = last
+
+    def forward(self, x):
+        return self.last(self.layers(x))
+
+    def truth(self, batch=BATCH):
+        return self.layers(torch.tensor(batch)).detach().numpy()
+
+
+def load(source, actions=FREE, space=SMALL, **options):
+    """As a worker process gets it."""
+    teacher = load_teacher(source, lambda: Noise(space, actions), **options)
+    return pickle.loads(cloudpickle.dumps(teacher))
+
+
+class Core(nn.Module):
+    def __init__(self, kind=nn.LSTM):
+        super().__init__()
+        self.rnn, self.head = kind(3, 4, num_layers=2), nn.Linear(4, 2)
+
+    def truth(self):
+        """PyTorch's own pass over whole sequences."""
+        outputs, _ = self.rnn(torch.tensor(EPISODES.swapaxes(0, 1)))
+        return self.head(outputs).detach().numpy().swapaxes(0, 1)
+
+
+def staggered(teacher):
+    """Its labels on EPISODES, which start one step apart, as if a student were playing them."""
+    expert = pickle.loads(cloudpickle.dumps(teacher)).expert
+    assert teacher.has_memory and expert.batched
+    memories, labels = [], [[] for _ in EPISODES]
+    for time in range(7):
+        if time < 3:
+            memories.append(expert.begin(time))
+        running = [i for i in range(len(memories)) if time - i < 5]
+        features = np.array([EPISODES[i, time - i] for i in running], float)
+        rows = expert.step(
+            ObservationBatch(features, features, None, [memories[i] for i in running])
+        )
+        for i, row in zip(running, rows, strict=True):
+            labels[i].append(row)
+    return np.array(labels)
 
 
 def serialized(value):

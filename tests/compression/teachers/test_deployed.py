@@ -13,9 +13,21 @@ from torch import nn
 
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from tests.compression.teachers.making import Noise, observations
-from tests.compression.teachers.test_exported import BATCH, FORMS, FREE, ONE, SMALL, Net, load
-from tests.compression.teachers.test_memory import EPISODES, Core, staggered
+from tests.compression.teachers.making import (
+    BATCH,
+    DYNAMO,
+    EPISODES,
+    FORMS,
+    FREE,
+    ONE,
+    SMALL,
+    Core,
+    Net,
+    Noise,
+    load,
+    observations,
+    staggered,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -37,7 +49,7 @@ class Regulator(nn.Module):
         return tuple(actions[name].clamp(-1, 1) for name in self.outputs)
 
 
-@pytest.mark.parametrize("form", [*FORMS, "dynamo"])
+@pytest.mark.parametrize("form", [*FORMS, DYNAMO])
 def test_a_sample_that_saturates_on_every_probe_gives_way(form, saved):
     names = {"output_names": ["actions", "greedy_actions"]} if form in ("onnx", "dynamo") else {}
     source = saved(Regulator(["sample", "mean"]), form, **names)
@@ -132,7 +144,8 @@ class Forgetful(nn.Module):
 
 LAYERS = [
     *((kind, form) for kind in (nn.RNN, nn.LSTM, nn.GRUCell) for form in ("onnx", "traced", "pt2")),
-    *((kind, "dynamo") for kind in (nn.RNN, nn.GRU, nn.LSTMCell)),
+    (nn.RNN, "dynamo"),
+    *(pytest.param(kind, "dynamo", marks=pytest.mark.slow) for kind in (nn.GRU, nn.LSTMCell)),
 ]
 
 
@@ -206,7 +219,7 @@ class WithDummyState(Net):
 GODOT = {"input_names": ["obs", "state_ins"], "output_names": ["output", "state_outs"]}
 
 
-@pytest.mark.parametrize("form", [*FORMS, "dynamo"])
+@pytest.mark.parametrize("form", [*FORMS, DYNAMO])
 def test_godots_dummy_state_is_no_memory(form, saved):
     net, names = WithDummyState(1), GODOT if form in ("onnx", "dynamo") else {}
     source = saved(net, form, (*ONE, torch.zeros(1)), **names)
@@ -319,7 +332,7 @@ def test_an_input_that_may_be_a_part_is_not_taken_for_a_state(name, saved):
         load(path, space=PARTS)
 
 
-@pytest.mark.parametrize("form", ["live", "pt2", "dynamo"])
+@pytest.mark.parametrize("form", ["live", "pt2", DYNAMO])
 def test_a_nested_dict_as_the_argument(form, saved):
     class Nested(Net):
         def forward(self, batch):

@@ -1,13 +1,10 @@
 """Each episode has a state of its own, which follows whatever the teacher is shown."""
 
 import copy
-import pickle
 
-import cloudpickle
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -23,31 +20,18 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
 from fuzzy_gym.simulation.actors import ObservationBatch
 from fuzzy_gym.simulation.spaces import from_gymnasium
-from tests.compression.teachers.making import Noise, make_model, observations, write_run
+from tests.compression.teachers.making import (
+    EPISODES,
+    FREE,
+    SMALL,
+    Core,
+    Noise,
+    make_model,
+    staggered,
+    write_run,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-SMALL = spaces.Box(-1, 1, (3,))
-FREE = spaces.Box(-np.inf, np.inf, (2,))
-EPISODES = observations(SMALL, 15).reshape(3, 5, 3)
-
-
-def staggered(teacher):
-    """Its labels on EPISODES, which start one step apart, as if a student were playing them."""
-    expert = pickle.loads(cloudpickle.dumps(teacher)).expert
-    assert teacher.has_memory and expert.batched
-    memories, labels = [], [[] for _ in EPISODES]
-    for time in range(7):
-        if time < 3:
-            memories.append(expert.begin(time))
-        running = [i for i in range(len(memories)) if time - i < 5]
-        features = np.array([EPISODES[i, time - i] for i in running], float)
-        rows = expert.step(
-            ObservationBatch(features, features, None, [memories[i] for i in running])
-        )
-        for i, row in zip(running, rows, strict=True):
-            labels[i].append(row)
-    return np.array(labels)
 
 
 @pytest.mark.parametrize("layers", [1, 2])
@@ -68,17 +52,6 @@ def test_recurrent_ppo_live_from_a_zip_and_from_a_run(layers, tmp_path):
         np.testing.assert_allclose(staggered(teacher), np.swapaxes(expected, 0, 1), atol=1e-5)
     with pytest.raises(FuzzyGymError, match="has memory"):
         teacher.act(EPISODES[0])
-
-
-class Core(nn.Module):
-    def __init__(self, kind=nn.LSTM):
-        super().__init__()
-        self.rnn, self.head = kind(3, 4, num_layers=2), nn.Linear(4, 2)
-
-    def truth(self):
-        """PyTorch's own pass over whole sequences."""
-        outputs, _ = self.rnn(torch.tensor(EPISODES.swapaxes(0, 1)))
-        return self.head(outputs).detach().numpy().swapaxes(0, 1)
 
 
 class Handed(Core):

@@ -101,13 +101,13 @@ def test_stacked_frames_give_the_actions_of_the_training_environment(order, tmp_
     teacher = load_teacher(source)
     assert any("last 3 frames" in note for note in teacher.notes)
     env.seed(5)
-    seen, own_env = env.reset(), teacher.env.make()
-    raw, _ = own_env.reset(seed=5)
+    seen, raw_env = env.reset(), teacher.env.make()
+    raw, _ = raw_env.reset(seed=5)
     for _ in range(6):
         expected, _ = model.predict(seen, deterministic=True)
         np.testing.assert_allclose(teacher.preprocess(raw[None]), seen, atol=1e-5)
         np.testing.assert_allclose(teacher.act(raw[None]), expected, atol=1e-5)
-        seen, raw = env.step(expected)[0], own_env.step(expected[0])[0]
+        seen, raw = env.step(expected)[0], raw_env.step(expected[0])[0]
 
 
 def test_only_the_listed_keys_of_a_dict_are_normalised(tmp_path):
@@ -159,13 +159,13 @@ def assert_follows(model, env):
     teacher = load_teacher(model)
     assert isinstance(teacher, NetworkTeacher)
     env.seed(5)
-    seen, own_env, memory = env.reset(), teacher.env.make(), teacher.begin(5)
-    raw, _ = own_env.reset(seed=5)
+    seen, raw_env, memory = env.reset(), teacher.env.make(), teacher.begin(5)
+    raw, _ = raw_env.reset(seed=5)
     for _ in range(6):
         expected, _ = model.predict(seen, deterministic=True)
         action = teacher.step(ObservationBatch([raw], np.float64([raw]), None, [memory]))
         np.testing.assert_allclose(action, expected, atol=1e-4)
-        seen, raw = env.step(expected)[0], own_env.step(expected[0])[0]
+        seen, raw = env.step(expected)[0], raw_env.step(expected[0])[0]
     return teacher
 
 

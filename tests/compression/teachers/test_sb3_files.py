@@ -156,8 +156,8 @@ def test_layers_shared_as_before_sb3_1_8(shared, model, agent):
             else:
                 continue
         weights[key] = tensor
-    own = [{"pi": [8] * (2 - shared), "vf": [8] * (2 - shared)}] if shared < 2 else []
-    edit_data(agent, policy_kwargs={"net_arch": [8] * shared + own})
+    separate = [{"pi": [8] * (2 - shared), "vf": [8] * (2 - shared)}] if shared < 2 else []
+    edit_data(agent, policy_kwargs={"net_arch": [8] * shared + separate})
     save_weights(agent, weights)
     assert_acts_like(load_teacher(agent, ENV), model)
 
@@ -296,9 +296,8 @@ def test_an_unknown_wrapper_works_from_python(model, tmp_path):
     assert_acts_like(load_teacher(run, lambda: gym.make(ENV)), model)
 
 
-@pytest.mark.slow
 def test_a_model_whose_worker_processes_have_been_closed():
-    model = make_model(PPO, make_vec_env(ENV, vec_env_cls=SubprocVecEnv))
+    model = make_model(PPO, SubprocVecEnv([lambda: gym.make(ENV)], "fork"))
     assert_acts_like(load_teacher(model), model)
     model.env.close()
     assert_acts_like(load_teacher(model, ENV), model)

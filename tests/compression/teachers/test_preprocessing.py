@@ -1,3 +1,5 @@
+"""A teacher takes over its environment's observation wrappers, so its student needs none."""
+
 import json
 from contextlib import closing
 from functools import partial
@@ -14,6 +16,7 @@ from fuzzy_gym.agents import CDRL, CompressedAgent
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.compression.teachers.loading import load_teacher_for
+from fuzzy_gym.simulation.describing import input_wrappers
 from fuzzy_gym.simulation.recipe import EnvRecipe
 from fuzzy_gym.simulation.task import Task
 from fuzzy_gym.wrappers import FuzzyMembershipEncoder, KMeansDiscretizer, QuantileBinner
@@ -54,7 +57,7 @@ def thermostat(observation):
 
 
 def clipped(env):
-    return wrappers.TransformObservation(env, lambda one: np.clip(one, -0.5, 0.5), None)
+    return wrappers.TransformObservation(env, lambda obs: np.clip(obs, -0.5, 0.5), None)
 
 
 class Shaped(gym.Wrapper):
@@ -75,10 +78,15 @@ def plain_loop(env, act, seeds=SEEDS):
     return returns
 
 
+def remaining_wrappers(teacher):
+    with teacher.env.make() as env:
+        return input_wrappers(env)
+
+
 def assert_folded(teacher, expected, named=()):
     with Task(teacher.env, teacher) as task:
         played = task.play(teacher, SEEDS, record=True)
-        assert task.input_wrappers == named
+    assert remaining_wrappers(teacher) == named
     starts = [Kettle().reset(seed=seed)[0] for seed in SEEDS]
     np.testing.assert_array_equal(played.ends[:, 0], starts)
     np.testing.assert_allclose(played.returns, expected, rtol=1e-5)
@@ -104,8 +112,14 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("kind", WRAPPED)
+SWEEP = [
+    pytest.param(kind, way, marks=[pytest.mark.slow] * (way == "remote" and kind != "shaped"))
+    for kind in WRAPPED
+    for way in WAYS
+]
+
+
+@pytest.mark.parametrize(("kind", "way"), SWEEP)
 def test_the_teacher_takes_over_the_wrappers(kind, way):
     make, act = WRAPPED[kind]
     env = WAYS[way](make)
@@ -154,7 +168,7 @@ class Peeking(gym.ObservationWrapper):
 
 def noisy(env):
     rng = np.random.default_rng(0)
-    return wrappers.TransformObservation(env, lambda one: one + rng.normal(size=1), None)
+    return wrappers.TransformObservation(env, lambda obs: obs + rng.normal(size=1), None)
 
 
 @pytest.mark.parametrize(
@@ -169,15 +183,13 @@ def noisy(env):
 )
 def test_wrappers_that_cannot_be_folded_are_named(outer, name):
     teacher = load_teacher(thermostat, outer(normalized()))
-    with Task(teacher.env) as task:
-        assert task.input_wrappers == ("NormalizeObservation", name)
+    assert remaining_wrappers(teacher) == ("NormalizeObservation", name)
 
 
 def test_wrappers_further_in_and_action_wrappers_are_named():
     env = wrappers.ClipAction(normalized(wrappers.FlattenObservation(kettle())))
     teacher = load_teacher(thermostat, wrappers.NormalizeReward(env))
-    with Task(teacher.env) as task:
-        assert task.input_wrappers == ("FlattenObservation", "ClipAction")
+    assert remaining_wrappers(teacher) == ("FlattenObservation", "ClipAction")
 
 
 def test_an_environment_that_random_actions_break_is_still_folded():
@@ -210,7 +222,7 @@ def test_statistics_that_have_seen_nothing_allow_no_verdict():
 @pytest.mark.parametrize("env", [None, ID, kettle, lambda: wrappers.NormalizeObservation(kettle())])
 def test_a_model_brings_the_statistics_of_its_training(env):
     model = make_model(PPO, normalized())
-    expected = plain_loop(normalized(), lambda one: model.predict(one, deterministic=True)[0])
+    expected = plain_loop(normalized(), lambda obs: model.predict(obs, deterministic=True)[0])
     assert_folded(load_teacher(model, env), expected)
 
 
@@ -230,7 +242,7 @@ def test_a_zoo_run_brings_its_wrappers(tmp_path, env):
     (tmp_path / ID / "config.yml").write_text(
         "env_wrapper: [{fuzzy_gym.wrappers.FuzzyMembershipEncoder: {centers: [[85], [95]]}}]"
     )
-    expected = plain_loop(make(kettle()), lambda one: model.predict(one, deterministic=True)[0])
+    expected = plain_loop(make(kettle()), lambda obs: model.predict(obs, deterministic=True)[0])
     teacher = load_teacher(tmp_path, env)
     assert_folded(teacher, expected)
     assert teacher.env.recipe.wrappers == ()
@@ -261,20 +273,30 @@ def small():
 
 def test_the_student_takes_degrees(small):
     assert small.report["verdict"] == "pass"
-    ours = plain_loop(Kettle(), lambda heat: small.predict(heat, deterministic=True)[0], range(100))
-    assert ours.mean() > 1.06 * plain_loop(normalized(), thermostat, range(100)).mean()
+    returns = plain_loop(
+        Kettle(), lambda heat: small.predict(heat, deterministic=True)[0], range(100)
+    )
+    assert returns.mean() > 1.06 * plain_loop(normalized(), thermostat, range(100)).mean()
 
 
-def test_it_is_certified_again_against_the_same_teacher(small, tmp_path):
+@pytest.mark.parametrize(
+    ("reloaded", "env"),
+    [
+        (True, None),
+        pytest.param(False, None, marks=pytest.mark.slow),
+        pytest.param(True, ID, marks=pytest.mark.slow),
+        pytest.param(True, normalized(), marks=pytest.mark.slow),
+    ],
+)
+def test_it_is_certified_again_against_the_same_teacher(reloaded, env, small, tmp_path):
     small.save(tmp_path / "small.zip")
-    loaded = CompressedAgent.load(tmp_path / "small.zip")
-    for agent, env in ((small, None), (loaded, None), (loaded, ID), (loaded, normalized())):
-        result = agent.certify(thermostat, env, n_jobs=1, max_episodes=50)["certificate"]
-        act = partial(agent.policy.predict, deterministic=True)
-        expected = plain_loop(normalized(), thermostat, result["seeds"])
-        np.testing.assert_allclose(result["teacher_returns"], expected, rtol=1e-5)
-        expected = plain_loop(Kettle(), lambda heat, act=act: act(heat)[0], result["seeds"])
-        np.testing.assert_allclose(result["student_returns"], expected, rtol=1e-4)
+    agent = CompressedAgent.load(tmp_path / "small.zip") if reloaded else small
+    result = agent.certify(thermostat, env, n_jobs=1, max_episodes=50)["certificate"]
+    act = partial(agent.policy.predict, deterministic=True)
+    expected = plain_loop(normalized(), thermostat, result["seeds"])
+    np.testing.assert_allclose(result["teacher_returns"], expected, rtol=1e-5)
+    expected = plain_loop(Kettle(), lambda heat: act(heat)[0], result["seeds"])
+    np.testing.assert_allclose(result["student_returns"], expected, rtol=1e-4)
 
 
 def test_as_a_teacher_it_takes_degrees_too(small):
@@ -285,8 +307,7 @@ def test_as_a_teacher_it_takes_degrees_too(small):
 def test_a_student_that_was_made_under_the_wrappers_keeps_them(small):
     older = small.report | {"environment": {"name": ID}}
     teacher = load_teacher_for(small.policy, older, thermostat, normalized())
-    with Task(teacher.env) as task:
-        assert task.input_wrappers == ("NormalizeObservation",)
+    assert remaining_wrappers(teacher) == ("NormalizeObservation",)
 
 
 def test_wrappers_that_a_file_cannot_hold_must_be_given_again(small):

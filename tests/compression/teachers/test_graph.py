@@ -3,7 +3,6 @@
 import json
 import pickle
 
-import cloudpickle
 import numpy as np
 import onnx
 import pytest
@@ -17,8 +16,16 @@ from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.simulation.actors import ObservationBatch
 from tests.compression.teachers.making import (
+    BATCH,
+    DYNAMO,
+    FORMS,
+    FREE,
+    ONE,
+    SMALL,
+    Net,
     Noise,
     Touches,
+    load,
     make_model,
     observations,
     read_members,
@@ -27,36 +34,8 @@ from tests.compression.teachers.making import (
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SMALL = spaces.Box(-1, 1, (3,))
-FREE = spaces.Box(-np.inf, np.inf, (2,))
-BATCH = observations(SMALL, 12)
-ONE = (torch.zeros(1, 3),)
-FORMS = ["live", "onnx", "traced", "pt2"]
 
-
-class Net(nn.Module):
-    """Two layers, and whatever `last` makes of their output."""
-
-    def __init__(self, outputs=2, last=lambda y: y, inputs=3):
-        super().__init__()
-        self.layers = nn.Sequential(nn.Linear(inputs, 8), nn.ELU(), nn.Linear(8, outputs))
-        self.layers[0].weight.data *= 5
-        self.last = last
-
-    def forward(self, x):
-        return self.last(self.layers(x))
-
-    def truth(self, batch=BATCH):
-        return self.layers(torch.tensor(batch)).detach().numpy()
-
-
-def load(source, actions=FREE, space=SMALL, **options):
-    """As a worker process gets it."""
-    teacher = load_teacher(source, lambda: Noise(space, actions), **options)
-    return pickle.loads(cloudpickle.dumps(teacher))
-
-
-@pytest.mark.parametrize("form", [*FORMS, "dynamo"])
+@pytest.mark.parametrize("form", [*FORMS, DYNAMO])
 def test_a_batch_of_one_runs_in_batches_with_unbounded_actions(form, saved):
     net = Net(last=lambda y: 1000 * y.reshape(len(y), 2))
     teacher = load(saved(net, form))
@@ -171,6 +150,12 @@ def test_a_tanh_that_does_better_rescaled_gets_no_verdict_until_that_is_settled(
         assert teacher.act(BATCH) == pytest.approx(action) and teacher.doubt(returns) is None
     wide = load_teacher(source, lambda: Reach(action_space=spaces.Box(-100, 100, (1,))))
     assert wide.act(BATCH) == pytest.approx(0.75) and wide.doubt(returns) is None
+
+
+def test_a_teacher_that_stacks_its_own_frames_is_doubted_too():
+    net = Net(1, lambda y: torch.tanh(0 * y + np.arctanh(0.75)), inputs=6)
+    teacher = load_teacher(net, Reach, teacher_frames=2)
+    assert "--action-scaling rescale" in teacher.doubt(np.full(8, -0.75))
 
 
 def test_a_mean_beside_its_deviation_may_need_a_tanh():

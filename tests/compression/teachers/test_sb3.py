@@ -11,6 +11,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -19,10 +20,10 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.runtime.heads import Scores
+from fuzzy_gym.simulation.actors import ObservationBatch
 from fuzzy_gym.simulation.task import Task
-from tests.compression.teachers.making import Noise, make_model, observations
+from tests.compression.teachers.making import SMALL, Noise, make_model, observations
 
-SMALL = spaces.Box(-1, 1, (3,))
 TORQUES = spaces.Box(np.float32([-1, 0]), np.float32([0.5, 10]))
 THREE = spaces.Discrete(3)
 MIXED = spaces.Dict(
@@ -265,6 +266,20 @@ def test_maskable_ppo_takes_its_best_allowed_score(actions, tmp_path):
         assert (teacher.family, teacher.uses_masks, teacher.gamma) == ("MaskablePPO", True, 0.9)
         chosen = Scores(teacher.action_space).act(teacher.scores(batch), env.action_masks())
         np.testing.assert_array_equal(chosen, expected)
+
+
+def test_a_maskable_policy_that_acts_in_its_own_way_is_given_its_masks():
+    class Contrary(MaskableActorCriticPolicy):
+        def extract_features(self, observation, *extractor):
+            return -super().extract_features(observation, *extractor)
+
+    env, batch = Masked(SMALL, spaces.Discrete(4)), observations(SMALL)
+    model, masks = make_model(MaskablePPO, env, Contrary), np.tile(env.action_masks(), (64, 1))
+    teacher = load_teacher(model)
+    actions = teacher.step(ObservationBatch(batch, batch, masks, [None] * 64))
+    np.testing.assert_array_equal(actions, model.predict(batch, None, None, True, masks)[0])
+    assert not np.array_equal(actions, model.predict(batch, deterministic=True)[0])
+    assert teacher.uses_masks and not teacher.batched
 
 
 def test_diverged_weights_are_refused():
