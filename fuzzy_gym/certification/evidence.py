@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr
 
+from fuzzy_gym.certification.acceptance import RETURN, AcceptanceCriteria
 from fuzzy_gym.certification.betting import share_bound
 from fuzzy_gym.certification.certificate import (
     Certificate,
@@ -21,7 +22,6 @@ from fuzzy_gym.certification.claims import Claim, Verdict, worst_of
 from fuzzy_gym.certification.endings import DIVERGED, TERMINATED, TRUNCATED
 from fuzzy_gym.certification.events import Event, is_event_claim
 from fuzzy_gym.certification.limits import Limit
-from fuzzy_gym.certification.terms import RETURN, Terms
 from fuzzy_gym.simulation.episodes import Episodes
 
 LEAST_EXACT_EPISODES = 100
@@ -51,7 +51,7 @@ class Attempt:
 class Evidence:
     """Paired episodes so far. It may be asked for its verdict after every batch."""
 
-    terms: Terms
+    acceptance: AcceptanceCriteria
     teacher: Episodes
     student: Episodes
     attempt: Attempt = Attempt()
@@ -59,7 +59,7 @@ class Evidence:
 
     @cached_property
     def claims(self) -> dict[str, Claim]:
-        return self.terms.claims(self.teacher, self.student, self.seen)
+        return self.acceptance.claims(self.teacher, self.student, self.seen)
 
     @cached_property
     def exact(self) -> bool:
@@ -78,8 +78,8 @@ class Evidence:
         return any(lead + 1.5 * error < 0 for lead, error in outlooks)
 
     def certificate(self) -> Certificate:
-        terms, claim, delta = self.terms, self.claims[RETURN], self._delta
-        much_worse = claim.gains < -terms.margin
+        acceptance, claim, delta = self.acceptance, self.claims[RETURN], self._delta
+        much_worse = claim.gains < -acceptance.margin
         seeds, events = self.teacher.seeds.tolist(), dict(self._events())
         ours, theirs = self.student.returns.tolist(), self.teacher.returns.tolist()
         return Certificate(
@@ -88,12 +88,12 @@ class Evidence:
             exact=self.exact,
             paired=self.attempt.paired,
             attempt=self.attempt.number,
-            confidence=terms.criteria.confidence,
-            tolerance=terms.tolerance,
-            scale=terms.baseline.scale,
+            confidence=acceptance.criteria.confidence,
+            tolerance=acceptance.tolerance,
+            scale=acceptance.baseline.scale,
             cap=claim.cap,
             worst_loss=claim.worst_loss,
-            margin=terms.margin,
+            margin=acceptance.margin,
             episodes=len(seeds),
             mean_difference=claim.mean,
             lower_bound=self._lower_bound(RETURN),
@@ -104,7 +104,7 @@ class Evidence:
             teacher_slumped=self._teacher_slumped,
             endings=self._endings(events),
             events=events,
-            limits=[self._limit(limit) for limit in terms.limits],
+            limits=[self._limit(limit) for limit in acceptance.limits],
             figures=compare_figures(self.teacher, self.student),
             worst=[
                 {"seed": seeds[i], "teacher": theirs[i], "student": ours[i]}
@@ -117,7 +117,7 @@ class Evidence:
 
     @property
     def _delta(self) -> float:
-        return (1 - self.terms.criteria.confidence) * self.attempt.share
+        return (1 - self.acceptance.criteria.confidence) * self.attempt.share
 
     @property
     def _fail_delta(self) -> float:
@@ -142,8 +142,8 @@ class Evidence:
     @cached_property
     def _teacher_slumped(self) -> bool:
         """A teacher with a wound-up integrator, or a worn rig, would make any student look good."""
-        before, now = self.terms.baseline.teacher.returns, self.teacher.returns
-        if np.median(before) - np.median(now) <= self.terms.tolerance:
+        before, now = self.acceptance.baseline.teacher.returns, self.teacher.returns
+        if np.median(before) - np.median(now) <= self.acceptance.tolerance:
             return False
         ranked, m, n = np.sort(before), len(before), len(now)
         wins = (np.searchsorted(ranked, now) + np.searchsorted(ranked, now, "right")).sum() / 2
@@ -163,7 +163,7 @@ class Evidence:
     def _events(self) -> Iterator[tuple[str, EventResult]]:
         """Each ending and flag, and each finer event that adds to what those say."""
         said: dict[str | None, set[tuple[bytes, Verdict]]] = {}
-        for event in self.terms.events.among([self.teacher, self.student], self.seen or ()):
+        for event in self.acceptance.events.among([self.teacher, self.student], self.seen or ()):
             result = self._event(event)
             outcomes = np.hstack([event.occurs(self.teacher), event.occurs(self.student)])
             is_idle = not result.unmatched and (outcomes.all() or not outcomes.any())
@@ -177,13 +177,13 @@ class Evidence:
             known.add(statement)
 
     def _event(self, event: Event) -> EventResult:
-        directions = self.terms.claimed(event).directions
+        directions = self.acceptance.claimed(event).directions
         if names := [event.claim_name(direction) for direction in directions]:
             bounds = [self._lower_bound(name) for name in names]
         else:
             claims = event.claims(self.teacher, self.student).values()
             bounds = [claim.lower_bound(_PASS_SHARE * self._delta) for claim in claims]
-            limits = (self.terms.limit_in_place_of(event, way) for way in event.directions)
+            limits = (self.acceptance.limit_in_place_of(event, way) for way in event.directions)
             names = [limit.text for limit in limits if limit]
         return EventResult(
             description=event.description,
@@ -203,5 +203,5 @@ class Evidence:
         return replace(
             LimitResult.of(limit, self.claims[name], self.student, verdict, bound, unseen_delta),
             teacher=limited_figure(limit, self.teacher),
-            teacher_keeps_it=self.terms.keeps(limit, self.teacher),
+            teacher_keeps_it=self.acceptance.keeps(limit, self.teacher),
         )

@@ -1,4 +1,4 @@
-"""`Findings`: all that an examination shows of one student, as data."""
+"""`Findings`: all that a test plan shows of one student, as data."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -6,9 +6,9 @@ from typing import Literal
 from fuzzy_gym.certification import wording
 from fuzzy_gym.certification.certificate import Certificate, Figure, LimitResult
 from fuzzy_gym.certification.claims import Verdict, worst_of
-from fuzzy_gym.certification.examination import Examination
+from fuzzy_gym.certification.plan import TestPlan
 from fuzzy_gym.certification.robustness import Probe
-from fuzzy_gym.certification.sitting import Sitting
+from fuzzy_gym.certification.sequential import SequentialTest
 
 
 @dataclass(frozen=True)
@@ -55,50 +55,50 @@ class Findings:
         return [self.certificate, *others] if self.certificate else []
 
     @classmethod
-    def of(cls, examination: Examination, sitting: Sitting) -> "Findings":
-        certificates = {name: own.certificate() for name, own in sitting.evidence.items()}
-        usual = examination.as_trained
+    def of(cls, test_plan: TestPlan, test: SequentialTest) -> "Findings":
+        certificates = {name: own.certificate() for name, own in test.evidence.items()}
+        usual = test_plan.as_trained
         certificate = certificates[usual.name]
         conditions = {
             case.name: ConditionResult(
                 verdict="teacher fails" if case.failure else certificates[case.name].verdict,
                 description=str(case.condition),
                 failure=case.failure,
-                teacher=float(sitting.evidence[case.name].teacher.returns.mean()),
-                student=float(sitting.evidence[case.name].student.returns.mean()),
+                teacher=float(test.evidence[case.name].teacher.returns.mean()),
+                student=float(test.evidence[case.name].student.returns.mean()),
                 certificate=certificates[case.name],
             )
-            for case in examination.cases[1:]
+            for case in test_plan.cases[1:]
         }
         tried = [
             [
                 replace(limit, condition=None if case is usual else case.name)
                 for limit in certificates[case.name].limits
             ]
-            for case in examination.open_cases
+            for case in test_plan.open_cases
         ]
         limits = []
-        for limit, results in zip(usual.terms.limits, zip(*tried, strict=True), strict=True):
+        for limit, results in zip(usual.acceptance.limits, zip(*tried, strict=True), strict=True):
             verdict = worst_of([result.verdict for result in results])
             is_upper = limit.at_most or limit.in_each_episode
             alike = [result for result in results if result.verdict == verdict]
             limits.append((max if is_upper else min)(alike, key=lambda result: result.bound))
         findings = cls(
             summary=[],
-            verdict=sitting.verdict,
-            terms=wording.terms(usual.terms),
+            verdict=test.verdict,
+            terms=wording.terms(usual.acceptance),
             score=usual.baseline.score(certificate.mean_difference),
             certificate=certificate,
             conditions=conditions,
             limits=limits,
             figures=certificate.figures,
-            robustness=examination.probe(sitting.student, "robustness"),
-            replay=list(examination.task.notes),
+            robustness=test_plan.probe(test.student, "robustness"),
+            replay=list(test_plan.task.notes),
         )
-        return replace(findings, summary=wording.summary(findings, examination.criteria))
+        return replace(findings, summary=wording.summary(findings, test_plan.criteria))
 
     @classmethod
-    def withheld(cls, examination: Examination, reason: str) -> "Findings":
-        notes = list(examination.task.notes)
-        baseline = wording.baseline(examination.as_trained.baseline)
+    def withheld(cls, test_plan: TestPlan, reason: str) -> "Findings":
+        notes = list(test_plan.task.notes)
+        baseline = wording.baseline(test_plan.as_trained.baseline)
         return cls([f"No verdict: {reason.rstrip('.')}.", baseline, *notes], replay=notes)

@@ -12,9 +12,9 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation import arguments
 
 if TYPE_CHECKING:
-    from fuzzy_gym.certification.examination import Examination
+    from fuzzy_gym.certification.plan import TestPlan
+    from fuzzy_gym.certification.sequential import Seen
     from fuzzy_gym.certification.setup import Setup
-    from fuzzy_gym.certification.sitting import Seen
     from fuzzy_gym.simulation.conditions import Condition
 
 Tree = dict[str, Any]
@@ -64,19 +64,19 @@ class Grounds:
         saved = report.get("grounds", {})
         return cls(**saved | {"worst": [WorstLosses(**one) for one in saved.get("worst", ())]})
 
-    def seen_in(self, examination: "Examination") -> "Seen":
+    def seen_in(self, test_plan: "TestPlan") -> "Seen":
         """For each case, the worst losses that still count there."""
         return {
             name: next((one.losses for one in self.worst if one.is_in_place_of(place)), {})
-            for name, place in _places(examination).items()
+            for name, place in _places(test_plan).items()
         }
 
     def renewed(
-        self, policy: Policy, setup: "Setup", examination: "Examination", seen: "Seen"
+        self, policy: Policy, setup: "Setup", test_plan: "TestPlan", seen: "Seen"
     ) -> "Grounds":
         """After a test in which the policy was `seen` to lose so much."""
-        worst, earlier = self.worst, self.seen_in(examination)
-        for name, place in _places(examination).items():
+        worst, earlier = self.worst, self.seen_in(test_plan)
+        for name, place in _places(test_plan).items():
             both = [*earlier[name].items(), *seen.get(name, {}).items()]
             if losses := dict(sorted(both, key=lambda pair: pair[1])):
                 worst = [one for one in worst if not one.is_in_place_of(place)]
@@ -151,9 +151,9 @@ def keeping_grounds(setup: "Setup", grounds: Grounds, definitions: Mapping[str, 
     )
 
 
-def _places(examination: "Examination") -> dict[str, WorstLosses]:
+def _places(test_plan: "TestPlan") -> dict[str, WorstLosses]:
     """For each case, its task and condition."""
-    source, env = examination.task.source, examination.task.env.unwrapped
+    source, env = test_plan.task.source, test_plan.task.env.unwrapped
     # With the defaults, so that spelling one out does not make another task.
     parameters = inspect.signature(type(env).__init__).parameters.items()
     given = {name: one.default for name, one in parameters if one.default is not one.empty}
@@ -163,5 +163,5 @@ def _places(examination: "Examination") -> dict[str, WorstLosses]:
     }
     return {
         case.name: WorstLosses(source.name, type(env).__name__, kwargs, str(case.condition), {})
-        for case in examination.cases
+        for case in test_plan.cases
     }

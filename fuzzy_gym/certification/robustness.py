@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fuzzy_gym.certification.acceptance import AcceptanceCriteria
 from fuzzy_gym.certification.certificate import EndingCounts, Figure
-from fuzzy_gym.certification.terms import Terms
 from fuzzy_gym.simulation.conditions import read_conditions
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.figures import CHATTER
@@ -46,15 +46,17 @@ class Probe:
     worse: bool
 
     @classmethod
-    def of(cls, description: str, terms: Terms, teacher: Episodes, student: Episodes) -> "Probe":
-        damage = max(0, terms.baseline.teacher.returns.mean() - teacher.returns.mean())
-        allowed = terms.tolerance + _SHARE_OF_DAMAGE * damage
-        reach = max(terms.first_cap, 4 * allowed)
+    def of(
+        cls, description: str, acceptance: AcceptanceCriteria, teacher: Episodes, student: Episodes
+    ) -> "Probe":
+        damage = max(0, acceptance.baseline.teacher.returns.mean() - teacher.returns.mean())
+        allowed = acceptance.tolerance + _SHARE_OF_DAMAGE * damage
+        reach = max(acceptance.first_cap, 4 * allowed)
         gains = (student.returns - teacher.returns).clip(-reach, reach)
         event, event_gains = min(
             (
                 (event, 1.0 * event.went_badly(teacher) - event.went_badly(student))
-                for event in terms.claimed_events([teacher, student])
+                for event in acceptance.claimed_events([teacher, student])
             ),
             key=lambda pair: pair[1].mean(),
         )
@@ -73,8 +75,8 @@ class Probe:
         )
 
 
-def probe_episodes(terms: Terms, is_late: bool) -> int:
-    affordable = 0 if is_late else _PROBE_STEPS / terms.baseline.teacher.lengths.mean()
+def probe_episodes(acceptance: AcceptanceCriteria, is_late: bool) -> int:
+    affordable = 0 if is_late else _PROBE_STEPS / acceptance.baseline.teacher.lengths.mean()
     return int(np.clip(affordable, *_PROBE_EPISODES))
 
 

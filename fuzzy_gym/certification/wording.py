@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fuzzy_gym.certification.acceptance import AcceptanceCriteria
 from fuzzy_gym.certification.advice import advice, is_ruined
 from fuzzy_gym.certification.baseline import RANDOM, Baseline
 from fuzzy_gym.certification.certificate import Certificate, EndingCounts, LimitResult
@@ -20,7 +21,6 @@ from fuzzy_gym.certification.statements import (
     limit_sentence,
     telling_events,
 )
-from fuzzy_gym.certification.terms import Terms
 from fuzzy_gym.simulation.episodes import RUIN
 from fuzzy_gym.simulation.figures import CHATTER, SATURATION, is_action_figure
 
@@ -50,7 +50,7 @@ def baseline(measured: Baseline) -> str:
     return f"The teacher returns {number(measured.teacher.returns.mean())} and {trivial}."
 
 
-def terms(asked: Terms) -> str:
+def terms(asked: AcceptanceCriteria) -> str:
     """The teacher's return is left to the certificate, which measures it on other episodes."""
     measured, tolerance = asked.baseline, asked.tolerance
     source = min(measured.scales, key=measured.scales.__getitem__)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fuzzy_gym.compression import bounds
-from fuzzy_gym.compression.judging import Candidate
+from fuzzy_gym.compression.candidates import Candidate
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation, teacher_probabilities
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.runtime.heads import Probabilities

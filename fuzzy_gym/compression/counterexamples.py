@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuzzy_gym.certification.claims import Claim
-from fuzzy_gym.certification.examination import Case, Examination
-from fuzzy_gym.certification.sitting import Sitting
+from fuzzy_gym.certification.plan import Case, TestPlan
+from fuzzy_gym.certification.sequential import SequentialTest
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.conditions.edges import at_the_edges
 from fuzzy_gym.simulation.episodes import Episodes
@@ -34,7 +34,7 @@ class _Screen:
 
     def fatal_seeds(self, policy: Policy) -> np.ndarray:
         student = self.task.play(policy, self.teacher.seeds)
-        return student.seeds[_fatal(self.case.terms.claims(self.teacher, student))]
+        return student.seeds[_fatal(self.case.acceptance.claims(self.teacher, student))]
 
 
 class Counterexamples:
@@ -43,18 +43,18 @@ class Counterexamples:
     Such a failure is too rare for the selection seeds to show, or they would have.
     """
 
-    def __init__(self, examination: Examination) -> None:
-        self._examination, self._seeds = examination, Seeds("edges", examination.seed)
+    def __init__(self, test_plan: TestPlan) -> None:
+        self._test_plan, self._seeds = test_plan, Seeds("edges", test_plan.seed)
         self._screens: list[_Screen] = []
 
     def __bool__(self) -> bool:
         return bool(self._screens)
 
-    def learn_from(self, sitting: Sitting) -> Setbacks:
+    def learn_from(self, test: SequentialTest) -> Setbacks:
         """Note where its student lost the certificate, and give the episodes to train on."""
         setbacks = []
-        for case in self._examination.open_cases:
-            evidence, task = sitting.evidence[case.name], case.task.cut_at(case.baseline.horizon)
+        for case in self._test_plan.open_cases:
+            evidence, task = test.evidence[case.name], case.student_task
             fatal = _fatal(evidence.claims)[:MOST_SETBACKS]
             worse = failures(case, evidence.teacher, evidence.student)
             seeds = [*dict.fromkeys([*evidence.student.seeds[fatal], *worse])][:MOST_SETBACKS]
@@ -62,7 +62,7 @@ class Counterexamples:
                 setbacks.append((task, np.array(seeds)))
             if len(fatal) and evidence.attempt.paired:
                 self._screens.append(_Screen(case, task, evidence.teacher.select(fatal)))
-                self._screen_the_edges(case, task, sitting.student)
+                self._screen_the_edges(case, task, test.student)
         return tuple(setbacks)
 
     def relapses(self, policy: Policy) -> Setbacks:
@@ -76,7 +76,7 @@ class Counterexamples:
         task = task.under(at_the_edges(case.condition))
         # Nobody asked for the edges, and not every teacher or task can take them.
         with suppress(Exception):
-            teacher = task.play(self._examination.teacher, self._seeds.take(_EDGE_EPISODES))
+            teacher = task.play(self._test_plan.teacher, self._seeds.take(_EDGE_EPISODES))
             failed = len(_Screen(case, task, teacher).fatal_seeds(rejected))
             allowed = max(_EDGE_FAILURES, _EDGE_PROGRESS * failed)
             self._screens.append(_Screen(case, task, teacher, allowed))
@@ -84,10 +84,10 @@ class Counterexamples:
 
 def failures(case: Case, teacher: Episodes, student: Episodes) -> np.ndarray:
     """The seeds of the episodes that went much worse than the teacher's, the worst first."""
-    terms = case.terms
+    acceptance = case.acceptance
     # Breaking a limit is a failure even where the teacher does so too.
-    gains = terms.merit(student) - terms.merit(teacher) - terms.limit_costs(teacher)
-    return student.seeds[np.argsort(gains, kind="stable")[: np.sum(gains < -terms.margin)]]
+    gains = acceptance.merit(student) - acceptance.merit(teacher) - acceptance.limit_costs(teacher)
+    return student.seeds[np.argsort(gains, kind="stable")[: np.sum(gains < -acceptance.margin)]]
 
 
 def _fatal(claims: dict[str, Claim]) -> np.ndarray:

@@ -4,14 +4,14 @@ import time
 from collections.abc import Sequence
 
 from fuzzy_gym.certification.advice import is_a_cause, tolerance_could_help
-from fuzzy_gym.certification.examination import Examination
 from fuzzy_gym.certification.findings import Findings
 from fuzzy_gym.certification.grounds import Grounds, encode_conditions
+from fuzzy_gym.certification.plan import TestPlan
+from fuzzy_gym.certification.sequential import Seen, SequentialTest
 from fuzzy_gym.certification.setup import Setup
-from fuzzy_gym.certification.sitting import Seen, Sitting
 from fuzzy_gym.certification.wording import baseline
+from fuzzy_gym.compression.candidates import Candidate
 from fuzzy_gym.compression.clock import Clock
-from fuzzy_gym.compression.judging import Candidate, Judge
 from fuzzy_gym.compression.options import Request
 from fuzzy_gym.compression.progress import Progress
 from fuzzy_gym.compression.report import Run, TeacherFacts
@@ -25,7 +25,6 @@ from fuzzy_gym.compression.reporting import (
 from fuzzy_gym.compression.search import Search
 from fuzzy_gym.compression.students.tables.tabulation import MAX_TABULATED_CELLS, planned_counts
 from fuzzy_gym.compression.teachers import Teacher
-from fuzzy_gym.compression.workshop import Workshop
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import student_head
 from fuzzy_gym.runtime.partitions import require_few_cells
@@ -48,33 +47,32 @@ def compress_teacher(
         require_few_cells(counts, MAX_TABULATED_CELLS)
     rollouts = request.rollouts or (_GRID_ROLLOUTS if request.needs_table else None)
     with _task(teacher, setup, setup.feature_names) as task:
-        examination = _examine(task, teacher, setup, request.seed, rollouts)
-        progress.say(baseline(examination.as_trained.baseline))
-        judge = Judge(examination)
-        search = Search(Workshop.of(examination, teacher, request), judge, clock, progress)
+        test_plan = _examine(task, teacher, setup, request.seed, rollouts)
+        progress.say(baseline(test_plan.as_trained.baseline))
+        search = Search(test_plan, teacher, request, clock, progress)
 
         def report(
             chosen: Candidate, findings: Findings, seen: Seen, interrupted: bool = False
         ) -> Compressed:
             run = Run(clock.seconds, task.steps, clock.stopped_early, interrupted, command)
-            trials = judge.trials
-            return gather(examination, teacher, request, setup, chosen, findings, seen, trials, run)
+            trials = search.trials
+            return gather(test_plan, teacher, request, setup, chosen, findings, seen, trials, run)
 
         try:
-            if examination.objection:
-                findings = Findings.withheld(examination, examination.objection)
+            if test_plan.objection:
+                findings = Findings.withheld(test_plan, test_plan.objection)
                 return report(search.first(), findings, {})
-            chosen, sitting = _find(examination, search, request, clock, progress)
-            findings = Findings.of(examination, sitting)
-            if not sitting.passes_where_it_can:
+            chosen, test = _find(test_plan, search, request, clock, progress)
+            findings = Findings.of(test_plan, test)
+            if not test.passes_where_it_can:
                 findings.summary.append(_what_to_try(findings, request, clock))
-            return report(chosen, findings, sitting.seen)
+            return report(chosen, findings, test.seen)
         except KeyboardInterrupt:
             task.executor.stop_workers(at_once=True)
             if (best := search.best()) is None:
                 raise
             reason = "the run was interrupted, and this is the best student so far"
-            findings = Findings.withheld(examination, reason)
+            findings = Findings.withheld(test_plan, reason)
             return report(best.candidate, findings, best.seen, interrupted=True)
 
 
@@ -86,20 +84,20 @@ def certify(
         teacher, setup, setup.feature_names or policy.observation_space.labels or None
     ) as task:
         task.require_fit(policy)
-        examination = _examine(task, teacher, setup, seed)
-        sitting = Sitting(examination, policy, "evaluation", seen=grounds.seen_in(examination))
-        if examination.objection:
-            findings = Findings.withheld(examination, examination.objection)
+        test_plan = _examine(task, teacher, setup, seed)
+        test = SequentialTest(test_plan, policy, "evaluation", seen=grounds.seen_in(test_plan))
+        if test_plan.objection:
+            findings = Findings.withheld(test_plan, test_plan.objection)
         else:
-            sitting.run(examination.deadline)
-            findings = Findings.of(examination, sitting)
+            test.run(test_plan.deadline)
+            findings = Findings.of(test_plan, test)
         return Certified(
             findings,
-            grounds.renewed(policy, setup, examination, sitting.seen),
+            grounds.renewed(policy, setup, test_plan, test.seen),
             encode_conditions(setup.conditions),
             TeacherFacts.of(teacher),
-            environment_facts(examination),
-            chosen_traces(examination, policy, findings),
+            environment_facts(test_plan),
+            chosen_traces(test_plan, policy, findings),
             task.source.recipe,
         )
 
@@ -136,8 +134,8 @@ def _task(teacher: Teacher, setup: Setup, feature_names: Sequence[str] | None) -
 
 def _examine(
     task: Task, teacher: Teacher, setup: Setup, seed: int, rollouts: int | None = None
-) -> Examination:
-    return Examination(
+) -> TestPlan:
+    return TestPlan(
         task,
         teacher,
         setup.criteria,
@@ -151,8 +149,8 @@ def _examine(
 
 
 def _find(
-    examination: Examination, search: Search, request: Request, clock: Clock, progress: Progress
-) -> tuple[Candidate, Sitting]:
+    test_plan: TestPlan, search: Search, request: Request, clock: Clock, progress: Progress
+) -> tuple[Candidate, SequentialTest]:
     """Certify the search's choice. If it does not pass, search on and try again on new seeds."""
     may_retry = request.components is None and request.max_bytes is None
     shares = _ATTEMPT_SHARES if may_retry else (1.0,)
@@ -160,16 +158,16 @@ def _find(
     for number, share in enumerate(shares, 1):
         chosen = trial.candidate
         progress.say(f"Certifying {chosen} ({trial.nbytes:,} bytes) on fresh seeds")
-        sitting = Sitting(examination, chosen.policy, "certificate", number, share, trial.seen)
+        test = SequentialTest(test_plan, chosen.policy, "certificate", number, share, trial.seen)
         if number == len(shares) or not trial.accepted:
             break
-        sitting.run(clock.final_deadline, may_give_up=True)
-        if sitting.passes_where_it_can or time.time() >= clock.final_deadline:
+        test.run(clock.final_deadline, may_give_up=True)
+        if test.passes_where_it_can or time.time() >= clock.final_deadline:
             break
         progress.say("It will not pass; looking for another candidate")
-        search.reject(trial, sitting)
+        search.reject(trial, test)
         trial = search.run()
         if trial.candidate is chosen or not trial.accepted:
             break
-    sitting.run(clock.final_deadline)
-    return chosen, sitting
+    test.run(clock.final_deadline)
+    return chosen, test

@@ -11,8 +11,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from fuzzy_gym.compression.candidates import Trial
 from fuzzy_gym.compression.clock import Clock
-from fuzzy_gym.compression.judging import Trial
 from fuzzy_gym.terminal import TolerantStream, printable
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.certification.examination import Examination
 from fuzzy_gym.certification.findings import Findings
 from fuzzy_gym.certification.grounds import Grounds, encode_conditions
+from fuzzy_gym.certification.plan import TestPlan
+from fuzzy_gym.certification.sequential import Seen
 from fuzzy_gym.certification.setup import Setup
-from fuzzy_gym.certification.sitting import Seen
 from fuzzy_gym.certification.spelling import percent
 from fuzzy_gym.compression import analysis, report
 from fuzzy_gym.compression.bounds import three_errors
-from fuzzy_gym.compression.judging import Candidate, Trial
+from fuzzy_gym.compression.candidates import Candidate, Trial
 from fuzzy_gym.compression.options import Request
 from fuzzy_gym.compression.readable import rule_table
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation
@@ -75,15 +75,15 @@ class Certified:
     recipe: EnvRecipe | None
 
 
-def environment_facts(examination: Examination) -> report.EnvironmentFacts:
-    task, shown = examination.task, examination.as_trained.baseline.demonstrations
+def environment_facts(test_plan: TestPlan) -> report.EnvironmentFacts:
+    task, shown = test_plan.task, test_plan.as_trained.baseline.demonstrations
     period, period_from = task.control_period(shown.actions[0])
     return report.EnvironmentFacts(
         name=task.source.name,
         kwargs=task.source.recipe.shown_kwargs() if task.source.recipe else {},
         inputs=task.observation_space.names(),
         actions=task.action_space.names("action"),
-        spread=examination.spread.tolist(),
+        spread=test_plan.spread.tolist(),
         control_period=period,
         control_period_from=period_from,
         input_wrappers=list(task.input_wrappers),
@@ -91,7 +91,7 @@ def environment_facts(examination: Examination) -> report.EnvironmentFacts:
 
 
 def gather(
-    examination: Examination,
+    test_plan: TestPlan,
     teacher: Teacher,
     request: Request,
     setup: Setup,
@@ -102,19 +102,19 @@ def gather(
     run: report.Run,
 ) -> Compressed:
     """After an interruption no episode is played: the teacher's demonstrations have to do."""
-    task, baseline, table = examination.task, examination.as_trained.baseline, chosen.tabulation
+    task, baseline, table = test_plan.task, test_plan.as_trained.baseline, chosen.tabulation
     policy = chosen.policy.named(task.observation_space.labels, task.action_space.labels)
     sides = baseline.random, baseline.trivial, baseline.teacher
     built = report.Report(
         student=_facts(chosen),
         findings=findings,
-        grounds=Grounds().renewed(policy, setup, examination, seen),
+        grounds=Grounds().renewed(policy, setup, test_plan, seen),
         run=run,
         seed=int(request.seed),
         recipe=request.grid.recipe if table else None,
         target=table.target if table else "action",
         bins=list(table.partition.counts) if table else None,
-        environment=environment_facts(examination),
+        environment=environment_facts(test_plan),
         teacher=report.TeacherFacts.of(teacher),
         versions=_versions(),
         returns=report.Returns(*(float(side.returns.mean()) for side in sides)),
@@ -126,9 +126,9 @@ def gather(
         shown = baseline.demonstrations
         return Compressed(policy, built, conditions, _states(policy, shown, shown), [], recipe)
 
-    seeds, original, projected = _paired_returns(examination, policy, findings)
+    seeds, original, projected = _paired_returns(test_plan, policy, findings)
     theirs = task.play(teacher, seeds[:_RECORDED_EPISODES], record=True)
-    views = [case.task.cut_at(case.baseline.horizon) for case in examination.open_cases]
+    views = [case.student_task for case in test_plan.open_cases]
     jobs = [Job(policy, view.scenarios(theirs.seeds), record=True) for view in views]
     ours = Episodes.join(task.executor.spread(jobs))
     states = _states(policy, theirs, ours)
@@ -144,7 +144,7 @@ def gather(
         built = _with_stages(built, views[0], table, *paired)
     if policy.is_integer:
         built = _with_saturation(built, policy, ours)
-    traces = chosen_traces(examination, policy, findings)
+    traces = chosen_traces(test_plan, policy, findings)
     return Compressed(policy, built, conditions, states, traces, recipe)
 
 
@@ -180,14 +180,14 @@ def _with_saturation(built: report.Report, policy: Policy, played: Episodes) -> 
 
 
 def _paired_returns(
-    examination: Examination, policy: Policy, findings: Findings
+    test_plan: TestPlan, policy: Policy, findings: Findings
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Seeds, and the teacher's and the student's returns on them."""
     if own := findings.certificate:
         return np.array(own.seeds), np.array(own.teacher_returns), np.array(own.student_returns)
-    seeds = Seeds("certificate", examination.seed).take(_UNCERTIFIED_EPISODES)
-    task = examination.task.cut_at(examination.as_trained.baseline.horizon)
-    return seeds, task.play(examination.teacher, seeds).returns, task.play(policy, seeds).returns
+    seeds = Seeds("certificate", test_plan.seed).take(_UNCERTIFIED_EPISODES)
+    task = test_plan.task.cut_at(test_plan.as_trained.baseline.horizon)
+    return seeds, task.play(test_plan.teacher, seeds).returns, task.play(policy, seeds).returns
 
 
 def _states(policy: Policy, theirs: Episodes, ours: Episodes) -> dict[str, np.ndarray]:
@@ -210,19 +210,19 @@ def student_states(policy: Policy, played: Episodes) -> dict[str, np.ndarray]:
     return states
 
 
-def chosen_traces(examination: Examination, policy: Policy, findings: Findings) -> list[Trace]:
+def chosen_traces(test_plan: TestPlan, policy: Policy, findings: Findings) -> list[Trace]:
     """A typical episode as trained, and the worst in any condition if it lost enough to matter."""
-    if findings.certificate is None or not examination.task.plan.repeats:
+    if findings.certificate is None or not test_plan.task.plan.repeats:
         return []
     usual = findings.certificate
     gains = np.subtract(usual.student_returns, usual.teacher_returns)
     # Typical in the teacher's return and in the difference alike.
     ranks = np.argsort(np.argsort(np.vstack([gains, usual.teacher_returns]), kind="stable"))
     typical = usual.seeds[np.abs(ranks - len(gains) / 2).sum(axis=0).argmin()]
-    wanted = [(examination.as_trained, typical, "A typical episode")]
+    wanted = [(test_plan.as_trained, typical, "A typical episode")]
     certificates = {name: own.certificate for name, own in findings.conditions.items()}
     losses = []
-    for case in examination.open_cases:
+    for case in test_plan.open_cases:
         own = certificates.get(case.name, usual)
         loss = own.worst[0]["teacher"] - own.worst[0]["student"]
         losses += [(loss / own.scale, case, int(own.worst[0]["seed"]))] * (
@@ -230,7 +230,7 @@ def chosen_traces(examination: Examination, policy: Policy, findings: Findings) 
         )
     if losses and not usual.exact:
         wanted.append((*max(losses, key=lambda one: one[0])[1:], "The worst episode"))
-    players: dict[str, Player] = {"teacher": examination.teacher, "student": policy}
+    players: dict[str, Player] = {"teacher": test_plan.teacher, "student": policy}
     return [trace(case.task, players, seed, title) for case, seed, title in wanted]
 
 

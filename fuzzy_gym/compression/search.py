@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from fuzzy_gym.certification.sitting import Sitting
+from fuzzy_gym.certification.plan import TestPlan
+from fuzzy_gym.certification.sequential import SequentialTest
+from fuzzy_gym.compression.candidates import Candidate, CandidateEvaluator, Trial
 from fuzzy_gym.compression.clock import Clock
 from fuzzy_gym.compression.counterexamples import Setbacks
-from fuzzy_gym.compression.judging import Candidate, Judge, Trial
-from fuzzy_gym.compression.options import TABLE_METHODS
+from fuzzy_gym.compression.dataset import DaggerDataset
+from fuzzy_gym.compression.options import TABLE_METHODS, Request
 from fuzzy_gym.compression.progress import Progress
-from fuzzy_gym.compression.selection import Standings
+from fuzzy_gym.compression.selection import Leaderboard
 from fuzzy_gym.compression.students.family import Bench, Family, Offer
 from fuzzy_gym.compression.students.imitation import FEW_BYTES
 from fuzzy_gym.compression.students.ladder import Ladder
@@ -19,8 +21,8 @@ from fuzzy_gym.compression.students.memory.family import Remembering
 from fuzzy_gym.compression.students.networks import Networks
 from fuzzy_gym.compression.students.polishing import Polishing
 from fuzzy_gym.compression.students.rules import Rules
-from fuzzy_gym.compression.students.store import Store
 from fuzzy_gym.compression.students.tables.family import Tables
+from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.compression.workshop import Workshop
 
 # Each family, after the methods that it serves.
@@ -41,10 +43,19 @@ _GROWTH_AFTER_A_RARE_FAILURE = 2
 class Search:
     """Its effort is counted in steps, so the clock changes nothing unless it runs out."""
 
-    def __init__(self, workshop: Workshop, judge: Judge, clock: Clock, progress: Progress) -> None:
-        self._judge, self._clock, self._progress = judge, clock, progress
-        self._standings = Standings(workshop.request.max_bytes)
-        self._bench = bench = Bench(workshop, Store(workshop), self._standings)
+    def __init__(
+        self,
+        test_plan: TestPlan,
+        teacher: Teacher,
+        request: Request,
+        clock: Clock,
+        progress: Progress,
+    ) -> None:
+        self._judge, self._clock, self._progress = CandidateEvaluator(test_plan), clock, progress
+        self.trials = self._judge.trials
+        workshop = Workshop.of(test_plan, teacher, request)
+        self._standings = Leaderboard(workshop.request.max_bytes)
+        self._bench = bench = Bench(workshop, DaggerDataset(workshop), self._standings)
         allowed = set(workshop.request.methods)
         self._families = [family(bench) for methods, family in FAMILIES if allowed & set(methods)]
 
@@ -66,10 +77,10 @@ class Search:
             raise standings.nothing_fits()
         return choice
 
-    def reject(self, trial: Trial, sitting: Sitting) -> None:
+    def reject(self, trial: Trial, test: SequentialTest) -> None:
         """Train on where it lost its certificate, and look among larger students."""
         counterexamples = self._judge.counterexamples
-        self._revisit(trial.candidate, counterexamples.learn_from(sitting))
+        self._revisit(trial.candidate, counterexamples.learn_from(test))
         if counterexamples:
             self._bench.store.include_edges()
         self._standings.reject(trial, _GROWTH_AFTER_A_RARE_FAILURE if counterexamples else 1)

@@ -2,13 +2,13 @@
 
 import math
 
-from fuzzy_gym.compression.judging import Candidate, Trial
+from fuzzy_gym.compression.candidates import Candidate, Trial
 from fuzzy_gym.runtime.errors import FuzzyGymError
 
 _NO_LOSS = 0.05  # of the tolerance
 
 
-class Standings:
+class Leaderboard:
     """With `max_bytes` the aim is the best that fits, and otherwise the smallest that passes."""
 
     def __init__(self, max_bytes: int | None) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import cloudpickle
 import numpy as np
 
-from fuzzy_gym.certification.examination import Examination
+from fuzzy_gym.certification.plan import TestPlan
 from fuzzy_gym.compression.options import Request
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.simulation.episodes import Episodes
@@ -36,9 +36,9 @@ class Workshop:
     request: Request
 
     @classmethod
-    def of(cls, examination: Examination, teacher: Teacher, request: Request) -> "Workshop":
-        cases, probes = examination.open_cases, examination.probes
-        task = examination.task.cut_at(max(case.baseline.horizon for case in cases))
+    def of(cls, test_plan: TestPlan, teacher: Teacher, request: Request) -> "Workshop":
+        cases, probes = test_plan.open_cases, test_plan.probes
+        task = test_plan.task.cut_at(max(case.baseline.horizon for case in cases))
         shown = []
         for index, case in enumerate(cases):
             own = case.baseline.demonstrations
@@ -46,7 +46,7 @@ class Workshop:
                 shown.append(own.select(picked))
 
         def merit(played: Episodes) -> np.ndarray:
-            merits = np.array([case.terms.merit(played) for case in cases])
+            merits = np.array([case.acceptance.merit(played) for case in cases])
             return merits[played.seeds % len(cases), np.arange(len(played))]
 
         if not task.plan.teacher_repeats:
@@ -59,6 +59,6 @@ class Workshop:
             teacher=teacher,
             demonstrations=Episodes.join(shown),
             merit=merit,
-            tolerance=examination.as_trained.terms.tolerance,
+            tolerance=test_plan.as_trained.acceptance.tolerance,
             request=request,
         )

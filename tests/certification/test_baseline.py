@@ -3,7 +3,7 @@ import tracemalloc
 import gymnasium as gym
 import numpy as np
 
-from fuzzy_gym.certification import examination
+from fuzzy_gym.certification import plan
 from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.simulation.actors import Reflex
 from fuzzy_gym.simulation.task import Task
@@ -25,11 +25,11 @@ class Wide(gym.Env):
 
 
 def test_a_baseline_records_only_the_steps_that_a_student_is_trained_on(monkeypatch):
-    monkeypatch.setattr(examination, "MOST_SHOWN_STATES", 3000)
+    monkeypatch.setattr(plan, "MOST_SHOWN_STATES", 3000)
     teacher = Reflex(lambda features: -features[:, :1])
     with Task(Wide, teacher) as task:
         tracemalloc.start()
-        baseline = examination.Examination(task, teacher, Criteria(), 0).as_trained.baseline
+        baseline = plan.TestPlan(task, teacher, Criteria(), 0).as_trained.baseline
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert (len(baseline.demonstrations.features), len(baseline.teacher)) == (3000, 64)

@@ -1,4 +1,4 @@
-"""A student that is truly outside its terms passes no more often than the confidence allows.
+"""A student that is truly outside its criteria passes no more often than the confidence allows.
 
 Returns are drawn from distributions whose means are known exactly. Everything from the baseline's
 scale to the decision to stop is the code that real episodes go through.
@@ -7,11 +7,11 @@ scale to the decision to stop is the code that real episodes go through.
 import numpy as np
 import pytest
 
+from fuzzy_gym.certification.acceptance import AcceptanceCriteria
 from fuzzy_gym.certification.baseline import Baseline
 from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.evidence import Evidence
 from fuzzy_gym.certification.limits import read_limits
-from fuzzy_gym.certification.terms import Terms
 from fuzzy_gym.simulation.episodes import Ending, Episodes
 from fuzzy_gym.simulation.figures import FLAG, NUMBER, Figures
 
@@ -42,13 +42,13 @@ class OfReturnsAlone(Baseline):
 def terms_for(teacher, trivial, limits=()):
     baseline = OfReturnsAlone(teacher, teacher, trivial, trivial, "doing nothing", [], 1e3, [])
     bound = [limit.bound(teacher.figures) for limit in read_limits(limits)]
-    return Terms(baseline, Criteria(confidence=CONFIDENCE), bound)
+    return AcceptanceCriteria(baseline, Criteria(confidence=CONFIDENCE), bound)
 
 
-def sit(terms, teacher, student):
+def sit(acceptance, teacher, student):
     """Looks again and again, and stops at the first verdict."""
     for n in (50, 100, 200, 300, 450, 700, 1000, 1500, 2000):
-        evidence = Evidence(terms, teacher.select(range(n)), student.select(range(n)))
+        evidence = Evidence(acceptance, teacher.select(range(n)), student.select(range(n)))
         if evidence.verdict != "inconclusive":
             break
     return evidence
@@ -73,10 +73,10 @@ LOSSES = {
 def verdicts(task, loss, tolerances, runs):
     rng = np.random.default_rng([list(TASKS).index(task), list(LOSSES).index(loss)])
     for _ in range(runs):
-        terms = terms_for(*map(episodes, TASKS[task](rng, 64)))
+        acceptance = terms_for(*map(episodes, TASKS[task](rng, 64)))
         theirs = TASKS[task](rng, 2000)[0]
-        ours = theirs - LOSSES[loss](rng, 2000, tolerances * terms.tolerance)
-        yield sit(terms, episodes(theirs), episodes(ours))
+        ours = theirs - LOSSES[loss](rng, 2000, tolerances * acceptance.tolerance)
+        yield sit(acceptance, episodes(theirs), episodes(ours))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def verdicts(task, loss, tolerances, runs):
 def test_a_student_just_outside_the_tolerance_seldom_passes_and_a_good_one_does(task, loss):
     passes = [one for one in verdicts(task, loss, JUST_OUTSIDE, RUNS) if one.verdict == "pass"]
     assert len(passes) <= (1 - CONFIDENCE) * RUNS
-    assert all(one.claims["return"].mean >= -one.terms.tolerance for one in passes)
+    assert all(one.claims["return"].mean >= -one.acceptance.tolerance for one in passes)
     assert {one.verdict for one in verdicts(task, loss, 0.1, 5)} == {"pass"}
     assert {one.verdict for one in verdicts(task, loss, 4, 5)} == {"fail"}
 
@@ -111,9 +111,9 @@ def test_the_tolerance_is_about_2_percent_of_the_lead_or_5_of_the_teachers_own(t
 def test_where_ruin_goes_unseen_its_printed_share_holds(rate):
     rng, wrong, passes = np.random.default_rng(0), 0, 0
     for _ in range(RUNS):
-        terms = terms_for(*map(episodes, TASKS["bounded"](rng, 64)))
+        acceptance = terms_for(*map(episodes, TASKS["bounded"](rng, 64)))
         theirs, ruined = TASKS["bounded"](rng, 2000)[0], rng.random(2000) < rate
-        evidence = sit(terms, episodes(theirs), episodes(theirs - 1e7 * ruined))
+        evidence = sit(acceptance, episodes(theirs), episodes(theirs - 1e7 * ruined))
         if evidence.verdict == "pass":
             assert not ruined[: len(evidence.student)].any()
             passes, wrong = passes + 1, wrong + (evidence.certificate().unseen_bound < rate)
@@ -144,8 +144,10 @@ def test_the_same_holds_for_endings_and_limits(kind, size, least, most):
     for _ in range(RUNS // 2):
         teacher, student = other_claims(rng, "none", 0), other_claims(rng, kind, size)
         trivial = episodes(np.zeros(64))
-        terms = terms_for(teacher.select(range(64)), trivial, ["any(slipped)<=0.01", "amps<=3"])
-        passes.append(sit(terms, teacher, student).verdict == "pass")
+        acceptance = terms_for(
+            teacher.select(range(64)), trivial, ["any(slipped)<=0.01", "amps<=3"]
+        )
+        passes.append(sit(acceptance, teacher, student).verdict == "pass")
     assert least <= np.mean(passes) <= most
 
 
@@ -156,12 +158,14 @@ def test_a_chance_flag_is_bounded_and_blocks_no_equal_student(rate, is_paired):
     for _ in range(RUNS // 4):
         returns, luck = TASKS["bounded"](rng, 2000)[0], rng.random(2000)
         teacher = episodes(returns, lucky=luck < rate)
-        terms = terms_for(teacher.select(range(64)), episodes(np.zeros(64), lucky=luck[:64] < rate))
-        allowance = terms.events.among([])[-2].allowance
+        acceptance = terms_for(
+            teacher.select(range(64)), episodes(np.zeros(64), lucky=luck[:64] < rate)
+        )
+        allowance = acceptance.events.among([])[-2].allowance
         for name, shortfall in (("equal", 0), ("worse", JUST_OUTSIDE * allowance)):
             draws = luck if is_paired else rng.random(2000)
             student = episodes(returns, lucky=draws < rate - shortfall)
-            passes[name].append(sit(terms, teacher, student).verdict == "pass")
+            passes[name].append(sit(acceptance, teacher, student).verdict == "pass")
     assert np.mean(passes["equal"]) >= 0.8
     assert np.mean(passes["worse"]) <= 1 - CONFIDENCE
 
@@ -174,15 +178,15 @@ def test_a_student_that_is_ruined_as_often_as_its_teacher_seldom_fails(rate):
         return episodes(TASKS["bounded"](rng, n)[0] - 1e7 * (rng.random(n) < rate))
 
     for _ in range(RUNS // 2):
-        terms = terms_for(play(64, 0), episodes(np.zeros(64)))
-        fails += sit(terms, play(2000, rate), play(2000, rate)).verdict == "fail"
+        acceptance = terms_for(play(64, 0), episodes(np.zeros(64)))
+        fails += sit(acceptance, play(2000, rate), play(2000, rate)).verdict == "fail"
     assert fails <= 0.2 * (1 - CONFIDENCE) * RUNS / 2
-    assert sit(terms, play(2000, 0), play(2000, 0.05)).verdict == "fail"
+    assert sit(acceptance, play(2000, 0), play(2000, 0.05)).verdict == "fail"
 
 
 def test_a_teacher_that_has_slumped_since_it_was_measured_is_no_standard():
     rng = np.random.default_rng(0)
-    terms = terms_for(*map(episodes, TASKS["bounded"](rng, 64)))
+    acceptance = terms_for(*map(episodes, TASKS["bounded"](rng, 64)))
     usual = TASKS["bounded"](rng, 2000)[0]
-    assert sit(terms, episodes(usual), episodes(usual)).verdict == "pass"
-    assert sit(terms, episodes(usual - 50), episodes(usual - 50)).verdict == "inconclusive"
+    assert sit(acceptance, episodes(usual), episodes(usual)).verdict == "pass"
+    assert sit(acceptance, episodes(usual - 50), episodes(usual - 50)).verdict == "inconclusive"

@@ -4,8 +4,8 @@ import gymnasium as gym
 import numpy as np
 
 from fuzzy_gym.certification.criteria import Criteria
-from fuzzy_gym.certification.examination import Examination
-from fuzzy_gym.certification.sitting import Sitting
+from fuzzy_gym.certification.plan import TestPlan
+from fuzzy_gym.certification.sequential import SequentialTest
 from fuzzy_gym.compression.counterexamples import Counterexamples
 from fuzzy_gym.simulation.actors import Student
 from fuzzy_gym.simulation.conditions import AS_TRAINED
@@ -62,15 +62,15 @@ class Crane(gym.Env):
 def test_later_students_must_get_through_what_cost_an_earlier_one_its_certificate():
     careful, hasty = linear((-1, 0.5), env=Crane), linear((-1, 0), env=Crane)
     with Task(Crane, teacher := Student(careful)) as task:
-        examination = Examination(task, teacher, Criteria(max_episodes=1500), seed=0)
-        sitting, counterexamples = (
-            Sitting(examination, hasty, "certificate"),
-            Counterexamples(examination),
+        test_plan = TestPlan(task, teacher, Criteria(max_episodes=1500), seed=0)
+        test, counterexamples = (
+            SequentialTest(test_plan, hasty, "certificate"),
+            Counterexamples(test_plan),
         )
-        sitting.run()
-        assert sitting.verdict == "inconclusive"
+        test.run()
+        assert test.verdict == "inconclusive"
         assert not counterexamples.relapses(hasty)
-        ((_, seeds),) = counterexamples.learn_from(sitting)
+        ((_, seeds),) = counterexamples.learn_from(test)
         assert Crane().reset(seed=int(seeds[0]))[0].sum() > 1.87
         assert not counterexamples.relapses(careful)
         # This one tips the load in the very corner alone, where the certificate never started.

@@ -146,7 +146,7 @@ def test_learning_takes_the_evidence_away(agent):
 
 
 def test_an_interrupted_run(monkeypatch):
-    def interrupted(examination, search, *_):
+    def interrupted(test_plan, search, *_):
         search.run()
         raise KeyboardInterrupt
 

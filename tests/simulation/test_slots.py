@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 
 from fuzzy_gym import FuzzyGymError, compress
 from fuzzy_gym.certification.criteria import Criteria
-from fuzzy_gym.certification.examination import Examination
+from fuzzy_gym.certification.plan import TestPlan
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.simulation.actors import Reflex
 from fuzzy_gym.simulation.conditions import read_conditions
@@ -198,7 +198,7 @@ def test_a_student_works_in_every_plant():
 def examined(env, **options):
     teacher = load_teacher(helm, env)
     with Task(teacher.env, teacher) as task:
-        return Examination(task, teacher, Criteria(), 0, expert=teacher.expert, **options).cases
+        return TestPlan(task, teacher, Criteria(), 0, expert=teacher.expert, **options).cases
 
 
 def test_a_condition_is_met_in_each_plant_and_leaves_it_as_it_was():

@@ -75,7 +75,7 @@ def cluster():
 @pytest.mark.slow
 def test_a_cluster_changes_nothing_even_when_it_plays_ahead(alone, cluster, monkeypatch):
     assert result(scheduler=cluster) == alone
-    monkeypatch.setattr("fuzzy_gym.certification.sitting._JOBS_PER_BATCH", 1)
+    monkeypatch.setattr("fuzzy_gym.certification.sequential._JOBS_PER_BATCH", 1)
     monkeypatch.setattr(workers.Cluster, "count", property(lambda _: 8, lambda *_: None), False)
     assert result(scheduler=cluster) == alone
 

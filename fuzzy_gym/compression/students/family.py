@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from fuzzy_gym.compression.judging import Candidate
-from fuzzy_gym.compression.selection import Standings
-from fuzzy_gym.compression.students.store import Store
+from fuzzy_gym.compression.candidates import Candidate
+from fuzzy_gym.compression.dataset import DaggerDataset
+from fuzzy_gym.compression.selection import Leaderboard
 from fuzzy_gym.compression.workshop import Workshop
 
 # Starting an episode, with its share of the work on each batch, counts as this many steps.
@@ -44,8 +44,8 @@ class Bench:
     """What all families share."""
 
     workshop: Workshop
-    store: Store
-    standings: Standings
+    store: DaggerDataset
+    standings: Leaderboard
 
     def paced(self, steps: float) -> float:
         """A budget of steps, cut down where episodes are so short that few steps make many."""

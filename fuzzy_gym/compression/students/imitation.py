@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from fuzzy_gym.compression.judging import Candidate
+from fuzzy_gym.compression.candidates import Candidate
 from fuzzy_gym.compression.options import Request
 from fuzzy_gym.compression.students.family import Bench
 from fuzzy_gym.compression.students.model import Model

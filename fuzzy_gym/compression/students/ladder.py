@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from fuzzy_gym.compression.judging import Candidate, Trial
+from fuzzy_gym.compression.candidates import Candidate, Trial
 from fuzzy_gym.compression.students.family import Bench, Offer
 from fuzzy_gym.compression.students.imitation import FEW_BYTES, Draft, Imitation, Kind
 from fuzzy_gym.runtime.memory import Memory

@@ -4,9 +4,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from fuzzy_gym.compression.dataset import Examples
 from fuzzy_gym.compression.students.model import Matrices, Model
 from fuzzy_gym.compression.students.soap import Soap
-from fuzzy_gym.compression.students.store import Examples
 from fuzzy_gym.runtime.policy import Policy
 
 M = TypeVar("M", bound=Model)

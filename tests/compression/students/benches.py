@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 from fuzzy_gym.certification.criteria import Criteria
-from fuzzy_gym.certification.examination import Examination
-from fuzzy_gym.compression.judging import Judge
+from fuzzy_gym.certification.plan import TestPlan
+from fuzzy_gym.compression.candidates import CandidateEvaluator
+from fuzzy_gym.compression.dataset import DaggerDataset
 from fuzzy_gym.compression.options import Request
-from fuzzy_gym.compression.selection import Standings
+from fuzzy_gym.compression.selection import Leaderboard
 from fuzzy_gym.compression.students.family import Bench
-from fuzzy_gym.compression.students.store import Store
 from fuzzy_gym.compression.students.training import Trainer
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.compression.workshop import Workshop
@@ -23,14 +23,15 @@ def bench_for(act, env, rollouts=64, **request):
     """Yields the bench and a judge."""
     teacher, request = load_teacher(act, env), Request(**request)
     with Task(teacher.env, teacher) as task:
-        examine = partial(
-            Examination, task, teacher, seed=0, expert=teacher.expert, rollouts=rollouts
-        )
-        baseline = (examination := examine(Criteria())).as_trained.baseline
+        examine = partial(TestPlan, task, teacher, seed=0, expert=teacher.expert, rollouts=rollouts)
+        baseline = (test_plan := examine(Criteria())).as_trained.baseline
         if baseline.has_no_cost:  # a flawless teacher's default tolerance would take long to meet
-            examination = examine(Criteria(return_tolerance=0.02 * baseline.lead))
-        workshop = Workshop.of(examination, teacher, request)
-        yield Bench(workshop, Store(workshop), Standings(request.max_bytes)), Judge(examination)
+            test_plan = examine(Criteria(return_tolerance=0.02 * baseline.lead))
+        workshop = Workshop.of(test_plan, teacher, request)
+        yield (
+            Bench(workshop, DaggerDataset(workshop), Leaderboard(request.max_bytes)),
+            CandidateEvaluator(test_plan),
+        )
 
 
 def trainer_for(bench, seed=0):

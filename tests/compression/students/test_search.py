@@ -9,12 +9,12 @@ from gymnasium import spaces
 from rich.console import Console
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.certification.sitting import Sitting
+from fuzzy_gym.certification.sequential import SequentialTest
 from fuzzy_gym.compression import search
+from fuzzy_gym.compression.candidates import Candidate, Trial
 from fuzzy_gym.compression.clock import Clock
-from fuzzy_gym.compression.judging import Candidate, Trial
 from fuzzy_gym.compression.progress import Progress
-from fuzzy_gym.compression.selection import Standings
+from fuzzy_gym.compression.selection import Leaderboard
 from fuzzy_gym.compression.students.family import Offer
 from fuzzy_gym.compression.students.ladder import Ladder
 from fuzzy_gym.compression.students.networks import Networks
@@ -67,7 +67,7 @@ def test_the_judge_measures_the_loss_in_tolerances_and_drops_the_hopeless_early(
 
 
 def test_the_smallest_accepted_stands_until_it_is_rejected():
-    standings = Standings(None)
+    standings = Leaderboard(None)
     small, middle, large = trials = [
         made_up("float8", 3, False),
         made_up("float16", 0.6, True),
@@ -86,13 +86,13 @@ def test_the_smallest_accepted_stands_until_it_is_rejected():
 
 
 def test_a_flawed_student_gives_way_to_one_that_is_a_little_larger():
-    standings, flawed = Standings(None), made_up("float32", 0.1, True, ("chatters",))
+    standings, flawed = Leaderboard(None), made_up("float32", 0.1, True, ("chatters",))
     standings.add(flawed)
     assert [standings.wants(nbytes) for nbytes in (8, 11, 12)] == [True, True, False]
 
 
 def test_under_a_byte_limit_the_best_is_chosen_not_the_smallest():
-    standings = Standings(8)
+    standings = Leaderboard(8)
     for trial in made_up("float16", 0.6, True), (best := made_up("float32", 0.2, True)):
         standings.add(trial)
     assert standings.choice() is best
@@ -119,9 +119,9 @@ def test_any_family_can_be_added_and_the_cheapest_offer_goes_first(monkeypatch):
         first = searching.run()
         assert [trial.candidate for trial in judge.trials] == [poor, good]
         assert first.candidate is good
-        sitting = Sitting(judge._examination, good.policy, "certificate")
-        sitting.run(deadline=0)
-        searching.reject(first, sitting)
+        test = SequentialTest(judge._test_plan, good.policy, "certificate")
+        test.run(deadline=0)
+        searching.reject(first, test)
         assert searching.run().candidate is wasteful
 
 

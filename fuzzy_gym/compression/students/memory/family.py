@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from fuzzy_gym.compression.judging import Candidate
+from fuzzy_gym.compression.candidates import Candidate
 from fuzzy_gym.compression.students.family import Bench, Offer
 from fuzzy_gym.compression.students.imitation import Kind
 from fuzzy_gym.compression.students.ladder import Ladder

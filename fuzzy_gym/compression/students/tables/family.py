@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from fuzzy_gym.compression.judging import Candidate
+from fuzzy_gym.compression.candidates import Candidate
 from fuzzy_gym.compression.students.family import Bench, Offer
 from fuzzy_gym.compression.students.tables.tabulation import (
     MAX_TABULATED_CELLS,

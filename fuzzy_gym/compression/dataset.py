@@ -59,7 +59,7 @@ class Examples:
         return self.frame.features(points[np.hstack([rows, points.argmin(0), points.argmax(0)])])
 
 
-class Store:
+class DaggerDataset:
     """Whole episodes with the teacher's labels at each step, so a teacher may have memory."""
 
     def __init__(self, workshop: Workshop) -> None:
@@ -159,7 +159,7 @@ class Store:
 class _View:
     """The store's episodes as rows for students with one kind of memory, or with none."""
 
-    def __init__(self, store: Store, task: Task, memory: Memory | None) -> None:
+    def __init__(self, store: DaggerDataset, task: Task, memory: Memory | None) -> None:
         self._memory, self._head, space = memory, store.head, task.observation_space
         self.shown = shown = self._features(store.shown)
         self._loss = loss = loss_for(store.head, store.shown.labels)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fuzzy_gym.certification.acceptance import RETURN
 from fuzzy_gym.certification.certificate import compare_figures
 from fuzzy_gym.certification.claims import Claim
-from fuzzy_gym.certification.examination import Case, Examination
+from fuzzy_gym.certification.plan import Case, TestPlan
 from fuzzy_gym.certification.robustness import chattering
-from fuzzy_gym.certification.sitting import Seen
-from fuzzy_gym.certification.terms import RETURN
+from fuzzy_gym.certification.sequential import Seen
 from fuzzy_gym.compression.counterexamples import MOST_SETBACKS, Counterexamples, Setbacks, failures
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation
 from fuzzy_gym.runtime.policy import Policy
@@ -121,19 +121,19 @@ class Trial:
         ).rstrip()
 
 
-class Judge:
+class CandidateEvaluator:
     """Plays every candidate on the same seeds as the teacher, until its case is clear."""
 
-    def __init__(self, examination: Examination) -> None:
-        self._examination, seeds = examination, Seeds("selection", examination.seed)
+    def __init__(self, test_plan: TestPlan) -> None:
+        self._test_plan, seeds = test_plan, Seeds("selection", test_plan.seed)
         self._seeds = [seeds.take(stage.episodes) for stage in _STAGES]
-        self._teacher: dict[str, list[Episodes]] = {case.name: [] for case in examination.cases}
-        self.counterexamples = Counterexamples(examination)
+        self._teacher: dict[str, list[Episodes]] = {case.name: [] for case in test_plan.cases}
+        self.counterexamples = Counterexamples(test_plan)
         self.trials: list[Trial] = []
 
     def judge(self, candidate: Candidate, is_late: Callable[[], bool] = lambda: False) -> Trial:
         """Once it `is_late`, a candidate whose case is still open is not accepted."""
-        cases = undecided = self._examination.open_cases
+        cases = undecided = self._test_plan.open_cases
         played: dict[str, list[Episodes]] = {case.name: [] for case in cases}
         claims: dict[str, dict[str, Claim]] = {}
         failed: dict[str, np.ndarray] = {}
@@ -144,7 +144,7 @@ class Judge:
             for case in undecided:
                 teacher = Episodes.join(self._teacher[case.name][: stage + 1])
                 student = Episodes.join(played[case.name])
-                claims[case.name] = case.terms.claims(teacher, student)
+                claims[case.name] = case.acceptance.claims(teacher, student)
                 failed[case.name] = failures(case, teacher, student)
                 decisions.append(self._decide(case, stage, student, claims[case.name]))
             undecided = [
@@ -172,12 +172,14 @@ class Judge:
             accepted=not dropped,
             flaws=() if dropped else self._flaws(candidate.policy, usual),
             seen={
-                case.name: case.terms.worst(claims[case.name], Episodes.join(played[case.name]))
+                case.name: case.acceptance.worst(
+                    claims[case.name], Episodes.join(played[case.name])
+                )
                 for case in cases
             },
             setbacks=relapses
             or tuple(
-                (case.task.cut_at(case.baseline.horizon), failed[case.name][:MOST_SETBACKS])
+                (case.student_task, failed[case.name][:MOST_SETBACKS])
                 for case in cases
                 if 0 < shares[case.name] <= _RARE
             ),
@@ -190,16 +192,14 @@ class Judge:
     def _play(
         self, policy: Policy, cases: list[Case], stage: int, played: dict[str, list[Episodes]]
     ) -> None:
-        examination, seeds = self._examination, self._seeds[stage]
-        jobs = [
-            Job(policy, case.task.cut_at(case.baseline.horizon).scenarios(seeds)) for case in cases
-        ]
+        test_plan, seeds = self._test_plan, self._seeds[stage]
+        jobs = [Job(policy, case.student_task.scenarios(seeds)) for case in cases]
         homes = [played[case.name] for case in cases]
         for case in cases:
             if len(self._teacher[case.name]) == stage:
-                jobs.append(Job(examination.teacher, case.task.scenarios(seeds)))
+                jobs.append(Job(test_plan.teacher, case.task.scenarios(seeds)))
                 homes.append(self._teacher[case.name])
-        for home, episodes in zip(homes, examination.task.executor.spread(jobs), strict=True):
+        for home, episodes in zip(homes, test_plan.task.executor.spread(jobs), strict=True):
             home.append(episodes)
 
     def _decide(
@@ -212,7 +212,7 @@ class Judge:
         is_later = any(trial.accepted for trial in self.trials)
         affordable = _LATER_CERTIFICATE_STEPS if is_later else _CERTIFICATE_STEPS
         planned = max(_LEAST_CERTIFICATE_EPISODES, int(affordable / teacher.lengths.mean()))
-        planned = min(planned, self._examination.criteria.max_episodes)
+        planned = min(planned, self._test_plan.criteria.max_episodes)
         outlooks = [claim.outlook(planned) for claim in claims.values()]
         _, to_drop, to_accept = _STAGES[stage]
         steps = int(student.lengths.sum())
@@ -225,10 +225,10 @@ class Judge:
         return True if is_clear and steps >= _LEAST_STEPS else None
 
     def _flaws(self, policy: Policy, played: Episodes) -> tuple[str, ...]:
-        examination = self._examination
-        probes = examination.probe(policy, "selection")
+        test_plan = self._test_plan
+        probes = test_plan.probe(policy, "selection")
         flaws = [f"worse under {name}" for name, probe in probes.items() if probe.worse]
-        if chattering(compare_figures(examination.as_trained.baseline.teacher, played)):
+        if chattering(compare_figures(test_plan.as_trained.baseline.teacher, played)):
             flaws.append("chatters")
         return tuple(flaws)
 

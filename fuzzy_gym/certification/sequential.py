@@ -8,14 +8,14 @@ import numpy as np
 
 from fuzzy_gym.certification.claims import Verdict, worst_of
 from fuzzy_gym.certification.evidence import Attempt, Evidence
-from fuzzy_gym.certification.examination import Case, Examination
+from fuzzy_gym.certification.plan import Case, TestPlan
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.conditions import AS_TRAINED
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.seeds import Seeds
 
-# For each case, the worst that was seen of a student, as `Terms.worst` gives it.
+# For each case, the worst that was seen of a student, as `AcceptanceCriteria.worst` gives it.
 Seen = Mapping[str, Mapping[str, float]]
 
 BATCH = 50
@@ -26,42 +26,42 @@ _EXACT_EPISODES = 300
 _JOBS_PER_BATCH = 4
 
 
-class Sitting:
+class SequentialTest:
     """One student's try at a certificate in every case, on seeds that nothing else has used."""
 
     def __init__(
         self,
-        examination: Examination,
+        test_plan: TestPlan,
         student: Policy,
         purpose: str,
         number: int = 1,
         share: float = 1.0,
         seen: Seen | None = None,
     ) -> None:
-        self._examination, self.student, self._seen = examination, student, seen or {}
-        plan, most = examination.task.plan, examination.criteria.max_episodes
-        self._attempt = Attempt(number, share, len(examination.open_cases), plan.repeats)
-        self._first_seed = int(Seeds(purpose, examination.seed).take(1)[0]) + (number - 1) * most
+        self._test_plan, self.student, self._seen = test_plan, student, seen or {}
+        plan, most = test_plan.task.plan, test_plan.criteria.max_episodes
+        self._attempt = Attempt(number, share, len(test_plan.open_cases), plan.repeats)
+        self._first_seed = int(Seeds(purpose, test_plan.seed).take(1)[0]) + (number - 1) * most
         self.evidence: dict[str, Evidence] = {}
 
     @property
     def verdict(self) -> Verdict:
         """A condition in which the teacher fails can be neither passed nor failed."""
-        cases = self._examination.cases
+        cases = self._test_plan.cases
         return worst_of(
             ["inconclusive" if one.failure else self.evidence[one.name].verdict for one in cases]
         )
 
     @property
     def passes_where_it_can(self) -> bool:
-        cases = self._examination.open_cases
+        cases = self._test_plan.open_cases
         return all(self.evidence[case.name].verdict == "pass" for case in cases)
 
     @property
     def seen(self) -> Seen:
         """What a later test of this student must still count."""
         return {
-            name: evidence.terms.worst(evidence.claims, evidence.student)
+            name: evidence.acceptance.worst(evidence.claims, evidence.student)
             for name, evidence in self.evidence.items()
         }
 
@@ -70,11 +70,11 @@ class Sitting:
 
         With `may_give_up`, stop once a pass is out of reach. A later call goes on from there.
         """
-        while cases := [case for case in self._examination.cases if self._wants_more(case)]:
+        while cases := [case for case in self._test_plan.cases if self._wants_more(case)]:
             if self.evidence and (time.time() >= deadline or (may_give_up and self._is_lost())):
                 return
             # A large cluster plays ahead, and the batches are still looked at one by one.
-            workers = self._examination.task.executor.workers
+            workers = self._test_plan.task.executor.workers
             ahead = max(1, (workers.count if workers else 1) // (_JOBS_PER_BATCH * len(cases)))
             for case, teacher, student in self._play(cases, ahead):
                 if case is cases[0] and may_give_up and self.evidence and self._is_lost():
@@ -83,17 +83,17 @@ class Sitting:
                     self._add(case, teacher, student)
 
     def _play(self, cases: list[Case], ahead: int) -> list[tuple[Case, Episodes, Episodes]]:
-        examination, batches = self._examination, []
+        test_plan, batches = self._test_plan, []
         for batch in range(ahead):
             for case in cases:
                 first = self._played(case) + batch * BATCH
-                if (count := min(BATCH, examination.criteria.max_episodes - first)) > 0:
+                if (count := min(BATCH, test_plan.criteria.max_episodes - first)) > 0:
                     batches.append((case, self._first_seed + first + np.arange(count)))
-        sides = examination.teacher, self.student
+        sides = test_plan.teacher, self.student
         jobs = [
             [Job(side, case.task.scenarios(seeds)) for side in sides] for case, seeds in batches
         ]
-        played = zip(batches, examination.task.executor.run_for_verdict(jobs), strict=True)
+        played = zip(batches, test_plan.task.executor.run_for_verdict(jobs), strict=True)
         return [(case, teacher, student) for (case, _), (teacher, student) in played]
 
     def _add(self, case: Case, teacher: Episodes, student: Episodes) -> None:
@@ -103,14 +103,14 @@ class Sitting:
             teacher = Episodes.join([before.teacher, teacher])
             student = Episodes.join([before.student, student])
         seen = self._seen.get(case.name)
-        self.evidence[case.name] = Evidence(case.terms, teacher, student, self._attempt, seen)
+        self.evidence[case.name] = Evidence(case.acceptance, teacher, student, self._attempt, seen)
 
     def _played(self, case: Case) -> int:
         return len(self.evidence[case.name].teacher) if case.name in self.evidence else 0
 
     def _wants_more(self, case: Case) -> bool:
         played = self._played(case)
-        if not played or case.failure or played >= self._examination.criteria.max_episodes:
+        if not played or case.failure or played >= self._test_plan.criteria.max_episodes:
             return not played
         evidence = self.evidence[case.name]
         if evidence.verdict == "fail":
@@ -122,8 +122,8 @@ class Sitting:
         )
 
     def _is_lost(self) -> bool:
-        most = self._examination.criteria.max_episodes
-        every = (self.evidence[case.name] for case in self._examination.open_cases)
+        most = self._test_plan.criteria.max_episodes
+        every = (self.evidence[case.name] for case in self._test_plan.open_cases)
         return any(
             one.verdict == "fail"
             or (one.verdict != "pass" and len(one.teacher) >= 4 * BATCH and one.is_hopeless(most))

@@ -23,7 +23,7 @@ _STEERING_MARGIN = 0.05  # a search is penalised from this share short of a limi
 
 
 @dataclass(frozen=True)
-class Terms:
+class AcceptanceCriteria:
     """Returns are in the task's own units, and each limit is bound to its key's kind."""
 
     baseline: Baseline

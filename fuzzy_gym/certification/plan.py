@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fuzzy_gym.certification.acceptance import AcceptanceCriteria
 from fuzzy_gym.certification.baseline import EPISODES, MOST_SHOWN_STATES, Baseline
 from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.events import MORE
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.certification.robustness import DELAY, NOISE, Probe, probe_episodes
-from fuzzy_gym.certification.terms import Terms
 from fuzzy_gym.simulation.actors import Actor, Player
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 from fuzzy_gym.simulation.episodes import Ending, Episodes
@@ -28,7 +28,7 @@ _LEAST_ROLLOUTS = 8
 
 @dataclass(frozen=True)
 class Case:
-    """One condition, with the terms that the teacher's play in it sets.
+    """One condition, with the criteria that the teacher's play in it sets.
 
     Attributes:
         failure: Why the teacher is no standard there, if it is not.
@@ -36,7 +36,7 @@ class Case:
 
     condition: Condition
     task: Task
-    terms: Terms
+    acceptance: AcceptanceCriteria
     failure: str | None = None
 
     @property
@@ -45,10 +45,15 @@ class Case:
 
     @property
     def baseline(self) -> Baseline:
-        return self.terms.baseline
+        return self.acceptance.baseline
+
+    @property
+    def student_task(self) -> Task:
+        """With episodes cut where the teacher's have long been over, lest a student's never end."""
+        return self.task.cut_at(self.baseline.horizon)
 
 
-class Examination:
+class TestPlan:
     """Runs the replay check, and measures the teacher as trained and in each condition.
 
     Args:
@@ -65,6 +70,8 @@ class Examination:
         probes: The small disturbances that are tried when no condition is given.
         objection: Why no verdict can be given, if none can.
     """
+
+    __test__ = False  # for pytest
 
     def __init__(
         self,
@@ -98,10 +105,10 @@ class Examination:
         ]
         seen = Figures.join([measured.every.figures for measured in (baseline, *baselines)])
         limits = [limit.bound(seen) for limit in limits]
-        self.cases = [Case(AS_TRAINED, task, Terms(baseline, criteria, limits))]
+        self.cases = [Case(AS_TRAINED, task, AcceptanceCriteria(baseline, criteria, limits))]
         for condition, view, measured in zip(admitted, views, baselines, strict=True):
-            terms = Terms(measured, criteria, limits)
-            self.cases.append(Case(condition, view, terms, self._failure(measured)))
+            acceptance = AcceptanceCriteria(measured, criteria, limits)
+            self.cases.append(Case(condition, view, acceptance, self._failure(measured)))
         wanted = [NOISE] * bool(spread[~task.observation_space.discrete].any())
         wanted += [DELAY] * (not task.masked)
         self.probes = [] if conditions else check.bind(wanted, spread)
@@ -121,11 +128,14 @@ class Examination:
 
         A disturbance is left out if the teacher or the environment cannot take it.
         """
-        terms, results = self.as_trained.terms, {}
-        count = probe_episodes(terms, is_late=time.time() >= self.deadline)
+        acceptance, results = self.as_trained.acceptance, {}
+        count = probe_episodes(acceptance, is_late=time.time() >= self.deadline)
         seeds = Seeds(purpose, self.seed).take(count)
         for condition in self.probes:
-            view, key = self.task.cut_at(terms.baseline.horizon).under(condition), condition.name
+            view, key = (
+                self.task.cut_at(acceptance.baseline.horizon).under(condition),
+                condition.name,
+            )
             if (key, purpose, count) not in self._probed:
                 try:
                     self._probed[key, purpose, count] = view.play(self.teacher, seeds)
@@ -135,7 +145,9 @@ class Examination:
                     if note not in self.task.notes:
                         self.task.notes.append(note)
             if (teacher := self._probed[key, purpose, count]) is not None:
-                results[key] = Probe.of(str(condition), terms, teacher, view.play(student, seeds))
+                results[key] = Probe.of(
+                    str(condition), acceptance, teacher, view.play(student, seeds)
+                )
         return results
 
     def _weakness(self, baseline: Baseline) -> str | None:
@@ -150,7 +162,7 @@ class Examination:
         return None
 
     def _failure(self, own: Baseline) -> str | None:
-        usual = self.as_trained.terms
+        usual = self.as_trained.acceptance
         if np.any(own.teacher.endings >= Ending.CUT):
             return "some of its episodes diverge or never end"
         if self._weakness(own):
