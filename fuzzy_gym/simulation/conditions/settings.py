@@ -308,8 +308,9 @@ def _cast_like(value: Any, nominal: Any) -> Any:
     if isinstance(value, Range):
         return replace(value, whole=value.whole and kind in ("i", "u", "b"))
     if isinstance(value, str) and kind in ("i", "u", "b", "f"):
-        require(isinstance(meaning(value), int | float), f"must be a number, not {value!r:.60}")
-        return meaning(value)
+        number = meaning(value)
+        require(isinstance(number, int | float), f"must be a number, not {value!r:.60}")
+        return number
     require(kind != "f" or not isinstance(value, bool), f"must be a number, not {value}")
     if isinstance(value, list) and isinstance(nominal, tuple):
         value = tuple(value)
