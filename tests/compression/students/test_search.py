@@ -31,11 +31,16 @@ from tests.compression.toys import Doors, Drift, Hazard, Lagging, Mimic, Switche
 pytestmark = pytest.mark.slow
 
 
-def searched(act, env, progress=None, **request):
+def searched(act, env, **request):
     """The chosen trial, and all of them."""
     with bench_for(act, env, **request) as (bench, judge):
-        chosen = search.Search(bench.workshop, judge, Clock(600), progress or Progress(0)).run()
-    return chosen, judge.trials
+        searching = search_for(bench, judge)
+        return searching.run(), searching.trials
+
+
+def search_for(bench, judge):
+    teacher, request = bench.workshop.teacher, bench.workshop.request
+    return search.Search(judge._test_plan, teacher, request, Clock(600), Progress(0))
 
 
 def gain(slope, format="float32"):
@@ -115,9 +120,9 @@ def test_any_family_can_be_added_and_the_cheapest_offer_goes_first(monkeypatch):
     poor, good, wasteful = gain(-0.5, "float8"), gain(-1.3, "float16"), gain(-1.3, "float32")
     monkeypatch.setattr(search, "FAMILIES", [family(good), family(poor, wasteful)])
     with bench_for(steady, Drift()) as (bench, judge):
-        searching = search.Search(bench.workshop, judge, Clock(600), Progress(0))
+        searching = search_for(bench, judge)
         first = searching.run()
-        assert [trial.candidate for trial in judge.trials] == [poor, good]
+        assert [trial.candidate for trial in searching.trials] == [poor, good]
         assert first.candidate is good
         test = SequentialTest(judge._test_plan, good.policy, "certificate")
         test.run(deadline=0)
