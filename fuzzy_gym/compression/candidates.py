@@ -13,11 +13,12 @@ from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.certification.plan import Case, TestPlan
 from fuzzy_gym.certification.robustness import chattering
 from fuzzy_gym.certification.sequential import Seen
-from fuzzy_gym.compression.counterexamples import MOST_SETBACKS, Counterexamples, Setbacks, failures
+from fuzzy_gym.compression.counterexamples import MAX_COUNTEREXAMPLES, RegressionSuite, failed_seeds
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
+from fuzzy_gym.simulation.scenario import Scenario
 from fuzzy_gym.simulation.seeds import Seeds
 
 
@@ -80,7 +81,7 @@ class Trial:
         usual_loss: The part of the tolerance that its median episode lost.
         flaws: Of an accepted one: how it holds up worse than its teacher, or that it chatters.
         seen: Its worst losses, which its certificate must own up to.
-        setbacks: The seeds of the few episodes that went much worse.
+        counterexamples: The few scenarios in which it did much worse than the teacher.
         is_erratic: Whether its better episodes match the teacher's, and many others go much worse.
     """
 
@@ -95,7 +96,7 @@ class Trial:
     accepted: bool
     flaws: tuple[str, ...] = ()
     seen: Seen = field(default_factory=dict)
-    setbacks: Setbacks = ()
+    counterexamples: list[Scenario] = field(default_factory=list)
     is_erratic: bool = False
 
     @property
@@ -128,7 +129,7 @@ class CandidateEvaluator:
         self._test_plan, seeds = test_plan, Seeds("selection", test_plan.seed)
         self._seeds = [seeds.take(stage.episodes) for stage in _STAGES]
         self._teacher: dict[str, list[Episodes]] = {case.name: [] for case in test_plan.cases}
-        self.counterexamples = Counterexamples(test_plan)
+        self.regression_suite = RegressionSuite(test_plan)
         self.trials: list[Trial] = []
 
     def judge(self, candidate: Candidate, is_late: Callable[[], bool] = lambda: False) -> Trial:
@@ -145,7 +146,7 @@ class CandidateEvaluator:
                 teacher = Episodes.join(self._teacher[case.name][: stage + 1])
                 student = Episodes.join(played[case.name])
                 claims[case.name] = case.acceptance.claims(teacher, student)
-                failed[case.name] = failures(case, teacher, student)
+                failed[case.name] = failed_seeds(case, teacher, student)
                 decisions.append(self._decide(case, stage, student, claims[case.name]))
             undecided = [
                 case for case, one in zip(undecided, decisions, strict=True) if one is None
@@ -156,7 +157,7 @@ class CandidateEvaluator:
         gains = claims[worst.name][RETURN].gains
         usual = Episodes.join(played[cases[0].name])
         loss, loss_error = max(_used(claim) for own in claims.values() for claim in own.values())
-        relapses = () if dropped else self.counterexamples.relapses(candidate.policy)
+        relapses = [] if dropped else self.regression_suite.counterexamples(candidate.policy)
         dropped = dropped or bool(relapses)
         shares = {name: len(own) / len(claims[name][RETURN].gains) for name, own in failed.items()}
         returns = [own[RETURN] for own in claims.values()]
@@ -177,12 +178,13 @@ class CandidateEvaluator:
                 )
                 for case in cases
             },
-            setbacks=relapses
-            or tuple(
-                (case.student_task, failed[case.name][:MOST_SETBACKS])
+            counterexamples=relapses
+            or [
+                scenario
                 for case in cases
-                if 0 < shares[case.name] <= _RARE
-            ),
+                if shares[case.name] <= _RARE
+                for scenario in case.student_task.scenarios(failed[case.name][:MAX_COUNTEREXAMPLES])
+            ],
             is_erratic=max(shares.values()) >= _OFTEN
             and all(_used_at(1 - _BETTER_SHARE, own) <= 1 for own in returns),
         )

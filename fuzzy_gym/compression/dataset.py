@@ -19,6 +19,7 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.conditions.edges import at_the_edges
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
+from fuzzy_gym.simulation.scenario import Scenario
 from fuzzy_gym.simulation.seeds import Seeds
 from fuzzy_gym.simulation.task import Task
 
@@ -110,11 +111,11 @@ class DaggerDataset:
         task = self._workshop.task
         self.edges = task.under(*map(at_the_edges, task.conditions))
 
-    def revisit(self, student: Policy, setbacks: Sequence[tuple[Task, np.ndarray]]) -> None:
+    def revisit(self, student: Policy, scenarios: Sequence[Scenario]) -> None:
         """Label episodes that went rarely but badly wrong, which new seeds would seldom repeat."""
-        expert = self._workshop.teacher.expert
-        if jobs := [Job(student, task.scenarios(seeds), expert=expert) for task, seeds in setbacks]:
-            self.setbacks.append(Episodes.join(self._workshop.task.executor.spread(jobs)))
+        if scenarios:
+            job = Job(student, scenarios, expert=self._workshop.teacher.expert)
+            self.setbacks.extend(self._workshop.task.executor.spread([job]))
 
     def examples(self, memory: Memory | None = None, teachers_share: float = 0.25) -> Examples:
         """With a memory, the features are followed by what it would have remembered."""

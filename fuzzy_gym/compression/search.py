@@ -9,7 +9,6 @@ from fuzzy_gym.certification.plan import TestPlan
 from fuzzy_gym.certification.sequential import SequentialTest
 from fuzzy_gym.compression.candidates import Candidate, CandidateEvaluator, Trial
 from fuzzy_gym.compression.clock import Clock
-from fuzzy_gym.compression.counterexamples import Setbacks
 from fuzzy_gym.compression.dataset import DaggerDataset
 from fuzzy_gym.compression.options import TABLE_METHODS, Request
 from fuzzy_gym.compression.progress import Progress
@@ -24,6 +23,7 @@ from fuzzy_gym.compression.students.rules import Rules
 from fuzzy_gym.compression.students.tables.family import Tables
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.compression.workshop import Workshop
+from fuzzy_gym.simulation.scenario import Scenario
 
 # Each family, after the methods that it serves.
 FAMILIES: list[tuple[tuple[str, ...], Callable[[Bench], Family]]] = [
@@ -79,13 +79,13 @@ class Search:
 
     def reject(self, trial: Trial, test: SequentialTest) -> None:
         """Train on where it lost its certificate, and look among larger students."""
-        counterexamples = self._judge.counterexamples
+        counterexamples = self._judge.regression_suite
         self._revisit(trial.candidate, counterexamples.learn_from(test))
         if counterexamples:
             self._bench.store.include_edges()
         self._standings.reject(trial, _GROWTH_AFTER_A_RARE_FAILURE if counterexamples else 1)
         for other in filter(self._standings.stands, self._standings.trials):
-            if counterexamples.relapses(other.candidate.policy):
+            if counterexamples.counterexamples(other.candidate.policy):
                 self._standings.add(replace(other, accepted=False))
 
     def best(self) -> Trial | None:
@@ -114,8 +114,8 @@ class Search:
                 return
             standings.add(trial := self._judge.judge(candidate, self._clock.is_late))
             self._progress.say(str(trial))
-            self._revisit(candidate, trial.setbacks)
+            self._revisit(candidate, trial.counterexamples)
 
-    def _revisit(self, candidate: Candidate, setbacks: Setbacks) -> None:
+    def _revisit(self, candidate: Candidate, scenarios: list[Scenario]) -> None:
         if not self._bench.workshop.request.needs_table and not self._clock.stopped_early:
-            self._bench.store.revisit(candidate.policy, setbacks)
+            self._bench.store.revisit(candidate.policy, scenarios)

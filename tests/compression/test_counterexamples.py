@@ -6,10 +6,11 @@ import numpy as np
 from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.plan import TestPlan
 from fuzzy_gym.certification.sequential import SequentialTest
-from fuzzy_gym.compression.counterexamples import Counterexamples
+from fuzzy_gym.compression.counterexamples import RegressionSuite
 from fuzzy_gym.simulation.actors import Student
 from fuzzy_gym.simulation.conditions import AS_TRAINED
 from fuzzy_gym.simulation.conditions.edges import at_the_edges
+from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.task import Task
 from tests.plants import Servo, linear, plain_loop
 
@@ -63,16 +64,14 @@ def test_later_students_must_get_through_what_cost_an_earlier_one_its_certificat
     careful, hasty = linear((-1, 0.5), env=Crane), linear((-1, 0), env=Crane)
     with Task(Crane, teacher := Student(careful)) as task:
         test_plan = TestPlan(task, teacher, Criteria(max_episodes=1500), seed=0)
-        test, counterexamples = (
-            SequentialTest(test_plan, hasty, "certificate"),
-            Counterexamples(test_plan),
-        )
+        test, suite = SequentialTest(test_plan, hasty, "certificate"), RegressionSuite(test_plan)
         test.run()
         assert test.verdict == "inconclusive"
-        assert not counterexamples.relapses(hasty)
-        ((_, seeds),) = counterexamples.learn_from(test)
-        assert Crane().reset(seed=int(seeds[0]))[0].sum() > 1.87
-        assert not counterexamples.relapses(careful)
+        assert not suite.counterexamples(hasty)
+        worst, *_ = suite.learn_from(test)
+        assert Crane().reset(seed=worst.seed)[0].sum() > 1.87
+        assert not suite.counterexamples(careful)
         # This one tips the load in the very corner alone, where the certificate never started.
-        ((view, seeds),) = counterexamples.relapses(linear((-1, -1), 1.355, Crane))
-        assert np.all(view.play(hasty, seeds).ends[:, 0] > 0.96)
+        scenarios = suite.counterexamples(linear((-1, -1), 1.355, Crane))
+        (replayed,) = task.executor.run([Job(hasty, scenarios)])
+        assert np.all(replayed.ends[:, 0] > 0.96)

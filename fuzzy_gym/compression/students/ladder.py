@@ -114,7 +114,7 @@ class Ladder:
             if visit.rung > rung or (trial.accepted and not self._standings.stands(trial)):
                 continue
             hopeless = _NEAR if trial.nbytes > FEW_BYTES else _HOPELESS
-            if visit.had_answer or (not trial.setbacks and trial.loss > hopeless):
+            if visit.had_answer or (not trial.counterexamples and trial.loss > hopeless):
                 return True
         return False
 
@@ -169,4 +169,8 @@ class Ladder:
 
 
 def _is_unlucky(trial: Trial) -> bool:
-    return bool(trial.setbacks) and trial.usual_loss <= _USUAL_LOSS and trial.loss <= _UNLUCKY_LOSS
+    return (
+        bool(trial.counterexamples)
+        and trial.usual_loss <= _USUAL_LOSS
+        and trial.loss <= _UNLUCKY_LOSS
+    )
