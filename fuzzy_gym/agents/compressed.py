@@ -244,10 +244,8 @@ class CompressedAgent(PolicyAgent):
                         self._void_certificate("learn")
                     returns = refinement.ground.returns
                     self.logger.record("rollout/ep_rew_mean", float(returns.mean()))
-                    should_continue, counted = (
-                        self._count(task.steps - counted, callback),
-                        task.steps,
-                    )
+                    should_continue = self._count(task.steps - counted, callback)
+                    counted = task.steps
                     if should_continue and log_interval and batch % log_interval == 0:
                         self.dump_logs()
                     if not should_continue or self.num_timesteps >= total_timesteps:

@@ -98,6 +98,19 @@ def test_evaluate_certifies_again_under_other_arguments(teacher, out, capsys):
     assert not set(certificate["seeds"]) & set(earlier["seeds"])
 
 
+def test_evaluate_samples_from_a_table_of_probabilities(tmp_path, capsys):
+    """A teacher with no preference always pushes one way, unless its actions are sampled."""
+    model = PPO("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": []})
+    torch.nn.init.zeros_(model.policy.action_net.weight)
+    options = {"target": "actor", "n_bins": 1, "rollouts": 2, "max_episodes": 2, "n_jobs": 1}
+    fuzzy_gym.compress(model, "CartPole-v1", method="table", **options).save(tmp_path / "a.zip")
+    means = []
+    for flags in ([], ["--stochastic"]):
+        assert run("evaluate", tmp_path / "a.zip", "--json", "--n-jobs", 1, *flags) == 0
+        means.append(json.loads(capsys.readouterr().out)["mean_return"])
+    assert means == pytest.approx([9.4, 22], rel=0.15)
+
+
 def test_bad_input_gets_one_line(teacher, out, tmp_path, capsys):
     cases = [
         (["evaluate", tmp_path / "nothing"], "no run folder or zip"),
