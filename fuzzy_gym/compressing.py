@@ -26,6 +26,8 @@ class Interrupted(KeyboardInterrupt):
 def compress(options: CompressOptions) -> CompressedAgent:
     """Find the smallest policy that keeps a teacher's return, and certify it.
 
+    The keywords are defined and documented in `fuzzy_gym.options`.
+
     Returns:
         The student, whatever its verdict: read `report["verdict"]` and `report["summary"]`.
 

@@ -288,7 +288,8 @@ class SearchOptions(RunOptions, GridOptions, DatasetOptions, StudentOptions):
         return self.recipe == "paper" or self.target in ("actor", "critic")
 
 
-# In the three commands' models, help shows the groups from the last base to the first.
+# The models of `compress` and `certify`. Help shows the groups from the last base to the first.
+# These two have no docstring, because Pyright would show it in place of the function's.
 @dataclass(frozen=True, kw_only=True, repr=False)
 class CompressOptions(
     ProgressOptions,
@@ -302,14 +303,14 @@ class CompressOptions(
     EnvironmentOptions,
     TeacherArgument,
 ):
-    """The model of `fuzzy_gym.compress` and `fuzzy-gym compress`."""
+    pass
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class CertifyOptions(
     RunOptions, CertificateOptions, TeacherOptions, EnvironmentOptions, TeacherArgument
 ):
-    """The model of `CompressedAgent.certify`."""
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -153,7 +153,8 @@ class CompressedAgent(PolicyAgent):
         """Compare with a teacher again, on seeds that no compression uses.
 
         The conditions and limits of its last certificate are kept, and so is the worst that was
-        seen of this policy in the same task.
+        seen of this policy in the same task. The keywords are defined and documented in
+        `fuzzy_gym.options`.
 
         Returns:
             The keys of a report that a verdict rests on: `verdict`, `summary`, `score`,

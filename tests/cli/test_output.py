@@ -79,7 +79,7 @@ def no_work(monkeypatch):
         "compressing.compress",
         "compression.pipeline.certify",
         "reports.overview.plot",
-        "zoo.training.train",
+        "zoo.manager.train",
         "experiments.benchmark.sweep.measure_missing",
         "experiments.run.Run",
     ):
