@@ -5,18 +5,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from gymnasium import spaces
 
-from fuzzy_gym.envs.base import (
-    AGENT,
-    INK,
-    PAPER,
-    REWARD,
-    DrawnEnv,
-    Frame,
-    InvalidOption,
-    check_action,
-    check_number,
-    paint_disc,
-)
+from fuzzy_gym.envs import checks, drawing
 
 LEFT, RIGHT = 0, 1
 LEFT_END_REWARD = 0.1
@@ -25,7 +14,7 @@ MAX_STATES = 2000  # the exact model is dense: 64 MB at this size
 WIDTH, HEIGHT = 640, 96
 
 
-class ChainEnv(DrawnEnv[Any, SupportsIndex]):
+class ChainEnv(drawing.DrawnEnv[Any, SupportsIndex]):
     """A walk along a row of states, with its exact model to check learners against.
 
     The paper's chain has no rewards; these are ours.
@@ -57,11 +46,11 @@ class ChainEnv(DrawnEnv[Any, SupportsIndex]):
     ) -> None:
         super().__init__(render_mode)
         if not isinstance(n_states, int | np.integer) or not 2 <= n_states <= MAX_STATES:
-            raise InvalidOption(
+            raise checks.InvalidOption(
                 f"n_states must be an integer from 2 to {MAX_STATES}, not {n_states!r}"
             )
         self.n_states = int(n_states)
-        self.slip = check_number("slip", slip, 0, 1)
+        self.slip = checks.number("slip", slip, 0, 1)
         self.observation_space = spaces.Discrete(n_states)
         self.action_space = spaces.Discrete(2)
         self.state = 0
@@ -85,22 +74,22 @@ class ChainEnv(DrawnEnv[Any, SupportsIndex]):
         return self.state, {}
 
     def step(self, action: SupportsIndex) -> tuple[int, float, bool, bool, dict[str, Any]]:
-        chosen = check_action(action, 2)
+        chosen = checks.discrete_action(action, 2)
         reward = float(self.rewards[self.state, chosen])
         slipped = self.np_random.random() < self.slip
         self.state = self._neighbor(self.state, 1 - chosen if slipped else chosen)
         self._update_window()
         return self.state, reward, False, False, {}
 
-    def draw(self) -> Frame:
-        frame = np.full((HEIGHT, WIDTH, 3), PAPER, dtype=np.uint8)
+    def draw(self) -> drawing.Frame:
+        frame = np.full((HEIGHT, WIDTH, 3), drawing.PAPER, dtype=np.uint8)
         columns = np.linspace(HEIGHT / 2, WIDTH - HEIGHT / 2, self.n_states)
         radius = np.clip((columns[1] - columns[0]) / 3, 2, 14)
-        frame[HEIGHT // 2, HEIGHT // 2 : -HEIGHT // 2] = INK
+        frame[HEIGHT // 2, HEIGHT // 2 : -HEIGHT // 2] = drawing.INK
         for column, rewards in zip(columns, self.rewards, strict=True):
-            color = REWARD if rewards.any() else INK
-            paint_disc(frame, column, HEIGHT / 2, radius / 2, color)
-        paint_disc(frame, columns[self.state], HEIGHT / 2, radius, AGENT)
+            color = drawing.REWARD if rewards.any() else drawing.INK
+            drawing.paint_disc(frame, column, HEIGHT / 2, radius / 2, color)
+        drawing.paint_disc(frame, columns[self.state], HEIGHT / 2, radius, drawing.AGENT)
         return frame
 
     def _neighbor(self, state: int, direction: int) -> int:

@@ -8,19 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from fuzzy_gym.envs.base import (
-    AGENT,
-    INK,
-    PAPER,
-    REWARD,
-    DrawnEnv,
-    Frame,
-    InvalidOption,
-    check_action,
-    check_number,
-    check_records,
-    paint_disc,
-)
+from fuzzy_gym.envs import checks, drawing
 from fuzzy_gym.envs.terrain import MAX_SPEED, PUSHES, Bump, State, Terrain, advance
 
 START = (-0.8, -0.45)
@@ -45,7 +33,7 @@ def at_goal(state: State) -> bool:
     return dx * dx + dy * dy <= GOAL_RADIUS * GOAL_RADIUS
 
 
-class SurfaceEnv(DrawnEnv[NDArray[np.float32], SupportsIndex]):
+class SurfaceEnv(drawing.DrawnEnv[NDArray[np.float32], SupportsIndex]):
     """Push a mass across a surface, past a hole that it cannot leave, to a goal.
 
     The mass feels its weight, strong fluid friction and the agent's push. The thesis gives
@@ -81,10 +69,12 @@ class SurfaceEnv(DrawnEnv[NDArray[np.float32], SupportsIndex]):
     ) -> None:
         super().__init__(render_mode)
         if observe_velocity not in (True, False):
-            raise InvalidOption(f"observe_velocity must be True or False, not {observe_velocity!r}")
+            raise checks.InvalidOption(
+                f"observe_velocity must be True or False, not {observe_velocity!r}"
+            )
         self.observe_velocity = observe_velocity
-        self.start_noise = check_number("start_noise", start_noise, 0, MAX_START_NOISE)
-        rows = check_records("obstacles", obstacles, Bump._fields)
+        self.start_noise = checks.number("start_noise", start_noise, 0, MAX_START_NOISE)
+        rows = checks.records("obstacles", obstacles, Bump._fields)
         self.terrain = Terrain([HOLE, *(_obstacle(*row) for row in rows)])
         self.state: State = (*START, 0.0, 0.0)
 
@@ -104,14 +94,14 @@ class SurfaceEnv(DrawnEnv[NDArray[np.float32], SupportsIndex]):
     def step(
         self, action: SupportsIndex
     ) -> tuple[NDArray[np.float32], float, bool, bool, dict[str, Any]]:
-        push = check_action(action, len(PUSHES))
+        push = checks.discrete_action(action, len(PUSHES))
         self.state = advance(self.state, push, self.terrain.slopes)
         arrived = at_goal(self.state)
         return self._observe(), STEP_REWARD + GOAL_REWARD * arrived, arrived, False, {}
 
-    def draw(self) -> Frame:
+    def draw(self) -> drawing.Frame:
         frame = self._scenery.copy()
-        paint_disc(frame, *_pixel(*self.state[:2]), 8, AGENT)
+        drawing.paint_disc(frame, *_pixel(*self.state[:2]), 8, drawing.AGENT)
         return frame
 
     def _observe(self) -> NDArray[np.float32]:
@@ -119,23 +109,23 @@ class SurfaceEnv(DrawnEnv[NDArray[np.float32], SupportsIndex]):
         return np.array(self.state[: self._observed], np.float32)
 
     @cached_property
-    def _scenery(self) -> Frame:
+    def _scenery(self) -> drawing.Frame:
         axis = np.linspace(-1, 1, PIXELS)
         height = self.terrain.height(axis, axis[::-1, None])
-        shades = zip((24, 40, 84), PAPER, (140, 98, 52), strict=True)
+        shades = zip((24, 40, 84), drawing.PAPER, (140, 98, 52), strict=True)
         channels = [np.interp(height, (HOLE.height, 0, 0.2), shade) for shade in shades]
         frame = np.stack(channels, axis=-1).astype(np.uint8)
-        paint_disc(frame, *_pixel(*GOAL), GOAL_RADIUS * PIXELS / 2, REWARD)
-        paint_disc(frame, *_pixel(*START), 3, INK)
+        drawing.paint_disc(frame, *_pixel(*GOAL), GOAL_RADIUS * PIXELS / 2, drawing.REWARD)
+        drawing.paint_disc(frame, *_pixel(*START), 3, drawing.INK)
         return frame
 
 
 def _obstacle(x: Any, y: Any, radius: Any, height: Any) -> Bump:
     return Bump(
-        check_number("an obstacle's x", x, -2, 2),
-        check_number("an obstacle's y", y, -2, 2),
-        check_number("an obstacle's radius", radius, MIN_OBSTACLE_RADIUS, 4),
-        check_number("an obstacle's height", height, -1, 1),
+        checks.number("an obstacle's x", x, -2, 2),
+        checks.number("an obstacle's y", y, -2, 2),
+        checks.number("an obstacle's radius", radius, MIN_OBSTACLE_RADIUS, 4),
+        checks.number("an obstacle's height", height, -1, 1),
     )
 
 

@@ -9,17 +9,7 @@ from gymnasium import spaces
 from gymnasium.error import InvalidAction
 from numpy.typing import ArrayLike, NDArray
 
-from fuzzy_gym.envs.base import (
-    AGENT,
-    INK,
-    PAPER,
-    REWARD,
-    DrawnEnv,
-    Frame,
-    check_number,
-    check_records,
-    paint_disc,
-)
+from fuzzy_gym.envs import checks, drawing
 
 
 class Peak(NamedTuple):
@@ -39,7 +29,7 @@ PEAKS = (
 PIXELS = 400
 
 
-class TurntableEnv(DrawnEnv[Any, NDArray[np.float32]]):
+class TurntableEnv(drawing.DrawnEnv[Any, NDArray[np.float32]]):
     """A bandit whose arms are the angles of a circle. Every episode is one step.
 
     The paper says only that rewards are spread on a circle, so the peaks are ours.
@@ -68,8 +58,8 @@ class TurntableEnv(DrawnEnv[Any, NDArray[np.float32]]):
         render_mode: str | None = None,
     ) -> None:
         super().__init__(render_mode)
-        self.peaks = tuple(_peak(*row) for row in check_records("peaks", peaks, Peak._fields))
-        self.reward_noise = check_number("reward_noise", reward_noise, low=0)
+        self.peaks = tuple(_peak(*row) for row in checks.records("peaks", peaks, Peak._fields))
+        self.reward_noise = checks.number("reward_noise", reward_noise, low=0)
         self.observation_space = spaces.Discrete(1)
         self.action_space = spaces.Box(-math.pi, math.pi, shape=(1,))
         self._chosen: float | None = None
@@ -98,25 +88,25 @@ class TurntableEnv(DrawnEnv[Any, NDArray[np.float32]]):
         self._update_window()
         return 0, reward, True, False, {}
 
-    def draw(self) -> Frame:
+    def draw(self) -> drawing.Frame:
         axis = np.linspace(-1, 1, PIXELS)
         x, y = np.meshgrid(axis, axis[::-1])
         radius, reward = np.hypot(x, y), self.mean_reward(np.arctan2(y, x))
         rim = 0.5
         outline = rim + 0.45 * reward / (np.abs(reward).max() or 1)
-        frame = np.full((PIXELS, PIXELS, 3), PAPER, dtype=np.uint8)
-        frame[(radius < outline) != (radius < rim)] = REWARD
-        frame[np.abs(radius - rim) < 0.006] = INK
+        frame = np.full((PIXELS, PIXELS, 3), drawing.PAPER, dtype=np.uint8)
+        frame[(radius < outline) != (radius < rim)] = drawing.REWARD
+        frame[np.abs(radius - rim) < 0.006] = drawing.INK
         if self._chosen is not None:
             column = (1 + rim * math.cos(self._chosen)) * PIXELS / 2
             row = (1 - rim * math.sin(self._chosen)) * PIXELS / 2
-            paint_disc(frame, column, row, 8, AGENT)
+            drawing.paint_disc(frame, column, row, 8, drawing.AGENT)
         return frame
 
 
 def _peak(angle: Any, height: Any, width: Any) -> Peak:
     return Peak(
-        check_number("a peak's angle", angle),
-        check_number("a peak's height", height),
-        check_number("a peak's width", width, low=0.001),
+        checks.number("a peak's angle", angle),
+        checks.number("a peak's height", height),
+        checks.number("a peak's width", width, low=0.001),
     )

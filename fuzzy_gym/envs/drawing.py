@@ -1,52 +1,13 @@
-"""What the environments share: checks of their options and actions, and rendering.
+"""Rendering. Frames are painted with NumPy, and pygame is imported only for a window."""
 
-Frames are painted with NumPy. Pygame is imported only to open a window.
-"""
-
-import math
 from abc import ABC, abstractmethod
-from numbers import Real
-from operator import index
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
-from gymnasium.error import Error, InvalidAction
 from numpy.typing import NDArray
 
-
-class InvalidOption(Error, ValueError):
-    """An environment was given a keyword argument that it cannot use."""
-
-
-def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    """`value` as a float, if it is finite and between `low` and `high`."""
-    if not isinstance(value, Real) or not math.isfinite(value) or not low <= float(value) <= high:
-        raise InvalidOption(f"{name} must be a finite number in [{low:g}, {high:g}], not {value!r}")
-    return float(value)
-
-
-def check_records(name: str, rows: Any, fields: tuple[str, ...]) -> list[tuple[Any, ...]]:
-    """`rows` as tuples, if each has one entry for each field."""
-    problem = f"{name} must be a list of ({', '.join(fields)}), not {rows!r}"
-    try:
-        tuples = [tuple(row) for row in rows]
-    except TypeError:
-        raise InvalidOption(problem) from None
-    if any(len(record) != len(fields) for record in tuples):
-        raise InvalidOption(problem)
-    return tuples
-
-
-def check_action(action: SupportsIndex, count: int) -> int:
-    """`action` as an int. Much cheaper than `Discrete.contains`, which would dominate a step."""
-    try:
-        if 0 <= (chosen := index(action)) < count:
-            return chosen
-    except TypeError:
-        pass
-    raise InvalidAction(f"the action must be an integer from 0 to {count - 1}, not {action!r}")
-
+from fuzzy_gym.envs.checks import InvalidOption
 
 Frame = NDArray[np.uint8]
 Color = tuple[int, int, int]
