@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from fuzzy_gym.export.header import template_environment
-from fuzzy_gym.export.reference import RELATIVE_ERROR, as_features, check_actions, smooth_trajectory
+from fuzzy_gym.export.reference import as_features, check_steps, smooth_trajectory
 from fuzzy_gym.runtime.policy import Policy
 
 _TIMEOUT_SECONDS = 300
@@ -99,30 +99,12 @@ def compare(
 
     With memory, each step is judged from the state that the C itself had reached.
     """
-    actions, memory = replies["action"], policy.memory
     before = after = policy.initial_state(len(features))
-    if memory is not None:
+    if policy.memory is not None:
         after = structured_to_unstructured(replies["state"], np.float64)
         starts = np.arange(len(after))[:, None] % EPISODE_STEPS == 0
         before = np.where(starts, 0, np.nan_to_num(np.roll(after, 1, axis=0)))
-    if policy.is_integer:
-        if features.dtype == np.int16:
-            expected, state = policy.step_fixed(features, before, masks)
-        else:
-            expected, state = policy.step(as_features(policy, features), before, masks)
-        expected = expected.reshape(actions.shape).astype(actions.dtype)
-        correct = np.all(actions == expected, axis=1) & np.all(after == state, axis=1)
-        rounding: dict[str, Any] = {"exact": True}
-    elif memory is None:
-        correct, rounding = check_actions(policy, as_features(policy, features), actions, masks)
-    else:
-        extended, state = memory.advance(as_features(policy, features), before)
-        correct, rounding = check_actions(policy.core, extended, actions, masks)
-        state = memory.record(state, policy.head.to_positions(actions))
-        is_action = [slot.kind == "action" for slot in memory.slots]
-        sizes = np.abs(before) + np.abs(state)
-        sizes[:, np.flatnonzero(is_action)] += 1
-        correct &= np.all(np.abs(after - state) <= RELATIVE_ERROR * sizes, axis=1)
+    correct, rounding = check_steps(policy, features, before, replies["action"], after, masks)
     mismatches = int(np.sum(~correct | (replies["status"] != 0)))
     return {"observations": len(features), "mismatches": mismatches, **rounding}
 

@@ -12,7 +12,7 @@ import onnxruntime
 from onnx import helper
 
 from fuzzy_gym.export.onnx_tensors import BASE, LARGEST_EXACT, GraphBuilder, Int32, Tensor
-from fuzzy_gym.export.reference import as_features, check_actions, synthetic_features
+from fuzzy_gym.export.reference import as_features, check_steps, synthetic_features
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Choice, Continuous, DiscreteHead
 from fuzzy_gym.runtime.integer.arithmetic import INT16_MAX, Q15_ONE, Affine
@@ -61,41 +61,30 @@ def render_onnx(
     contents: bytes = model.SerializeToString()
     if observations is None:
         observations = synthetic_features(policy, _N_CHECKED)
-    _require_agreement(contents, graph, as_features(policy, observations))
-    return contents
-
-
-def _require_agreement(contents: bytes, graph: "FloatGraph", features: np.ndarray) -> None:
-    session = onnxruntime.InferenceSession(contents)
+    session, features = onnxruntime.InferenceSession(contents), as_features(policy, observations)
     for batch in np.array_split(features, -(-len(features) // _BATCH)):
         require(
-            _agrees(session, graph.policy, graph.extra_columns, batch),
+            _agrees(session, policy, graph.extra_columns, batch),
             "onnxruntime disagrees with Python on this policy, so nothing was written",
         )
+    return contents
 
 
 def _agrees(
     session: onnxruntime.InferenceSession, policy: Policy, extra_columns: int, features: np.ndarray
 ) -> bool:
     """Whether the model acts as Python does: with memory, for three steps from its own state."""
-    memory, state = policy.memory, policy.initial_state(len(features))
-    stored = np.zeros((len(features), extra_columns + state.shape[1]), np.float32)
-    for _ in range(3 if memory else 1):
-        actions, *after = session.run(
-            None, {"obs": features} | ({"state": stored} if memory else {})
-        )
-        expected, next_state = policy.step(features, state)
-        if policy.is_integer:
-            correct = actions == expected.astype(actions.dtype)
+    before = after = policy.initial_state(len(features))
+    stored = np.zeros((len(features), extra_columns + before.shape[1]), np.float32)
+    for _ in range(3 if policy.memory else 1):
+        if policy.memory:
+            actions, stored = session.run(None, {"obs": features, "state": stored})
+            before, after = after, stored[:, extra_columns:].astype(np.float64)
+            after[:, :extra_columns] += stored[:, :extra_columns]
         else:
-            inputs = memory.advance(features, state)[0] if memory else features
-            correct = check_actions(policy.core, inputs, actions.reshape(len(features), -1))[0]
-        if memory:
-            (stored,) = after
-            state = stored[:, extra_columns:].astype(np.float64)
-            state[:, :extra_columns] += stored[:, :extra_columns]
-        error = 0 if policy.is_integer else 1e-3 * np.abs(next_state).max(axis=0)
-        if not (correct.all() and np.all(np.abs(state - next_state) <= error)):
+            (actions,) = session.run(None, {"obs": features})
+        actions = actions.reshape(len(features), -1)
+        if not check_steps(policy, features, before, actions, after)[0].all():
             return False
         features = 0.9 * features + 0.1 * np.roll(features, 1, 0)
     return True

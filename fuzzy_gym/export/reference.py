@@ -182,7 +182,39 @@ def allowed_interval(policy: Policy, features: np.ndarray) -> tuple[np.ndarray, 
     return lower.astype(np.float32), upper.astype(np.float32)
 
 
-def check_actions(
+def check_steps(
+    policy: Policy,
+    features: np.ndarray,
+    before: np.ndarray,
+    actions: np.ndarray,
+    after: np.ndarray,
+    masks: np.ndarray | None = None,
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """Whether an export took each step as Python would, and a summary of the differences.
+
+    In each row, the export read `features` in the state `before`, gave flat `actions` and reached
+    the state `after`. An integer policy must match exactly, and a float one up to rounding.
+    Features in int16 are those of an integer policy's `_fixed` entry.
+    """
+    if policy.is_integer:
+        if features.dtype == np.int16:
+            expected, state = policy.step_fixed(features, before, masks)
+        else:
+            expected, state = policy.step(as_features(policy, features), before, masks)
+        expected = expected.reshape(actions.shape).astype(actions.dtype)
+        return np.all(actions == expected, axis=1) & np.all(after == state, axis=1), {"exact": True}
+    features, memory = as_features(policy, features), policy.memory
+    if memory is None:
+        return _check_actions(policy, features, actions, masks)
+    extended, state = memory.advance(features, before)
+    correct, summary = _check_actions(policy.core, extended, actions, masks)
+    state = memory.record(state, policy.head.to_positions(actions))
+    sizes = np.abs(before) + np.abs(state)
+    sizes[:, np.flatnonzero([slot.kind == "action" for slot in memory.slots])] += 1
+    return correct & np.all(np.abs(after - state) <= RELATIVE_ERROR * sizes, axis=1), summary
+
+
+def _check_actions(
     policy: Policy, features: np.ndarray, actions: np.ndarray, masks: np.ndarray | None = None
 ) -> tuple[np.ndarray, dict[str, Any]]:
     """Whether each flat action equals Python's up to rounding, and a summary of differences."""

@@ -113,8 +113,13 @@ class Partition(Component):
         """For each feature, the values at which it has a centre or an edge."""
         return [np.empty(0)] * self.n_features
 
-    def locate(self, features: np.ndarray) -> Location:
+    def cell(self, features: np.ndarray) -> np.ndarray:
+        """The one cell of each observation, for a partition whose cells do not overlap."""
         raise NotImplementedError
+
+    def locate(self, features: np.ndarray) -> Location:
+        cells = self.cell(features)[..., None]
+        return Location(cells, np.ones(cells.shape))
 
     def sample_points(self, count: int, rng: np.random.Generator) -> np.ndarray | None:
         """Random points (count, d) that cover the cells, or None if cells have no position."""
@@ -182,10 +187,6 @@ class Boxes(Partition):
 
     def cell(self, features: np.ndarray) -> np.ndarray:
         return self.bins(features).dot(self.strides)
-
-    def locate(self, features: np.ndarray) -> Location:
-        cells = self.cell(features)[..., None]
-        return Location(cells, np.ones(cells.shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -323,10 +324,6 @@ class Voronoi(Representatives):
     def cell(self, features: np.ndarray) -> np.ndarray:
         low, high = self.clamp_box
         return self.measure(np.minimum(np.maximum(features, low.values), high.values))[1].argmin(-1)
-
-    def locate(self, features: np.ndarray) -> Location:
-        cells = self.cell(features)[..., None]
-        return Location(cells, np.ones(cells.shape))
 
 
 @dataclass(frozen=True, eq=False)
