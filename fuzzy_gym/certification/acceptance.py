@@ -1,4 +1,4 @@
-"""What a student must show, fixed from the baseline before any student plays."""
+"""`AcceptanceCriteria`: what a student must show, fixed before any student plays."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -63,7 +63,11 @@ class AcceptanceCriteria:
 
     def claimed(self, event: Event) -> Event:
         """With only the directions that no limit takes the place of."""
-        kept = (way for way in event.directions if not self.limit_in_place_of(event, way))
+        kept = (
+            direction
+            for direction in event.directions
+            if not self.limit_in_place_of(event, direction)
+        )
         return replace(event, directions=tuple(kept))
 
     def claimed_events(self, sides: Sequence[Episodes], seen: Iterable[str] = ()) -> list[Event]:
@@ -87,7 +91,7 @@ class AcceptanceCriteria:
         for event in self.claimed_events([teacher, student], seen):
             claims |= event.claims(teacher, student)
         claims |= {limit.text: limit.claim(student, self.baseline.teacher) for limit in self.limits}
-        return {name: replace(one, seen=seen.get(name, 0)) for name, one in claims.items()}
+        return {name: replace(claim, seen=seen.get(name, 0)) for name, claim in claims.items()}
 
     def worst(self, claims: Mapping[str, Claim], student: Episodes) -> dict[str, float]:
         """What single episodes showed that bears on any later test of the same student."""

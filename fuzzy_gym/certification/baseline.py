@@ -67,17 +67,20 @@ class Baseline:
     ) -> "Baseline":
         """Past the deadline (`time.time()`) it plays no more episodes than it must."""
         seeds = Seeds("baseline", seed)
-        shown = task.play(teacher, seeds.take(rollouts), record=True, expert=expert)
+        demonstrations = task.play(teacher, seeds.take(rollouts), record=True, expert=expert)
         horizon = task.horizon
         if horizon < math.inf:
-            horizon = min(horizon, max(1000, 10 * int(shown.lengths.max())))
-        short, trivial = task.cut_at(horizon), _trivial_policies(task.action_space, shown.actions)
-        screened = short.play_each(trivial, shown.seeds[:_SCREENING_EPISODES])
+            horizon = min(horizon, max(1000, 10 * int(demonstrations.lengths.max())))
+        short, trivial = (
+            task.cut_at(horizon),
+            _trivial_policies(task.action_space, demonstrations.actions),
+        )
+        screened = short.play_each(trivial, demonstrations.seeds[:_SCREENING_EPISODES])
         kept = [0, max(range(1, len(trivial)), key=lambda index: _strength(screened[index]))]
 
-        def play_trivial(own: np.ndarray) -> list[Episodes]:
+        def play_trivial(batch: np.ndarray) -> list[Episodes]:
             return short.executor.spread(
-                [Job(trivial[index], short.scenarios(own)) for index in kept]
+                [Job(trivial[index], short.scenarios(batch)) for index in kept]
             )
 
         @cache
@@ -85,12 +88,16 @@ class Baseline:
             start = task.cut_at(_FIRST_STEPS).play(trivial[index], screened[0].seeds, record=True)
             return np.split(start.rewards, start.starts[1:])
 
-        theirs = shown.unrecorded().select(range(min(rollouts, EPISODES)))
-        sides = [theirs, *play_trivial(theirs.seeds)]
+        teachers_first = demonstrations.unrecorded().select(range(min(rollouts, EPISODES)))
+        sides = [teachers_first, *play_trivial(teachers_first.seeds)]
         while True:
-            index, best = max(zip(kept, sides[1:], strict=True), key=lambda own: _strength(own[1]))
+            index, best = max(
+                zip(kept, sides[1:], strict=True), key=lambda pair: _strength(pair[1])
+            )
             name, rewards = _name(trivial[index]), first_rewards(index)
-            baseline = cls(shown, sides[0], sides[1], best, name, screened, horizon, rewards)
+            baseline = cls(
+                demonstrations, sides[0], sides[1], best, name, screened, horizon, rewards
+            )
             wanted = _LEAST_STEPS if baseline.beats_trivial else _MOST_STEPS
             is_enough = sides[0].lengths.sum() >= wanted or time.time() >= deadline
             if len(best) >= (EPISODES if is_enough else _MOST_EPISODES):
@@ -105,18 +112,18 @@ class Baseline:
         return [self.random, self.trivial, *self.screened]
 
     @cached_property
-    def every(self) -> Episodes:
+    def all_episodes(self) -> Episodes:
         """All that anyone played, to show what can happen in this task."""
         return Episodes.join([self.demonstrations.unrecorded(), self.teacher, *self.trivials])
 
     @cached_property
     def lead(self) -> float:
         """Over the best trivial policy, without the few episodes in which that did worst."""
-        return _calm_mean(self.teacher.returns - self.trivial.returns)
+        return _winsorized_mean(self.teacher.returns - self.trivial.returns)
 
     @cached_property
     def lead_over_random(self) -> float:
-        return _calm_mean(self.teacher.returns - self.random.returns)
+        return _winsorized_mean(self.teacher.returns - self.random.returns)
 
     @cached_property
     def beats_trivial(self) -> bool:
@@ -165,36 +172,44 @@ class Baseline:
         One that terminates early also misses the steps that were left or, where steps cost, pays
         for those that it took.
         """
-        shown, level = self.demonstrations, self._good_reward
+        demonstrations, level = self.demonstrations, self._good_reward
         shortfalls, bonuses = (
-            np.bincount(shown.owners, np.maximum(sign * (shown.rewards - level), 0))
+            np.bincount(
+                demonstrations.owners, np.maximum(sign * (demonstrations.rewards - level), 0)
+            )
             for sign in (-1, 1)
         )
-        left = self.every.lengths.max() - shown.lengths
-        timing = level * left if level > 0 else -level * shown.lengths
-        regrets = shortfalls + bonuses.max() - bonuses + timing * (shown.terminated & (left > 0))
-        return np.where(regrets > _NO_COST * np.abs(shown.returns), regrets, 0)  # else, rounding
+        left = self.all_episodes.lengths.max() - demonstrations.lengths
+        timing = level * left if level > 0 else -level * demonstrations.lengths
+        regrets = (
+            shortfalls + bonuses.max() - bonuses + timing * (demonstrations.terminated & (left > 0))
+        )
+        return np.where(
+            regrets > _NO_COST * np.abs(demonstrations.returns), regrets, 0
+        )  # else, rounding
 
     @cached_property
     def _good_reward(self) -> float:
-        shown = self.demonstrations
-        before_the_last = np.delete(shown.rewards, shown.lengths.cumsum() - 1)
-        rewards = before_the_last if len(before_the_last) else shown.rewards
+        demonstrations = self.demonstrations
+        before_the_last = np.delete(demonstrations.rewards, demonstrations.lengths.cumsum() - 1)
+        rewards = before_the_last if len(before_the_last) else demonstrations.rewards
         return float(np.quantile(rewards, _GOOD_STEPS, method="higher"))
 
     @property
     def _counts_steps(self) -> bool:
         """Whether every step pays the same, as in CartPole."""
-        every = self.every
-        return bool(np.allclose(every.returns, self._good_reward * every.lengths, _NO_COST, 0))
+        episodes = self.all_episodes
+        return bool(
+            np.allclose(episodes.returns, self._good_reward * episodes.lengths, _NO_COST, 0)
+        )
 
     def _is_nothing(self, costs: np.ndarray) -> bool:
-        return _calm_mean(costs) <= _NO_COST * min(1, self.unit)
+        return _winsorized_mean(costs) <= _NO_COST * min(1, self.unit)
 
     def _multiple(self, costs: np.ndarray, times: float) -> float:
         """So many times the teacher's usual cost. If it has none, a floor."""
         if not self._is_nothing(costs):
-            return times * _calm_mean(costs)
+            return times * _winsorized_mean(costs)
         # What a trivial policy loses at first, before an unstable plant has run away.
         losses = (np.abs(self._good_reward - rewards) for rewards in self.trivial_rewards)
         firsts = [steps[steps > _NO_COST][0] for steps in losses if np.any(steps > _NO_COST)]
@@ -212,13 +227,15 @@ def _trivial_policies(space: Space, actions: np.ndarray) -> list[Uniform]:
     random, taken = at_random(space, actions), actions.reshape(len(actions), -1)
     low, high = random.low, random.high
     if space.kind == "box":
-        usual = taken.clip(space.low, space.high).mean(axis=0)
-        constants = [np.zeros(space.size).clip(space.low, space.high), usual, (low + high) / 2]
+        average = taken.clip(space.low, space.high).mean(axis=0)
+        constants = [np.zeros(space.size).clip(space.low, space.high), average, (low + high) / 2]
     else:
         seen, counts = np.unique(taken, axis=0, return_counts=True)
         constants = [*seen[np.argsort(-counts, kind="stable")[:3]], (low + high) // 2]
         constants += [low + step for step in range(int((high - low).min()))]
-    distinct = dict.fromkeys(tuple(1.0 * own) for own in [*constants[:_MOST_CONSTANTS], low, high])
+    distinct = dict.fromkeys(
+        tuple(1.0 * action) for action in [*constants[:_MOST_CONSTANTS], low, high]
+    )
     return [random, *(Uniform(space, action, action) for action in map(np.array, distinct))]
 
 
@@ -229,21 +246,21 @@ def _name(policy: Uniform) -> str:
 
 
 def _strength(played: Episodes) -> float:
-    return -_calm_mean(-played.returns)
+    return -_winsorized_mean(-played.returns)
 
 
-def _calm(values: np.ndarray) -> np.ndarray:
+def _winsorized(values: np.ndarray) -> np.ndarray:
     """With the few largest lowered to the next, so that no rare accident widens a tolerance."""
     return np.minimum(values, np.sort(values)[-1 - math.ceil(_EXTREME_SHARE * (len(values) - 1))])
 
 
-def _calm_mean(values: np.ndarray) -> float:
-    return float(_calm(values).mean())
+def _winsorized_mean(values: np.ndarray) -> float:
+    return float(_winsorized(values).mean())
 
 
 def _is_better(teacher: Episodes, other: Episodes) -> bool:
     """By a t-test or a sign test: no heavy tail can blunt both."""
-    leads = _calm(teacher.returns - other.returns)
+    leads = _winsorized(teacher.returns - other.returns)
     if leads.mean() <= 0:
         return False
     error = leads.std(ddof=1) / math.sqrt(len(leads))

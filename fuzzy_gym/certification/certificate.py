@@ -174,7 +174,9 @@ def compare_figures(teacher: Episodes, student: Episodes) -> dict[str, Figure]:
     figures = {}
     for key in Figures.join([teacher.figures, student.figures]).outcome_keys():
         is_flag = teacher.figures.kind(key) == student.figures.kind(key) == FLAG
-        figures[key] = Figure(is_flag, *(describe(own, key, is_flag) for own in (teacher, student)))
+        figures[key] = Figure(
+            is_flag, *(describe(side, key, is_flag) for side in (teacher, student))
+        )
     return figures
 
 
@@ -182,7 +184,9 @@ def describe(played: Episodes, key: str, is_flag: bool) -> dict[str, float | Non
     if is_flag:
         return {"mean": float(np.nan_to_num(played.figures.values(key, "max")).mean())}
     across: dict[str, Any] = {"mean": np.mean, "max": np.max, "min": np.min, "last": np.mean}
-    return {name: _finite(own, played.figures.values(key, name)) for name, own in across.items()}
+    return {
+        name: _finite(reduce, played.figures.values(key, name)) for name, reduce in across.items()
+    }
 
 
 def limited_figure(limit: Limit, played: Episodes) -> float | None:

@@ -1,4 +1,7 @@
-"""One kind of statement about episodes, which returns, endings and limits all reduce to."""
+"""`Claim`: the one kind of statement that returns, events and limits all reduce to.
+
+It is tested by betting, which assumes no distribution and holds at whatever sample size one stops.
+"""
 
 import math
 from collections.abc import Iterator
@@ -6,8 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-
-from fuzzy_gym.certification.betting import lower_confidence_bound, rejects, unseen_share_bound
+from scipy.optimize import brentq
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 
@@ -15,6 +17,8 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 # many caps divided by the episodes.
 _BOUND_ERRORS, _BOUND_CAPS = 3.6, 5.5
 _MOST_FAIL_RUNGS = 6  # higher ones have too little of the error probability to show more
+_BETS = np.array([1, 0.9, 0.7, 0.5, 0.3, 0.15, 0.07, 0.03])[:, None]
+_LOWEST_LOG_MEAN = -40.0
 
 
 @dataclass(frozen=True)
@@ -137,3 +141,41 @@ class Claim:
 def worst_of(verdicts: list[Verdict]) -> Verdict:
     """A pass needs every claim, so each may be tested at the full level."""
     return "fail" if "fail" in verdicts else "pass" if set(verdicts) <= {"pass"} else "inconclusive"
+
+
+def rejects(values: np.ndarray, mean: float, cap: float, delta: float) -> bool:
+    """Whether the mean of max(values, -cap) is shown to be above `mean`.
+
+    It is when a mixture of bets against `mean` would have multiplied its stake by 1 / delta. By
+    Ville's inequality that ever happens wrongly with probability at most `delta`.
+    """
+    return mean <= -cap or _log_wealth(values, cap, math.log1p(mean / cap)) >= -math.log(delta)
+
+
+def lower_confidence_bound(values: np.ndarray, cap: float, delta: float) -> float:
+    """The highest mean that `rejects` rejects; -cap if there is none."""
+
+    def excess(log_mean: float) -> float:
+        return _log_wealth(values, cap, log_mean) + math.log(delta)
+
+    if excess(_LOWEST_LOG_MEAN) < 0:
+        return -cap
+    highest = math.log1p(np.maximum(values / cap, -1).mean())
+    return cap * math.expm1(brentq(excess, _LOWEST_LOG_MEAN, highest, xtol=1e-14))
+
+
+def share_bound(events: np.ndarray, delta: float) -> float:
+    """An upper bound on the chance of an event, from a flag for each trial."""
+    return -lower_confidence_bound(-1.0 * events, 1, delta)
+
+
+def unseen_share_bound(trials: int, delta: float) -> float:
+    """The same for an event that has not happened yet: the chance that would have shown it."""
+    return 1 - delta ** (1 / trials)
+
+
+def _log_wealth(values: np.ndarray, cap: float, log_mean: float) -> float:
+    shifted = np.maximum(values / cap, -1) + 1
+    with np.errstate(divide="ignore"):
+        growth = np.log(1 - _BETS + _BETS * shifted * math.exp(-log_mean)).sum(axis=1)
+    return float(np.logaddexp.reduce(growth)) - math.log(len(_BETS))

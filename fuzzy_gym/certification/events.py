@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
@@ -10,10 +10,20 @@ import numpy as np
 
 from fuzzy_gym.certification.baseline import Baseline
 from fuzzy_gym.certification.claims import Claim
-from fuzzy_gym.certification.endings import DIVERGED, ENDINGS, EndingKinds
-from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.episodes import Ending, Episodes
 from fuzzy_gym.simulation.figures import NUMBER, Figures, is_action_figure
 
+TERMINATED, TRUNCATED, DIVERGED = "terminated", "truncated", "diverged"
+EARLY, BADLY = "ended early", "terminated badly"
+# Each kind, and what a policy does in such an episode.
+ENDINGS = {
+    TERMINATED: "terminates",
+    TRUNCATED: "is truncated",
+    DIVERGED: "diverges",
+    EARLY: "ends before the time limit",
+    BADLY: "terminates on a low reward",
+}
+_LEAST_SHARE_AT_A_LIMIT = 0.25
 MORE, LESS = "more", "less"
 _OPPOSITE = {MORE: LESS, LESS: MORE}
 _CLAIM_PREFIX = "event"
@@ -30,6 +40,76 @@ _MOST_CODES, _EXTREMES = 5, ("last", "max", "min")
 _GIVES = "gives {}"
 
 Occurs = Callable[[Episodes], np.ndarray]
+
+
+@dataclass(frozen=True)
+class EndingKinds:
+    """What tells endings apart where `terminated` and `truncated` do not.
+
+    Attributes:
+        time_limit: In steps. Many environments report it as a termination, and some report a fall
+            as a truncation.
+        low_reward: Where a goal and a crash both terminate, a crash's last reward is below this.
+    """
+
+    time_limit: int | None = None
+    low_reward: float | None = None
+
+    @classmethod
+    def of(cls, baseline: Baseline) -> "EndingKinds":
+        longest = int(baseline.all_episodes.lengths.max())
+        is_limit = not baseline.all_episodes.terminated[
+            baseline.all_episodes.lengths == longest
+        ].all() or any(
+            np.mean(played.lengths == longest) >= _LEAST_SHARE_AT_A_LIMIT
+            for played in (baseline.teacher, baseline.random, baseline.trivial)
+        )
+        return cls(longest if is_limit else None, _low_reward(baseline, longest + (not is_limit)))
+
+    def occurrences(self, played: Episodes) -> dict[str, np.ndarray]:
+        """For each kind, which episodes ended so."""
+        terminated = played.endings == Ending.TERMINATED
+        kinds = {
+            TERMINATED: terminated,
+            TRUNCATED: ~played.terminated,
+            DIVERGED: played.endings == Ending.DIVERGED,
+        }
+        if self.time_limit is not None:
+            kinds[EARLY] = played.lengths < self.time_limit
+        if self.low_reward is not None:
+            kinds[BADLY] = terminated & (played.last_rewards < self.low_reward)
+        return kinds
+
+    def trivial_occurrences(self, played: Episodes) -> dict[str, np.ndarray]:
+        """The same, with a crash counted as a missed goal, lest it make terminating look bad."""
+        if (crashed := self.occurrences(played).get(BADLY)) is None:
+            return self.occurrences(played)
+        missed = replace(
+            played,
+            endings=np.where(crashed, Ending.TRUNCATED, played.endings),
+            lengths=np.where(crashed, self.time_limit or 0, played.lengths),
+        )
+        return self.occurrences(missed) | {BADLY: crashed}
+
+
+def _low_reward(baseline: Baseline, time_limit: int) -> float | None:
+    """Midway between a goal's last reward and a crash's, if the task has both.
+
+    It has if the teacher mostly terminates on its episode's best reward, and the trivial policies
+    mostly on less than the teacher gets in an average step.
+    """
+    teacher, trivial = (
+        played.select(
+            np.flatnonzero((played.endings == Ending.TERMINATED) & (played.lengths < time_limit))
+        )
+        for played in (baseline.teacher, Episodes.join(baseline.trivials))
+    )
+    is_goal = teacher.last_rewards >= teacher.best_rewards
+    if not len(trivial) or not len(teacher) or is_goal.mean() <= 0.5:
+        return None
+    goal, crash = np.median(teacher.last_rewards[is_goal]), np.median(trivial.last_rewards)
+    average = teacher.returns.sum() / teacher.lengths.sum()
+    return float(goal + crash) / 2 if crash < min(average, goal) else None
 
 
 @dataclass(frozen=True)
@@ -67,15 +147,15 @@ class Event:
         sides = self.occurs(teacher), self.occurs(student)
         claims = {}
         for direction in self.directions:
-            theirs, ours = (side == (direction == MORE) for side in sides)
+            bad_teacher, bad_student = (side == (direction == MORE) for side in sides)
             # Episodes that went badly for the teacher alone show how much of a difference is luck.
-            chance = _CHANCE * math.sqrt(2 * np.sum(theirs & ~ours)) / len(theirs)
+            chance = _CHANCE * math.sqrt(2 * np.sum(bad_teacher & ~bad_student)) / len(bad_teacher)
             claims[self.claim_name(direction)] = Claim(
-                gains=1.0 * theirs - ours,
+                gains=1.0 * bad_teacher - bad_student,
                 allowance=self.allowance,
                 first_cap=1,
                 bounded=True,
-                needs_no_loss=self.bad_rate(direction) == 0 and not theirs.any(),
+                needs_no_loss=self.bad_rate(direction) == 0 and not bad_teacher.any(),
                 measured_allowance=self.least_allowance + chance,
                 chance=chance if len(self.directions) > 1 else 0,
             )
@@ -114,7 +194,7 @@ class Events:
 
     def among(self, sides: Sequence[Episodes], claim_names: Iterable[str] = ()) -> list[Event]:
         """The endings, and the flags of the baseline, of these episodes and of earlier claims."""
-        figures = Figures.join([played.figures for played in (self._baseline.every, *sides)])
+        figures = Figures.join([played.figures for played in (self._baseline.all_episodes, *sides)])
         earlier, events = _keys_in(claim_names), list(self.endings)
         for key in dict.fromkeys([*figures.outcome_keys(), *earlier]):
             if key not in self._flags:
@@ -128,7 +208,7 @@ class Events:
         return events
 
     def _of_key(self, key: str) -> Iterator[Event]:
-        figures, teacher = self._baseline.every.figures, self._baseline.teacher
+        figures, teacher = self._baseline.all_episodes.figures, self._baseline.teacher
         name, is_set = f"info.{key}" if key in ENDINGS else key, partial(_was_set, key)
         if figures.kind(key) == NUMBER and is_set(teacher).mean() > 1 - _STEADY_SHARE:
             yield self._event(name, _GIVES.format(key), key, partial(_gave, key))
@@ -153,7 +233,9 @@ class Events:
                 name, description = f"{name}={code:g}", f"has {code:g} as its {statistic} {key}"
             event = self._event(name, description, key, occurs := partial(equals, statistic, code))
             is_steady = max(event.teacher_rate, 1 - event.teacher_rate) >= _STEADY_SHARE
-            differs = any(_shift(occurs(teacher), occurs(one)) for one in self._baseline.trivials)
+            differs = any(
+                _shift(occurs(teacher), occurs(trivial)) for trivial in self._baseline.trivials
+            )
             if differs and (is_steady or not flickers):
                 yield event
 

@@ -8,7 +8,6 @@ import numpy as np
 from scipy.special import ndtr
 
 from fuzzy_gym.certification.acceptance import RETURN, AcceptanceCriteria
-from fuzzy_gym.certification.betting import share_bound
 from fuzzy_gym.certification.certificate import (
     Certificate,
     EndingCounts,
@@ -18,15 +17,14 @@ from fuzzy_gym.certification.certificate import (
     compare_figures,
     limited_figure,
 )
-from fuzzy_gym.certification.claims import Claim, Verdict, worst_of
-from fuzzy_gym.certification.endings import DIVERGED, TERMINATED, TRUNCATED
-from fuzzy_gym.certification.events import Event, is_event_claim
+from fuzzy_gym.certification.claims import Claim, Verdict, share_bound, worst_of
+from fuzzy_gym.certification.events import DIVERGED, TERMINATED, TRUNCATED, Event, is_event_claim
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.simulation.episodes import Episodes
 
 LEAST_EXACT_EPISODES = 100
-# Of the error probability: for the claims that make a pass, and for each of the two printed shares.
-_PASS_SHARE, _SHARE_SHARE = 0.8, 0.1
+# Of the error probability: for the claims that make a pass, and for each of the two printed rates.
+_PASS_SHARE, _RATE_SHARE = 0.8, 0.1
 _FAIL_SHARE = 0.2
 _WORST_SHOWN = 5
 _SLUMP_SIGNIFICANCE = 1e-4
@@ -65,7 +63,9 @@ class Evidence:
     def exact(self) -> bool:
         is_enough = self.attempt.paired and len(self.teacher) >= LEAST_EXACT_EPISODES
         is_alike = is_enough and self.teacher.all_alike and self.student.all_alike
-        return is_alike and all(one.seen <= abs(one.mean) * 1.001 for one in self.claims.values())
+        return is_alike and all(
+            claim.seen <= abs(claim.mean) * 1.001 for claim in self.claims.values()
+        )
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -81,7 +81,10 @@ class Evidence:
         acceptance, claim, delta = self.acceptance, self.claims[RETURN], self._delta
         much_worse = claim.gains < -acceptance.margin
         seeds, events = self.teacher.seeds.tolist(), dict(self._events())
-        ours, theirs = self.student.returns.tolist(), self.teacher.returns.tolist()
+        student_returns, teacher_returns = (
+            self.student.returns.tolist(),
+            self.teacher.returns.tolist(),
+        )
         return Certificate(
             verdict=self.verdict,
             return_verdict=self._verdicts[RETURN],
@@ -98,21 +101,21 @@ class Evidence:
             mean_difference=claim.mean,
             lower_bound=self._lower_bound(RETURN),
             upper_bound=claim.mean if self.exact else claim.upper_bound(self._fail_delta),
-            unseen_bound=claim.unseen_bound(_SHARE_SHARE * delta),
+            unseen_bound=claim.unseen_bound(_RATE_SHARE * delta),
             much_worse=int(much_worse.sum()),
-            much_worse_bound=share_bound(much_worse, _SHARE_SHARE * delta),
+            much_worse_bound=share_bound(much_worse, _RATE_SHARE * delta),
             teacher_slumped=self._teacher_slumped,
             endings=self._endings(events),
             events=events,
             limits=[self._limit(limit) for limit in acceptance.limits],
             figures=compare_figures(self.teacher, self.student),
             worst=[
-                {"seed": seeds[i], "teacher": theirs[i], "student": ours[i]}
+                {"seed": seeds[i], "teacher": teacher_returns[i], "student": student_returns[i]}
                 for i in np.argsort(claim.gains, kind="stable")[:_WORST_SHOWN]
             ],
             seeds=seeds,
-            teacher_returns=theirs,
-            student_returns=ours,
+            teacher_returns=teacher_returns,
+            student_returns=student_returns,
         )
 
     @property
@@ -162,14 +165,14 @@ class Evidence:
 
     def _events(self) -> Iterator[tuple[str, EventResult]]:
         """Each ending and flag, and each finer event that adds to what those say."""
-        said: dict[str | None, set[tuple[bytes, Verdict]]] = {}
+        reported: dict[str | None, set[tuple[bytes, Verdict]]] = {}
         for event in self.acceptance.events.among([self.teacher, self.student], self.seen or ()):
             result = self._event(event)
             outcomes = np.hstack([event.occurs(self.teacher), event.occurs(self.student)])
             is_idle = not result.unmatched and (outcomes.all() or not outcomes.any())
-            is_finer = event.key in said and event.name not in (TERMINATED, TRUNCATED, DIVERGED)
+            is_finer = event.key in reported and event.name not in (TERMINATED, TRUNCATED, DIVERGED)
             known, statement = (
-                said.setdefault(event.key, set()),
+                reported.setdefault(event.key, set()),
                 (outcomes.tobytes(), result.verdict),
             )
             if not (is_finer and (is_idle or statement in known)):
@@ -183,7 +186,10 @@ class Evidence:
         else:
             claims = event.claims(self.teacher, self.student).values()
             bounds = [claim.lower_bound(_PASS_SHARE * self._delta) for claim in claims]
-            limits = (self.acceptance.limit_in_place_of(event, way) for way in event.directions)
+            limits = (
+                self.acceptance.limit_in_place_of(event, direction)
+                for direction in event.directions
+            )
             names = [limit.text for limit in limits if limit]
         return EventResult(
             description=event.description,
@@ -198,7 +204,7 @@ class Evidence:
         )
 
     def _limit(self, limit: Limit) -> LimitResult:
-        name, unseen_delta = limit.text, _SHARE_SHARE * self._delta
+        name, unseen_delta = limit.text, _RATE_SHARE * self._delta
         verdict, bound = self._verdicts[name], self._lower_bound(name)
         return replace(
             LimitResult.of(limit, self.claims[name], self.student, verdict, bound, unseen_delta),

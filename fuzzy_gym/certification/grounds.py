@@ -33,7 +33,7 @@ class WorstLosses:
     condition: str
     losses: dict[str, float]
 
-    def is_in_place_of(self, other: "WorstLosses") -> bool:
+    def has_same_task(self, other: "WorstLosses") -> bool:
         """Where it cannot be told whether two tasks are the same, they count as the same."""
         if self.env_class is None:  # and it has only the arguments that were given
             is_same = self.environment == other.environment
@@ -62,13 +62,15 @@ class Grounds:
     @classmethod
     def of(cls, report: Mapping[str, Any]) -> "Grounds":
         saved = report.get("grounds", {})
-        return cls(**saved | {"worst": [WorstLosses(**one) for one in saved.get("worst", ())]})
+        return cls(
+            **saved | {"worst": [WorstLosses(**record) for record in saved.get("worst", ())]}
+        )
 
     def seen_in(self, test_plan: "TestPlan") -> "Seen":
         """For each case, the worst losses that still count there."""
         return {
-            name: next((one.losses for one in self.worst if one.is_in_place_of(place)), {})
-            for name, place in _places(test_plan).items()
+            name: next((record.losses for record in self.worst if record.has_same_task(blank)), {})
+            for name, blank in _empty_records(test_plan).items()
         }
 
     def renewed(
@@ -76,11 +78,11 @@ class Grounds:
     ) -> "Grounds":
         """After a test in which the policy was `seen` to lose so much."""
         worst, earlier = self.worst, self.seen_in(test_plan)
-        for name, place in _places(test_plan).items():
+        for name, blank in _empty_records(test_plan).items():
             both = [*earlier[name].items(), *seen.get(name, {}).items()]
             if losses := dict(sorted(both, key=lambda pair: pair[1])):
-                worst = [one for one in worst if not one.is_in_place_of(place)]
-                worst.append(replace(place, losses=losses))
+                worst = [record for record in worst if not record.has_same_task(blank)]
+                worst.append(replace(blank, losses=losses))
         return Grounds(
             policy=digest(policy.to_tree()),
             limits=[limit.text for limit in setup.limits],
@@ -137,7 +139,11 @@ def keeping_grounds(setup: "Setup", grounds: Grounds, definitions: Mapping[str, 
     given = {condition.name for condition in setup.conditions}
     names = [] if setup.drops_conditions else [n for n in grounds.conditions if n not in given]
     kept = {name: arguments.decode(definitions.get(name)) for name in names}
-    lost = [name for name, one in kept.items() if one is None or arguments.is_withheld(one)]
+    lost = [
+        name
+        for name, definition in kept.items()
+        if definition is None or arguments.is_withheld(definition)
+    ]
     require(
         not lost,
         f"the policy's file does not spell out the conditions {', '.join(map(repr, lost))}, "
@@ -151,15 +157,15 @@ def keeping_grounds(setup: "Setup", grounds: Grounds, definitions: Mapping[str, 
     )
 
 
-def _places(test_plan: "TestPlan") -> dict[str, WorstLosses]:
-    """For each case, its task and condition."""
+def _empty_records(test_plan: "TestPlan") -> dict[str, WorstLosses]:
+    """For each case, a record of its task and condition, with no losses."""
     source, env = test_plan.task.source, test_plan.task.env.unwrapped
     # With the defaults, so that spelling one out does not make another task.
     parameters = inspect.signature(type(env).__init__).parameters.items()
-    given = {name: one.default for name, one in parameters if one.default is not one.empty}
+    given = {name: p.default for name, p in parameters if p.default is not p.empty}
     given |= (env.spec.kwargs if env.spec else {}) | (source.recipe.kwargs if source.recipe else {})
     kwargs = {
-        name: arguments.shown(one, name) for name, one in given.items() if name != "render_mode"
+        name: arguments.shown(value, name) for name, value in given.items() if name != "render_mode"
     }
     return {
         case.name: WorstLosses(source.name, type(env).__name__, kwargs, str(case.condition), {})

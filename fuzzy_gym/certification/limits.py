@@ -141,18 +141,18 @@ class Limit:
 
     def claim(self, played: Episodes, reference: Episodes) -> Claim:
         """`reference` is the teacher's episodes, which set the cap before any student plays."""
-        slack, theirs = self.slack(played), self.figures(reference)
-        doubted = _is_often_missing(slack, theirs)
+        slack, teacher = self.slack(played), self.figures(reference)
+        doubted = _is_often_missing(slack, teacher)
         if self.in_each_episode:  # an episode that never gave the number has not breached it
             return Claim(-1.0 * (slack < 0), BREACH_SHARE, 1, True, strict=True, doubted=doubted)
         if self.is_share:
             figures = self.figures(played)
             gains = -figures if self.at_most else figures - 1
             return Claim(gains, self.allowed_share, 1, bounded=True)
-        usual = theirs[np.isfinite(theirs)]
-        room = abs(self.value - usual.mean()) if len(usual) else abs(self.value)
+        finite = teacher[np.isfinite(teacher)]
+        room = abs(self.value - finite.mean()) if len(finite) else abs(self.value)
         cap = min(abs(self.value) or math.inf, _CAP_IN_SLACKS * room)
-        cap = max(cap, _CAP_IN_DEVIATIONS * float(usual.std()) if len(usual) else 0)
+        cap = max(cap, _CAP_IN_DEVIATIONS * float(finite.std()) if len(finite) else 0)
         cap = max(cap, self.reading == "peak")  # a count is at least 1 where it is not 0
         return Claim(slack[~np.isnan(slack)], 0, cap or abs(self.value) or 1.0, doubted=doubted)
 
@@ -172,11 +172,15 @@ class Limit:
         return 1 if self.at_most else -1
 
 
-def _is_often_missing(ours: np.ndarray, teachers: np.ndarray) -> bool:
+def _is_often_missing(student: np.ndarray, teacher: np.ndarray) -> bool:
     """A time to settle, say, is absent from the very episodes that would break a limit on it."""
-    usual = float(np.isnan(teachers).mean())
-    noise = 3 * math.sqrt(usual * (1 - usual) * (1 / len(ours) + 1 / len(teachers)))
-    return usual < 0.5 and bool(np.isnan(ours).mean() > usual + BREACH_SHARE + noise)
+    teacher_share = float(np.isnan(teacher).mean())
+    noise = 3 * math.sqrt(
+        teacher_share * (1 - teacher_share) * (1 / len(student) + 1 / len(teacher))
+    )
+    return teacher_share < 0.5 and bool(
+        np.isnan(student).mean() > teacher_share + BREACH_SHARE + noise
+    )
 
 
 def read_limits(texts: str | Sequence[str] | None) -> tuple[Limit, ...]:

@@ -93,7 +93,7 @@ def checked_views(
         played = task.play(player, Seeds("baseline", seed).take(_PILOT_EPISODES), record=True)
         spread = played.features.std(axis=0)
     conditions = check.admit(
-        setup.conditions, np.asarray(spread), {own.key for own in setup.limits}
+        setup.conditions, np.asarray(spread), {limit.key for limit in setup.limits}
     )
     return [task.under(condition) for condition in (AS_TRAINED, *conditions)]
 
@@ -118,11 +118,11 @@ def measure(
             batches += view.executor.run_for_verdict([[job]])[0]
             played = Episodes.join(batches)
             claims = {limit: limit.claim(played, pilots[index][0]) for limit in limits}
-            own = Measurement(view.conditions[0], played, claims, setup.criteria.confidence)
-            is_open = worst_of([*own.verdicts.values()]) == "inconclusive"
+            measurement = Measurement(view.conditions[0], played, claims, setup.criteria.confidence)
+            is_open = worst_of([*measurement.verdicts.values()]) == "inconclusive"
             if episodes or not is_open or len(played) >= most:
                 break
-        measurements.append(own)
+        measurements.append(measurement)
     measurements[0].played.whole()
     return measurements
 

@@ -1,4 +1,4 @@
-"""A teacher measured in every condition, against which any number of students can be tried."""
+"""`TestPlan`: the cases that a student must pass, with criteria set by the teacher's play."""
 
 import math
 import time
@@ -91,8 +91,8 @@ class TestPlan:
         check = ReplayCheck(task, self.teacher, seed, expert)
         check.bind(conditions, check.played.features.std(axis=0))  # a misspelling is refused early
         useful = math.ceil(MOST_SHOWN_STATES / check.played.lengths.mean())
-        usual = min(EPISODES, max(useful, _LEAST_ROLLOUTS, 2 * len(conditions) + 2))
-        rollouts = rollouts or usual
+        default_rollouts = min(EPISODES, max(useful, _LEAST_ROLLOUTS, 2 * len(conditions) + 2))
+        rollouts = rollouts or default_rollouts
         baseline = Baseline.measure(task, self.teacher, seed, rollouts, expert, self.deadline)
         self.spread = spread = baseline.demonstrations.whole().features.std(axis=0)
         self.objection = doubt(baseline.teacher.returns) or self._weakness(baseline)
@@ -100,10 +100,10 @@ class TestPlan:
         admitted = check.admit([*conditions, *in_plants], spread, {limit.key for limit in limits})
         views = [task.under(condition) for condition in admitted]
         baselines = [
-            Baseline.measure(view, self.teacher, seed, usual, expert, self.deadline)
+            Baseline.measure(view, self.teacher, seed, default_rollouts, expert, self.deadline)
             for view in views
         ]
-        seen = Figures.join([measured.every.figures for measured in (baseline, *baselines)])
+        seen = Figures.join([measured.all_episodes.figures for measured in (baseline, *baselines)])
         limits = [limit.bound(seen) for limit in limits]
         self.cases = [Case(AS_TRAINED, task, AcceptanceCriteria(baseline, criteria, limits))]
         for condition, view, measured in zip(admitted, views, baselines, strict=True):
@@ -161,24 +161,24 @@ class TestPlan:
             )
         return None
 
-    def _failure(self, own: Baseline) -> str | None:
-        usual = self.as_trained.acceptance
-        if np.any(own.teacher.endings >= Ending.CUT):
+    def _failure(self, baseline: Baseline) -> str | None:
+        nominal = self.as_trained.acceptance
+        if np.any(baseline.teacher.endings >= Ending.CUT):
             return "some of its episodes diverge or never end"
-        if self._weakness(own):
-            return f"it is no better than {own.trivial_name}"
-        before, now = usual.baseline.teacher, own.teacher
-        kinds = usual.events.ending_kinds
+        if self._weakness(baseline):
+            return f"it is no better than {baseline.trivial_name}"
+        before, now = nominal.baseline.teacher, baseline.teacher
+        kinds = nominal.events.ending_kinds
         if kinds.time_limit:  # a condition may set one of its own
             kinds = replace(kinds, time_limit=min(kinds.time_limit, int(now.lengths.max())))
         endings = kinds.occurrences(now)
-        for event in usual.events.endings:
+        for event in nominal.events.endings:
             for direction in event.directions:
                 share = np.mean(endings[event.name] == (direction == MORE))
                 if event.bad_rate(direction) <= _SELDOM and share > 0.5:
                     return f"{share:.0%} of its episodes do not end as they do as trained"
         is_cut_short = now.lengths.max() < before.lengths.max() and not now.terminated.any()
         drop = before.returns.mean() - now.returns.mean()
-        if drop > usual.baseline.unit / 2 > own.unit and not is_cut_short:
+        if drop > nominal.baseline.unit / 2 > baseline.unit and not is_cut_short:
             return "it loses most of its lead over a trivial policy"
         return None

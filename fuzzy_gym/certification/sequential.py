@@ -1,14 +1,18 @@
-"""Playing a student beside its teacher, batch after batch, until there is a verdict."""
+"""`SequentialTest`: a student plays beside its teacher, in batches, until there is a verdict."""
 
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
+from fuzzy_gym.certification.certificate import Certificate, LimitResult
 from fuzzy_gym.certification.claims import Verdict, worst_of
 from fuzzy_gym.certification.evidence import Attempt, Evidence
+from fuzzy_gym.certification.findings import ConditionResult, Findings
 from fuzzy_gym.certification.plan import Case, TestPlan
+from fuzzy_gym.certification.summary import describe_baseline, describe_tolerance, summarize
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.conditions import AS_TRAINED
 from fuzzy_gym.simulation.episodes import Episodes
@@ -27,7 +31,7 @@ _JOBS_PER_BATCH = 4
 
 
 class SequentialTest:
-    """One student's try at a certificate in every case, on seeds that nothing else has used."""
+    """One student's attempt at a certificate in every case, on seeds that nothing else has used."""
 
     def __init__(
         self,
@@ -49,7 +53,7 @@ class SequentialTest:
         """A condition in which the teacher fails can be neither passed nor failed."""
         cases = self._test_plan.cases
         return worst_of(
-            ["inconclusive" if one.failure else self.evidence[one.name].verdict for one in cases]
+            ["inconclusive" if case.failure else self.evidence[case.name].verdict for case in cases]
         )
 
     @property
@@ -81,6 +85,36 @@ class SequentialTest:
                     return
                 if self._wants_more(case):
                     self._add(case, teacher, student)
+
+    def findings(self) -> Findings:
+        """What the episodes so far show. Both sides also play the probes now."""
+        test_plan, nominal = self._test_plan, self._test_plan.as_trained
+        certificates = {name: evidence.certificate() for name, evidence in self.evidence.items()}
+        certificate = certificates[nominal.name]
+        conditions = {
+            case.name: ConditionResult(
+                verdict="teacher fails" if case.failure else certificates[case.name].verdict,
+                description=str(case.condition),
+                failure=case.failure,
+                teacher=float(self.evidence[case.name].teacher.returns.mean()),
+                student=float(self.evidence[case.name].student.returns.mean()),
+                certificate=certificates[case.name],
+            )
+            for case in test_plan.cases[1:]
+        }
+        findings = Findings(
+            summary=[],
+            verdict=self.verdict,
+            terms=describe_tolerance(nominal.acceptance),
+            score=nominal.baseline.score(certificate.mean_difference),
+            certificate=certificate,
+            conditions=conditions,
+            limits=_limits_at_worst(test_plan.open_cases, certificates),
+            figures=certificate.figures,
+            robustness=test_plan.probe(self.student, "robustness"),
+            replay=list(test_plan.task.notes),
+        )
+        return replace(findings, summary=summarize(findings, test_plan.criteria))
 
     def _play(self, cases: list[Case], ahead: int) -> list[tuple[Case, Episodes, Episodes]]:
         test_plan, batches = self._test_plan, []
@@ -123,9 +157,33 @@ class SequentialTest:
 
     def _is_lost(self) -> bool:
         most = self._test_plan.criteria.max_episodes
-        every = (self.evidence[case.name] for case in self._test_plan.open_cases)
+        evidences = (self.evidence[case.name] for case in self._test_plan.open_cases)
         return any(
-            one.verdict == "fail"
-            or (one.verdict != "pass" and len(one.teacher) >= 4 * BATCH and one.is_hopeless(most))
-            for one in every
+            evidence.verdict == "fail"
+            or (
+                evidence.verdict != "pass"
+                and len(evidence.teacher) >= 4 * BATCH
+                and evidence.is_hopeless(most)
+            )
+            for evidence in evidences
         )
+
+
+def no_verdict(test_plan: TestPlan, reason: str) -> Findings:
+    """The findings of a student that could not be tested."""
+    notes, baseline = list(test_plan.task.notes), describe_baseline(test_plan.as_trained.baseline)
+    return Findings([f"No verdict: {reason.rstrip('.')}.", baseline, *notes], replay=notes)
+
+
+def _limits_at_worst(cases: list[Case], certificates: dict[str, Certificate]) -> list[LimitResult]:
+    """Each limit's result in the case where the student kept it least well."""
+    worst = []
+    for index, limit in enumerate(cases[0].acceptance.limits):
+        results = [certificates[case.name].limits[index] for case in cases]
+        for position, case in enumerate(cases[1:], 1):
+            results[position] = replace(results[position], condition=case.name)
+        verdict = worst_of([result.verdict for result in results])
+        candidates = [result for result in results if result.verdict == verdict]
+        pick = max if limit.at_most or limit.in_each_episode else min
+        worst.append(pick(candidates, key=lambda result: result.bound))
+    return worst

@@ -25,27 +25,27 @@ def limit_figure(limit: Tree, figure: str) -> str:
 def limit_evidence(limit: Tree) -> str:
     """What the limit was read as, what was measured, and the bound."""
     has_teacher = limit["teacher_keeps_it"] is not None
-    shown = f"{READINGS[limit['reading']]}: "
-    shown += f"student {limit_figure(limit, 'student')}, teacher " * has_teacher
-    shown += limit_figure(limit, "teacher" if has_teacher else "student")
+    text = f"{READINGS[limit['reading']]}: "
+    text += f"student {limit_figure(limit, 'student')}, teacher " * has_teacher
+    text += limit_figure(limit, "teacher" if has_teacher else "student")
     given = f"{limit['episodes']} of {limit['played']} episodes"
     if limit["reading"] == "each episode":
-        shown += f"; {given} gave it" * (limit["episodes"] < limit["played"])
+        text += f"; {given} gave it" * (limit["episodes"] < limit["played"])
         if limit["breaches"] is not None:
-            shown += f"; breached in {limit['breaches']} of {limit['played']} episodes"
+            text += f"; breached in {limit['breaches']} of {limit['played']} episodes"
         if limit["verdict"] == "fail" and limit["breaches"] == 0:
-            return f"{shown}, but an earlier test of this student breached it"
-        return f"{shown}; the true share of breaches is at most {percent(limit['bound'])}"
+            return f"{text}, but an earlier test of this student breached it"
+        return f"{text}; the true share of breaches is at most {percent(limit['bound'])}"
     if not limit["episodes"]:
-        return f"{shown}; none of its {limit['played']} episodes gave this key, so it has no mean"
-    shown += f"; the bound is {limit_figure(limit, 'bound')}"
-    shown += f", counting only the {given} that gave it" * (limit["episodes"] < limit["played"])
+        return f"{text}; none of its {limit['played']} episodes gave this key, so it has no mean"
+    text += f"; the bound is {limit_figure(limit, 'bound')}"
+    text += f", counting only the {given} that gave it" * (limit["episodes"] < limit["played"])
     if limit["unseen_bound"] is not None and limit["verdict"] == "pass":
-        shown += (
+        text += (
             f", but up to {percent(limit['unseen_bound'])} of episodes could be more than "
             f"{number(limit['cap'], 3)} past the limit"
         )
-    return shown
+    return text
 
 
 def limit_sentence(limit: Tree) -> str:

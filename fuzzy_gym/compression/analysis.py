@@ -9,6 +9,7 @@ from fuzzy_gym.compression.candidates import Candidate
 from fuzzy_gym.compression.students.tables.tabulation import Tabulation, teacher_probabilities
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.runtime.heads import Probabilities
+from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.simulation.actors import at_random
 from fuzzy_gym.simulation.episodes import Episodes
 
@@ -27,17 +28,23 @@ def mean_wasserstein(
     original = teacher_probabilities(teacher, features, head, target, temperature)
     compressed = head.probabilities(policy.outputs(features))
     dimensions = 1.0 * head.actions.reshape(head.n_actions, -1).T
-    return float(np.mean([bounds.wasserstein(original, compressed, own) for own in dimensions]))
+    return float(
+        np.mean([bounds.wasserstein(original, compressed, values) for values in dimensions])
+    )
 
 
 def applicable_bounds(
-    teacher: Teacher, fresh: Episodes, states: dict[str, np.ndarray], w1: float
+    action_space: Space,
+    gamma: float | None,
+    fresh: Episodes,
+    states: dict[str, np.ndarray],
+    w1: float,
 ) -> list[dict[str, Any]]:
-    """`fresh` records the teacher on seeds that had no part in the fit."""
+    """`gamma` is the teacher's, and `fresh` records it on seeds that had no part in the fit."""
     reward_range = _reward_range(fresh)
     found = []
-    if teacher.action_space.kind == "box":
-        random = at_random(teacher.action_space, fresh.actions)
+    if action_space.kind == "box":
+        random = at_random(action_space, fresh.actions)
         widest = float(np.mean(random.high - random.low))
         statement = (
             f"On the teacher's states, the mean actions differ by at most {w1:.3g} on average. "
@@ -45,7 +52,7 @@ def applicable_bounds(
         )
         found.append(_bound("W1", w1, widest, statement))
     if np.any(states["teacher_actions"] != states["student_actions"]):
-        gamma = teacher.gamma if teacher.gamma and teacher.gamma < 1 else _USUAL_GAMMA
+        gamma = gamma if gamma and gamma < 1 else _USUAL_GAMMA
         value = bounds.return_bound([[1, 0]], [[0, 1]], reward_range=reward_range, gamma=gamma)
         statement = (
             f"The policies' deterministic actions differ in some state, so their largest total "

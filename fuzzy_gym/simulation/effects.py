@@ -162,9 +162,9 @@ class EffectCheck:
             base = instance.env.unwrapped
             if isinstance(setting, Attribute):
                 steps = attributes.steps_of(setting.target)
-                usual = attributes.read(base, steps)
-                is_plain = is_numeric(usual) or isinstance(usual, str)
-                if is_plain and all(same_value(end, usual) for end in ends_of(setting.value)):
+                current = attributes.read(base, steps)
+                is_plain = is_numeric(current) or isinstance(current, str)
+                if is_plain and all(same_value(end, current) for end in ends_of(setting.value)):
                     return False
                 # The innermost object on the path that is of the user's own code.
                 owners = (attributes.read(base, steps[:end]) for end in range(len(steps)))

@@ -147,10 +147,10 @@ class Executor:
     def _completed(self, job: Job) -> Job:
         require(job.scenarios, "the number of episodes must be at least 1")
         is_teacher = job.player is self._teacher
-        usual = self.plan.teacher_mode if is_teacher or job.expert else self.plan.mode
+        planned = self.plan.teacher_mode if is_teacher or job.expert else self.plan.mode
         # An error under the teacher, or under a policy that is measured alone, must be shown.
         is_trusted = is_teacher or (self._teacher is None and isinstance(job.player, Policy))
-        return replace(job, mode=job.mode or usual, may_crash=not is_trusted)
+        return replace(job, mode=job.mode or planned, may_crash=not is_trusted)
 
 
 def _pieces(job: Job) -> list[Job]:

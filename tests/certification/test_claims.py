@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from fuzzy_gym.certification.betting import (
+from fuzzy_gym.certification.claims import (
+    Claim,
     lower_confidence_bound,
     rejects,
     share_bound,
     unseen_share_bound,
 )
-from fuzzy_gym.certification.claims import Claim
 
 
 @pytest.mark.parametrize(("n", "expected"), [(100, -0.0421), (1000, -0.0043)])

@@ -1,17 +1,18 @@
-"""What was shown and what was not, in plain sentences."""
+"""A verdict in sentences: what was shown, what was not, and what to try without a pass."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fuzzy_gym.certification.acceptance import AcceptanceCriteria
-from fuzzy_gym.certification.advice import advice, is_ruined
 from fuzzy_gym.certification.baseline import RANDOM, Baseline
 from fuzzy_gym.certification.certificate import Certificate, EndingCounts, LimitResult
+from fuzzy_gym.certification.claims import Verdict
 from fuzzy_gym.certification.criteria import Criteria
+from fuzzy_gym.certification.findings import ConditionResult, Findings
 from fuzzy_gym.certification.robustness import chattering
 from fuzzy_gym.certification.spelling import beside, number, percent
 from fuzzy_gym.certification.statements import (
@@ -24,45 +25,42 @@ from fuzzy_gym.certification.statements import (
 from fuzzy_gym.simulation.episodes import RUIN
 from fuzzy_gym.simulation.figures import CHATTER, SATURATION, is_action_figure
 
-if TYPE_CHECKING:
-    from fuzzy_gym.certification.findings import ConditionResult, Findings
-
 _MOST_FIGURES = 8
 
 
-def summary(findings: "Findings", criteria: Criteria) -> list[str]:
+def summarize(findings: Findings, criteria: Criteria) -> list[str]:
     certificate = findings.certificate
     assert certificate is not None
     lines = [_headline(findings, certificate)]
     if findings.verdict != "fail" or certificate.exact or certificate.endings.student.diverged:
         lines.append(_not_shown(findings, certificate))
     lines += [_measured(certificate), _endings(certificate), *event_sentences(asdict(certificate))]
-    lines += [*_losses(certificate), *(limit_sentence(asdict(one)) for one in findings.limits)]
-    lines += [_condition(name, one, certificate) for name, one in findings.conditions.items()]
+    lines += [*_losses(certificate), *(limit_sentence(asdict(limit)) for limit in findings.limits)]
+    lines += [_condition(*condition, certificate) for condition in findings.conditions.items()]
     lines += [*_robustness(findings), *_figures(findings), *findings.replay, str(findings.terms)]
-    return [*lines, *advice(findings, criteria)]
+    return [*lines, *_advice(findings, criteria)]
 
 
-def baseline(measured: Baseline) -> str:
-    trivial = f"a random policy {number(measured.random.returns.mean())}"
-    if measured.trivial_name != RANDOM:
-        trivial += f"; {measured.trivial_name} returns {number(measured.trivial.returns.mean())}"
-    return f"The teacher returns {number(measured.teacher.returns.mean())} and {trivial}."
+def describe_baseline(baseline: Baseline) -> str:
+    trivial = f"a random policy {number(baseline.random.returns.mean())}"
+    if baseline.trivial_name != RANDOM:
+        trivial += f"; {baseline.trivial_name} returns {number(baseline.trivial.returns.mean())}"
+    return f"The teacher returns {number(baseline.teacher.returns.mean())} and {trivial}."
 
 
-def terms(asked: AcceptanceCriteria) -> str:
+def describe_tolerance(acceptance: AcceptanceCriteria) -> str:
     """The teacher's return is left to the certificate, which measures it on other episodes."""
-    measured, tolerance = asked.baseline, asked.tolerance
-    source = min(measured.scales, key=measured.scales.__getitem__)
-    size = (measured.regrets if source == "regret" else np.abs(measured.teacher.returns)).mean()
-    if asked.criteria.return_tolerance is not None:
+    baseline, tolerance = acceptance.baseline, acceptance.tolerance
+    source = min(baseline.scales, key=baseline.scales.__getitem__)
+    size = (baseline.regrets if source == "regret" else np.abs(baseline.teacher.returns)).mean()
+    if acceptance.criteria.return_tolerance is not None:
         origin = "was given in the task's units"
     elif source == "lead":
         origin = (
-            f"is {percent(asked.criteria.tolerance)} of the teacher's lead over "
-            f"{measured.trivial_name}, which is {number(measured.unit, 4)}"
+            f"is {percent(acceptance.criteria.tolerance)} of the teacher's lead over "
+            f"{baseline.trivial_name}, which is {number(baseline.unit, 4)}"
         )
-    elif measured.has_no_cost:
+    elif baseline.has_no_cost:
         origin = "is a small part of what a trivial policy loses, as the teacher has no cost"
     elif source == "return":
         origin = f"is {percent(tolerance / size)} of the teacher's own return or cost"
@@ -74,7 +72,7 @@ def terms(asked: AcceptanceCriteria) -> str:
     return f"The tolerance of {number(tolerance, 4)} {origin}."
 
 
-def _headline(findings: "Findings", certificate: Certificate) -> str:
+def _headline(findings: Findings, certificate: Certificate) -> str:
     sure = f"with {percent(certificate.confidence)} confidence"
     tolerance = f"the tolerance is {beside(certificate.tolerance, -certificate.lower_bound)}"
     if findings.verdict == "pass":
@@ -85,7 +83,7 @@ def _headline(findings: "Findings", certificate: Certificate) -> str:
         also = [f"passes in {_count(len(findings.conditions), 'condition')}"] * bool(
             findings.conditions
         )
-        kept = (f"{one.text} ({_limit_scope(one)})" for one in findings.limits)
+        kept = (f"{limit.text} ({_limit_scope(limit)})" for limit in findings.limits)
         also += [f"keeps {', '.join(kept)}"] * bool(findings.limits)
         events = "It has each kind of ending and each flag about as often as the teacher"
         events += ", unless a limit takes its place" * any(
@@ -94,10 +92,10 @@ def _headline(findings: "Findings", certificate: Certificate) -> str:
         others = f" It also {' and '.join(also)}{tail}." * bool(also)
         return f"PASS: {claim}; {tolerance}. {events}.{others}"
     causes = [*_causes(certificate, str(findings.verdict))]
-    for name, one in findings.conditions.items():
-        own = [] if one.failure else _causes(one.certificate, str(findings.verdict))
-        causes += [f"in the condition {name!r}, {cause}" for cause in own]
-        if one.failure and findings.verdict != "fail":
+    for name, result in findings.conditions.items():
+        found = [] if result.failure else _causes(result.certificate, str(findings.verdict))
+        causes += [f"in the condition {name!r}, {cause}" for cause in found]
+        if result.failure and findings.verdict != "fail":
             causes.append(f"in the condition {name!r} the teacher itself fails")
     more = f"; and {len(causes) - 3} more below" * (len(causes) > 3)
     lead = (
@@ -117,7 +115,7 @@ def _causes(certificate: Certificate, verdict: str) -> Iterator[str]:
     elif certificate.return_verdict == verdict and fails:
         below = beside(-certificate.upper_bound, certificate.tolerance)
         yield f"the student's mean return is at least {below} below the teacher's, {tolerance}"
-    elif certificate.return_verdict == verdict and is_ruined(certificate):
+    elif certificate.return_verdict == verdict and _is_ruined(certificate):
         loss = number(certificate.worst_loss, 4)
         yield f"the student was seen to lose {loss} in one episode, {tolerance}"
     elif certificate.return_verdict == verdict:
@@ -162,7 +160,7 @@ def _exactly(certificate: Certificate) -> str:
     return f"the student returns {number(student)} and the teacher {number(teacher)}"
 
 
-def _not_shown(findings: "Findings", certificate: Certificate) -> str:
+def _not_shown(findings: Findings, certificate: Certificate) -> str:
     where = "these conditions" if findings.conditions else "this environment"
     unseen = percent(certificate.unseen_bound)
     if certificate.exact and not findings.conditions:
@@ -173,10 +171,10 @@ def _not_shown(findings: "Findings", certificate: Certificate) -> str:
         )
     if certificate.cap >= -RUIN / 2:
         return "With the student, numbers overflowed or the environment raised an error: a ruin."
-    every, cap = findings.open_certificates, number(certificate.cap, 4)
-    unseen = percent(max(one.unseen_bound for one in every))
-    worst = f"{number(certificate.worst_loss, 4)}{' as trained' * (len(every) > 1)}"
-    cap += ", or than the cap of their condition" * (len(every) > 1)
+    certificates, cap = findings.open_certificates, number(certificate.cap, 4)
+    unseen = percent(max(each.unseen_bound for each in certificates))
+    worst = f"{number(certificate.worst_loss, 4)}{' as trained' * (len(certificates) > 1)}"
+    cap += ", or than the cap of their condition" * (len(certificates) > 1)
     return (
         f"Not shown: that it never does far worse. The most that it was seen to lose in an episode "
         f"is {worst}. Up to {unseen} of episodes could lose more than {cap}, and the bound does "
@@ -214,32 +212,32 @@ def _losses(certificate: Certificate) -> Iterator[str]:
             f"{percent(certificate.much_worse_bound)}."
         )
     worst = [
-        f"{one['seed']} ({number(one['student'], 4)} against {number(one['teacher'], 4)})"
-        for one in certificate.worst
-        if one["teacher"] - one["student"] > certificate.tolerance
+        f"{pair['seed']} ({number(pair['student'], 4)} against {number(pair['teacher'], 4)})"
+        for pair in certificate.worst
+        if pair["teacher"] - pair["student"] > certificate.tolerance
     ]
     if worst and certificate.paired and not certificate.exact:
         yield f"Worst seeds: {', '.join(worst)}."
 
 
-def _condition(name: str, result: "ConditionResult", usual: Certificate) -> str:
-    own, before = result.certificate, float(np.mean(usual.teacher_returns))
+def _condition(name: str, result: ConditionResult, nominal: Certificate) -> str:
+    certificate, before = result.certificate, float(np.mean(nominal.teacher_returns))
     sides = f"student {number(result.student)}, teacher {number(result.teacher)}"
     start = f"Condition {name!r} ({result.description})"
     if result.failure:
         return f"{start}: the teacher itself fails, as {result.failure} ({sides})."
-    line = f"{start}: {own.verdict} ({sides}; tolerance {number(own.tolerance, 4)}"
-    events = telling_events(asdict(own)).values()
+    line = f"{start}: {certificate.verdict} ({sides}; tolerance {number(certificate.tolerance, 4)}"
+    events = telling_events(asdict(certificate)).values()
     if differing := [event for event in events if event["student"] != event["teacher"]]:
-        line += f"; {event_counts(differing[0], own.episodes)}"
+        line += f"; {event_counts(differing[0], certificate.episodes)}"
     lost = [
-        f" The teacher {event.description} in {there.teacher} of {own.episodes} episodes here, "
-        f"and in {event.teacher} of {usual.episodes} as trained."
-        for name, event in usual.events.items()
-        if (there := own.events.get(name))
-        and abs(there.teacher / own.episodes - event.teacher / usual.episodes) > 0.5
+        f" The teacher {event.description} in {there.teacher} of {certificate.episodes} episodes "
+        f"here, and in {event.teacher} of {nominal.episodes} as trained."
+        for name, event in nominal.events.items()
+        if (there := certificate.events.get(name))
+        and abs(there.teacher / certificate.episodes - event.teacher / nominal.episodes) > 0.5
     ]
-    is_weaker = before - result.teacher > usual.margin
+    is_weaker = before - result.teacher > nominal.margin
     return (
         f"{line})."
         + f" The teacher is weaker here: as trained it returns {number(before)}." * is_weaker
@@ -247,13 +245,13 @@ def _condition(name: str, result: "ConditionResult", usual: Certificate) -> str:
     )
 
 
-def _robustness(findings: "Findings") -> Iterator[str]:
+def _robustness(findings: Findings) -> Iterator[str]:
     probes = findings.robustness
     figures = "; ".join(
-        f"with {name}, student {number(one.student)} and teacher {number(one.teacher)}"
-        for name, one in probes.items()
+        f"with {name}, student {number(probe.student)} and teacher {number(probe.teacher)}"
+        for name, probe in probes.items()
     )
-    if worse := [name for name, one in probes.items() if one.worse]:
+    if worse := [name for name, probe in probes.items() if probe.worse]:
         yield (
             f"The student holds up worse than its teacher under {' and '.join(worse)} ({figures}). "
             "That is not part of the verdict; to make it so, use --conditions."
@@ -262,17 +260,17 @@ def _robustness(findings: "Findings") -> Iterator[str]:
         yield f"Small disturbances showed no clear gap: {figures}."
 
 
-def _figures(findings: "Findings") -> Iterator[str]:
+def _figures(findings: Findings) -> Iterator[str]:
     figures = findings.figures
-    shown = [
-        f"{key} {number(one.student['mean'], 3)} and {number(one.teacher['mean'], 3)}"
-        for key, one in sorted(figures.items(), key=lambda item: is_action_figure(item[0]))
-        if not (one.is_flag or is_action_figure(key)) or key in (CHATTER, SATURATION)
+    means = [
+        f"{key} {number(figure.student['mean'], 3)} and {number(figure.teacher['mean'], 3)}"
+        for key, figure in sorted(figures.items(), key=lambda item: is_action_figure(item[0]))
+        if not (figure.is_flag or is_action_figure(key)) or key in (CHATTER, SATURATION)
     ]
-    if shown:
-        if len(shown) > _MOST_FIGURES:
-            shown[_MOST_FIGURES - 2 : -2] = [f"{len(shown) - _MOST_FIGURES} more in the report"]
-        yield f"Means for the student and the teacher: {'; '.join(shown)}."
+    if means:
+        if len(means) > _MOST_FIGURES:
+            means[_MOST_FIGURES - 2 : -2] = [f"{len(means) - _MOST_FIGURES} more in the report"]
+        yield f"Means for the student and the teacher: {'; '.join(means)}."
     if rough := chattering(figures):
         yield (
             "The student's actions chatter much more than its teacher's. To forbid that, add a "
@@ -282,3 +280,79 @@ def _figures(findings: "Findings") -> Iterator[str]:
 
 def _count(count: int, noun: str) -> str:
     return f"the one {noun}" if count == 1 else f"all {count} {noun}s"
+
+
+def _advice(findings: Findings, criteria: Criteria) -> Iterator[str]:
+    certificates = findings.open_certificates
+    if all(certificate.verdict == "pass" for certificate in certificates):
+        if findings.verdict != "pass":
+            yield "It passes wherever the teacher holds up. Drop or soften the other conditions."
+        return
+    yield from _tolerance_met(findings, criteria)
+    flags = [
+        event.key
+        for certificate in certificates
+        for event in certificate.events.values()
+        if event.key is not None and event.directions and is_a_cause(event.verdict, findings)
+    ]
+    for key in flags[:1]:
+        yield (
+            f'If {key} has no bearing on the job, say so with --limit "any({key})<=1". A limit of '
+            "that form takes the place of the comparison with the teacher."
+        )
+    for limit in findings.limits:
+        if not limit.episodes and limit.reading != "each episode":
+            yield f"If its key need not appear, put {limit.text} on the max or the min instead."
+    undecided = [
+        certificate for certificate in certificates if certificate.verdict == "inconclusive"
+    ]
+    if findings.verdict != "inconclusive" or any(map(_is_spoiled, undecided)):
+        return
+    if any(certificate.episodes < criteria.max_episodes for certificate in undecided):
+        yield "Time ran out before the episodes did: a longer --time-limit could decide it."
+    else:
+        yield f"More than {criteria.max_episodes:,} episodes (--max-episodes) could decide it."
+
+
+def is_a_cause(verdict: Verdict, findings: Findings) -> bool:
+    """Whether a claim stands in the way. Beside one that fails, others were not played out."""
+    return verdict == findings.verdict != "pass"
+
+
+def _is_ruined(certificate: Certificate) -> bool:
+    """Whether one episode lost more than the tolerance allows all of them together."""
+    return certificate.worst_loss > certificate.tolerance * certificate.episodes > 0
+
+
+def _is_spoiled(certificate: Certificate) -> bool:
+    """Whether single episodes forbid a pass, so that further ones are unlikely to bring it."""
+    return _is_ruined(certificate) or any(event.unmatched for event in certificate.events.values())
+
+
+def tolerance_could_help(findings: Findings) -> bool:
+    """Whether a claim that the tolerance widens is among those that did not pass."""
+    certificates = findings.open_certificates
+    events = [event for certificate in certificates for event in certificate.events.values()]
+    return not any(event.unmatched for event in events) and (
+        any(is_a_cause(certificate.return_verdict, findings) for certificate in certificates)
+        or any(event.directions and is_a_cause(event.verdict, findings) for event in events)
+    )
+
+
+def _tolerance_met(findings: Findings, criteria: Criteria) -> Iterator[str]:
+    certificates = findings.open_certificates
+    shares = [-certificate.lower_bound / certificate.scale for certificate in certificates]
+    events = (event for certificate in certificates for event in certificate.events.values())
+    shares += [event.bound for event in events if event.directions and event.verdict != "pass"]
+    share = max(shares)
+    is_bounded = all(certificate.lower_bound > -certificate.cap / 2 for certificate in certificates)
+    if tolerance_could_help(findings) and is_bounded and criteria.tolerance < share < 1:
+        loss = max(-certificate.lower_bound for certificate in certificates)
+        in_units = f", a loss of {number(loss, 3)} in the task's units" * (loss > 0)
+        but = ", though not its limits" * any(limit.verdict != "pass" for limit in findings.limits)
+        yield f"The student does meet --tolerance {_rounded_up(share):g}{in_units}{but}."
+
+
+def _rounded_up(value: float) -> float:
+    step = 10 ** (math.floor(math.log10(value)) - 1)
+    return float(f"{math.ceil(value / step) * step:.2g}")
