@@ -12,6 +12,7 @@ from benchmarks import (
     Benchmark,
     Places,
     Result,
+    alternatives,
     compression,
     deployment,
     learning,
@@ -20,19 +21,14 @@ from benchmarks import (
     shipped,
     surface,
 )
-from fuzzy_gym.experiments.benchmark.harness import markdown, measure_missing, read_result
+from fuzzy_gym.experiments.harness import measure_missing, read_result
+from fuzzy_gym.experiments.tables import decimal_places, markdown
 from fuzzy_gym.folders import claim_folder
 
-MODULES = learning, compression, memory, deployment, shipped, library, surface
+MODULES = learning, compression, alternatives, memory, deployment, shipped, library, surface
 BENCHMARKS: dict[str, Benchmark] = {
     name: benchmark for module in MODULES for name, benchmark in module.BENCHMARKS.items()
 }
-
-
-def number(value: float, like: float) -> str:
-    """To the place of the third significant figure of `like`, and at least in whole numbers."""
-    places = max(0, 2 - int(np.floor(np.log10(abs(like))))) if like else 0
-    return f"{value:,.{places}f}"
 
 
 def summary(results: list[Result]) -> dict[str, str]:
@@ -45,11 +41,12 @@ def summary(results: list[Result]) -> dict[str, str]:
             row[key] = "; ".join(dict.fromkeys(texts))
             continue
         mean = np.mean(values)
-        row[key] = number(mean, mean)
+        form = f",.{decimal_places(mean)}f"
+        row[key] = format(mean, form)
         if len(values) > 1:
-            row[key] += f" ± {number(np.std(values, ddof=1), mean)}"
+            row[key] += f" ± {np.std(values, ddof=1):{form}}"
             if key == "Return":
-                row["Worst"] = number(min(values), mean)
+                row["Worst"] = format(min(values), form)
     return row
 
 
@@ -63,15 +60,15 @@ def run(name: str, options: argparse.Namespace) -> bool:
     }
     trials = {
         path: partial(benchmark.cases[case], seed, places)
-        for case, own in paths.items()
-        for seed, path in own.items()
+        for case, by_seed in paths.items()
+        for seed, path in by_seed.items()
     }
     with claim_folder(folder):
         failures = measure_missing(trials, 1 if benchmark.timed else options.jobs)
     rows = [
-        {name: case} | summary([read_result(path) for path in own.values()])
-        for case, own in paths.items()
-        if failures.keys().isdisjoint(own.values())
+        {name: case} | summary([read_result(path) for path in by_seed.values()])
+        for case, by_seed in paths.items()
+        if failures.keys().isdisjoint(by_seed.values())
     ]
     print(markdown(rows), flush=True)
     for path, why in failures.items():

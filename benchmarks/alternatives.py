@@ -6,17 +6,21 @@ scikit-learn and round that. Both get a scale for each unit, and keep their acti
 
 import io
 import shutil
+import sys
 import tempfile
 import warnings
 import zipfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.preprocessing import StandardScaler
 
+from benchmarks import Places, Result
+from benchmarks.compression import CASES, ROBOTS, benchmark, student
 from fuzzy_gym import load_policy
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.spaces import Space
@@ -25,40 +29,42 @@ from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.seeds import Seeds
 from fuzzy_gym.simulation.task import Task
 
-EPISODES, SHOWN_EPISODES, EPOCHS = 30, 64, 40
+EPISODES, DEMONSTRATIONS, EPOCHS = 30, 64, 40
 
 
-def compare(path: Path, env: str | None, student: Path, seed: int) -> dict[str, dict[str, float]]:
-    """Bytes and mean returns on the same new seeds."""
-    teacher, policy = load_teacher(path, env), load_policy(student)
+def compare(name: str, seed: int, places: Places) -> Result:
+    """Mean returns on the same new seeds, and bytes."""
+    sys.path.append(str(places.upkie))
+    path, env = CASES[name].teacher(places), CASES[name].env
+    teacher, policy = load_teacher(path, env), load_policy(student(name, seed, places))
     with Task(teacher.env, teacher) as task, tempfile.TemporaryDirectory() as folder:
-        shown = task.play(teacher, Seeds("imitation", seed).take(SHOWN_EPISODES), record=True)
+        demonstrations = task.play(
+            teacher, Seeds("imitation", seed).take(DEMONSTRATIONS), record=True
+        )
         players = {
             "teacher": (teacher, 4 * teacher.n_parameters),
             "student": (policy, policy.nbytes),
             "int8": (load_teacher(rounded_copy(path, Path(folder)), env), teacher.n_parameters),
-            "cloned": clone(shown, task.action_space, policy.nbytes, seed),
+            "cloned": clone(demonstrations, task.action_space, policy.nbytes, seed),
         }
         seeds = Seeds("evaluation", seed).take(EPISODES)
         return {
-            name: {"bytes": nbytes, "return": float(task.play(player, seeds).returns.mean())}
-            for name, (player, nbytes) in players.items()
+            f"{who} (bytes)": f"{task.play(player, seeds).returns.mean():,.0f} ({nbytes:,})"
+            for who, (player, nbytes) in players.items()
         }
 
 
 def in_int8(weights: np.ndarray) -> np.ndarray:
-    """With a scale for each row."""
+    """The weights rounded to int8, with a scale for each row."""
     steps = np.abs(weights).max(axis=1, keepdims=True) / 127 + 1e-30
     return (np.rint(weights / steps) * steps).astype(weights.dtype)
 
 
 def rounded_copy(path: Path, folder: Path) -> Path:
-    """Of an ONNX file or a run folder, with every matrix of weights rounded."""
+    """A copy of an ONNX file or a run folder, with every matrix of weights rounded."""
     copy = folder / path.parent.name / path.name
     copy.parent.mkdir()
     if path.suffix == ".onnx":
-        import onnx
-
         model = onnx.load(path)
         for tensor in model.graph.initializer:
             if len(tensor.dims) == 2 and min(tensor.dims) > 1:
@@ -87,7 +93,7 @@ def _rounded_state(data: bytes) -> bytes:
     return output.getvalue()
 
 
-def clone(shown: Episodes, space: Space, nbytes: int, seed: int) -> tuple[Reflex, int]:
+def clone(demonstrations: Episodes, space: Space, nbytes: int, seed: int) -> tuple[Reflex, int]:
     """The widest two layers that fit at a byte a number, or else a linear policy; and its bytes.
 
     The scales and the standardisation are not counted.
@@ -95,14 +101,14 @@ def clone(shown: Episodes, space: Space, nbytes: int, seed: int) -> tuple[Reflex
     n_outputs = space.size if space.kind == "box" else int(space.high[0] - space.low[0])
 
     def size(units: tuple[int, ...]) -> int:
-        widths = (shown.features.shape[1], *units, n_outputs)
+        widths = (demonstrations.features.shape[1], *units, n_outputs)
         return int(np.dot(np.add(widths[:-1], 1), widths[1:]))
 
     units = max(((n, n) for n in range(4, 500) if size((n, n)) <= nbytes), default=())
     scaler, kind = StandardScaler(), MLPRegressor if space.kind == "box" else MLPClassifier
     network = kind(hidden_layer_sizes=units, max_iter=EPOCHS, tol=0, random_state=seed)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        network.fit(scaler.fit_transform(shown.features), shown.actions.squeeze())
+        network.fit(scaler.fit_transform(demonstrations.features), demonstrations.actions.squeeze())
     network.coefs_ = [in_int8(weights.T).T for weights in network.coefs_]
 
     def act(features: np.ndarray) -> np.ndarray:
@@ -110,3 +116,6 @@ def clone(shown: Episodes, space: Space, nbytes: int, seed: int) -> tuple[Reflex
         return space.unflatten(actions.clip(space.low, space.high))
 
     return Reflex(act), size(units)
+
+
+BENCHMARKS = {"alternatives": benchmark(compare, ROBOTS, (22,))}

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -107,18 +108,11 @@ def row(name: str, seed: int, places: Places) -> Result:
     } | json.loads((folder / "cost.json").read_text())
 
 
-def beside_alternatives(name: str, seed: int, places: Places) -> Result:
-    from benchmarks.alternatives import compare
-
-    sys.path.append(str(places.upkie))
-    case, folder = CASES[name], student(name, seed, places)
-    found = compare(case.teacher(places), case.env, folder / "policy.zip", seed)
-    return {
-        f"{who} (bytes)": "{return:,.0f} ({bytes:,})".format(**own) for who, own in found.items()
-    }
-
-
-def benchmark(measure, names, seeds=(21,)) -> Benchmark:
+def benchmark(
+    measure: Callable[[str, int, Places], Result],
+    names: Iterable[str],
+    seeds: Sequence[int] = (21,),
+) -> Benchmark:
     return Benchmark({name: partial(measure, name) for name in names}, seeds, timed=True)
 
 
@@ -128,5 +122,4 @@ BENCHMARKS = {
     "integer": benchmark(row, INTEGER),
     "basis": benchmark(row, BASIS),
     "conditions": benchmark(row, CONDITIONS),
-    "alternatives": benchmark(beside_alternatives, ROBOTS, (22,)),
 }

@@ -108,8 +108,8 @@ def run(*command: str | Path, stdin: bytes = b"") -> str:
 
 def microseconds(function: Callable[..., object], inputs: list) -> float:
     start = time.process_time()
-    for one in inputs:
-        function(one)
+    for argument in inputs:
+        function(argument)
     return (time.process_time() - start) / len(inputs) * 1e6
 
 
@@ -225,12 +225,12 @@ def flash(case: Case) -> dict[str, str]:
         return f"{m4['flash bytes']:,} ({score(act):.2f})", on_m0
 
     size, act = int8_network(case)
-    ours, trees = cells(case.header, case.policy.act), cells(*emlearn_trees(case))
+    compressed, trees = cells(case.header, case.policy.act), cells(*emlearn_trees(case))
     return {
-        "fuzzy-gym": ours[0],
+        "fuzzy-gym": compressed[0],
         "int8 network": f"{size:,} ({score(act):.2f})",
         "emlearn trees": trees[0],
-        "fuzzy-gym, M0": ours[1],
+        "fuzzy-gym, M0": compressed[1],
         "emlearn trees, M0": trees[1],
     }
 
@@ -239,7 +239,9 @@ def chips(name: str, seed: int, places: Places) -> Result:
     folder = student(name, seed, places)
     policy, scratch = load_policy(folder), folder / "firmware"
     scratch.mkdir(exist_ok=True)
-    m0, m4, uno = (on_board(header_of_file(folder), own, scratch) for own in ("m0", "m4", "avr"))
+    m0, m4, uno = (
+        on_board(header_of_file(folder), board, scratch) for board in ("m0", "m4", "avr")
+    )
     return {
         "Student": description(policy),
         "Constants": f"{policy.nbytes:,}",

@@ -7,6 +7,8 @@ import gymnasium as gym
 import numpy as np
 
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.simulation.task import MAX_UNLIMITED_STEPS
+from fuzzy_gym.simulation.wrapper_stack import time_limit
 
 
 def tabular_model(env: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -34,9 +36,9 @@ def exact_returns(env: gym.Env, policy: Policy, gamma: float) -> tuple[float, fl
             break
 
     def expected(actions: np.ndarray) -> float:
-        values, own_moves = np.zeros(len(start)), moves[states, actions]
-        for _ in range(env.spec.max_episode_steps or 1000):
-            values = rewards[states, actions] + own_moves @ values
+        values, chain = np.zeros(len(start)), moves[states, actions]
+        for _ in range(time_limit(env) or MAX_UNLIMITED_STEPS):
+            values = rewards[states, actions] + chain @ values
         return float(start @ values)
 
     return expected(policy.predict(states)[0]), expected(q.argmax(axis=1))
@@ -50,27 +52,27 @@ def blackjack(policy: Policy | None) -> float:
         return hard + 10 * (ace and hard <= 11)
 
     @cache
-    def stick(mine: int, natural: bool, hard: int, ace: bool, n_cards: int) -> float:
+    def stick(player: int, natural: bool, hard: int, ace: bool, n_cards: int) -> float:
         dealer = points(hard, ace)
         if dealer < 17:
             hands = ((hard + card, ace or card == 1, n_cards + 1) for card in cards)
-            return float(np.mean([stick(mine, natural, *hand) for hand in hands]))
+            return float(np.mean([stick(player, natural, *hand) for hand in hands]))
         if dealer > 21 or (natural and (dealer, n_cards) != (21, 2)):
             return 1.0
-        return float(np.sign(mine - dealer))
+        return float(np.sign(player - dealer))
 
     @cache
-    def play(hard: int, ace: bool, shown: int, first: bool) -> float:
+    def play(hard: int, ace: bool, upcard: int, first: bool) -> float:
         if hard > 21:
             return -1.0
-        mine = points(hard, ace)
+        player = points(hard, ace)
         values = (
-            stick(mine, first and mine == 21, shown, shown == 1, 1),
-            np.mean([play(hard + card, ace or card == 1, shown, False) for card in cards]),
+            stick(player, first and player == 21, upcard, upcard == 1, 1),
+            np.mean([play(hard + card, ace or card == 1, upcard, False) for card in cards]),
         )
         if policy is None:
             return max(values)
-        return values[int(policy.predict((mine, shown, int(mine != hard)))[0])]
+        return values[int(policy.predict((player, upcard, int(player != hard)))[0])]
 
-    deals = ((a + b, 1 in (a, b), shown) for a in cards for b in cards for shown in cards)
+    deals = ((a + b, 1 in (a, b), upcard) for a in cards for b in cards for upcard in cards)
     return float(np.mean([play(*deal, True) for deal in deals]))

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks import Benchmark, Places, Result
+from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.fuzzy.cmeans import FuzzyCMeans
 from fuzzy_gym.fuzzy.extractor import MembershipExtractor
 from fuzzy_gym.fuzzy.fitting import default_fuzzifier
+from fuzzy_gym.simulation.task import Task
 
 POINTS, FEATURES, CLUSTERS, ITERATIONS = 100_000, 8, 50, 50
 
@@ -36,14 +37,14 @@ def against_scikit_fuzzy(seed: int, _: Places) -> Result:
     samples = np.random.default_rng(seed).normal(size=(POINTS, FEATURES))
     m = default_fuzzifier(FEATURES)
 
-    def ours(iterations: int) -> int:
+    def fit_fuzzy_gym(iterations: int) -> int:
         model = FuzzyCMeans(CLUSTERS, fuzzifier=m, max_iter=iterations, tol=0, random_state=0)
         return model.fit(samples).n_iter_
 
-    def theirs(iterations: int) -> int:
+    def fit_scikit_fuzzy(iterations: int) -> int:
         return cmeans(samples.T, CLUSTERS, m, error=0, maxiter=iterations, seed=0)[5]
 
-    return {"FuzzyCMeans": measure(ours), "scikit-fuzzy": measure(theirs)}
+    return {"FuzzyCMeans": measure(fit_fuzzy_gym), "scikit-fuzzy": measure(fit_scikit_fuzzy)}
 
 
 STEPS, EPISODES = 50_000, 20
@@ -71,8 +72,9 @@ def trained_return(policy_kwargs: dict[str, Any], seed: int) -> float:
         seed=seed,
         device="cpu",
     ).learn(STEPS)
-    fresh = make_vec_env("CartPole-v1", EPISODES, seed=1000)
-    return float(np.mean(evaluate_policy(model, fresh, EPISODES)[0]))
+    teacher = load_teacher(model, "CartPole-v1")
+    with Task(teacher.env, teacher) as task:
+        return float(task.play(teacher, range(1000, 1000 + EPISODES)).returns.mean())
 
 
 FIRST_LAYERS = {

@@ -13,7 +13,6 @@ import rl_zoo3.import_envs  # noqa: F401 (registers the NoVel tasks)
 import torch
 from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 import fuzzy_gym
@@ -30,7 +29,7 @@ from fuzzy_gym.runtime.tables import Sloped
 from fuzzy_gym.simulation.spaces import from_gymnasium
 from fuzzy_gym.simulation.task import Task
 
-# No compression plays these.
+# Test seeds, which no compression plays.
 LOOP_SEEDS = range(200)
 SERVO_GAINS, DELAY, REFINING_STEPS = (-20.0, -6.0), 2, 200_000
 SHIM = """#include "policy.h"
@@ -38,9 +37,9 @@ static policy_state_t state;
 void reset(void) { policy_reset(&state); }
 int step(const float *observation, double *action)
 {
-    policy_action_t own[POLICY_ACTION_DIM] = {0};
-    int status = policy_step(&state, observation, own);
-    *action = own[0];
+    policy_action_t output[POLICY_ACTION_DIM] = {0};
+    int status = policy_step(&state, observation, output);
+    *action = output[0];
     return status;
 }
 """
@@ -132,11 +131,10 @@ def recurrent_ppo(folder: Path) -> Teacher:
         )
         for _ in range(50):
             model.learn(10_240, reset_num_timesteps=False)
-            test = VecNormalize(
-                make_vec_env(task, 20, seed=1000), training=False, norm_reward=False
-            )
-            test.obs_rms = env.obs_rms
-            if evaluate_policy(model, test, 20)[0] == 500:
+            teacher = load_teacher(model, task)
+            with Task(teacher.env, teacher) as test:
+                returns = test.play(teacher, range(1000, 1020)).returns
+            if returns.mean() == 500:
                 break
         else:
             raise RuntimeError("RecurrentPPO did not learn to balance")
@@ -245,7 +243,7 @@ def under_delay(seed: int, _: Places) -> Result:
     with Task(Servo(DELAY)) as late, Task(Servo()) as prompt:
         played = {"Teacher without delay": prompt.play(servo_pd(0), LOOP_SEEDS)}
         played |= {name: late.play(policy, LOOP_SEEDS) for name, policy in policies.items()}
-    return {name: f"{own.returns.mean():.3f}" for name, own in played.items()}
+    return {name: f"{episodes.returns.mean():.3f}" for name, episodes in played.items()}
 
 
 CASES = {name: partial(compressed, name) for name in ("pi", "cartpole", "lstm", "pendulum")}

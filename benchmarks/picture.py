@@ -8,19 +8,22 @@ import sys
 import numpy as np
 
 from fuzzy_gym.agents import load_agent
-from fuzzy_gym.reports import style
+from fuzzy_gym.reports import drawing
 
-SIDES = {"teacher": style.ORANGE, "student": style.BLUE}
+SIDES = {side: drawing.SIDE_COLORS[side] for side in ("teacher", "student")}
 LEFT_WHEEL, RIGHT_WHEEL, PERIOD = 4, 5, 0.02
 
 
 def draw(folder: str, path: str) -> None:
     agent = load_agent(folder)
     report, certificate = agent.report, agent.report["certificate"]
-    with style.panels(1, 3, (3.3, 2.3), width_ratios=(2, 3, 2)) as (figure, (size, drive, earned)):
+    with drawing.panels(1, 3, (3.3, 2.3), width_ratios=(2, 3, 2)) as (
+        figure,
+        (size, drive, earned),
+    ):
         nbytes = report["teacher"]["bytes"], report["bytes"]
         bars = size.bar(list(SIDES), nbytes, color=list(SIDES.values()))
-        size.bar_label(bars, [f"{own:,} bytes" for own in nbytes])
+        size.bar_label(bars, [f"{count:,} bytes" for count in nbytes])
         size.set(title="Upkie, a wheeled biped", yticks=[], ylim=(0, 1.15 * nbytes[0]))
         size.spines.left.set_visible(False)
         for side, color in SIDES.items():
@@ -33,7 +36,7 @@ def draw(folder: str, path: str) -> None:
         drive.legend()
         earned.set(title=f"{len(returns)} new episodes: {report['verdict'].upper()}", ylim=(0, 500))
         earned.set(xlabel="worst to best", ylabel="return", xticks=[])
-        style.save(figure, path)
+        drawing.save(figure, path)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def make(name: str) -> None:
     if algo != "compressed":
         retrain(algo, env_id)
         return
-    teacher = next(own for own in (f"nac/{env_id}", f"afcdrl/{env_id}") if own in shipped())
+    teacher = next(agent for agent in (f"nac/{env_id}", f"afcdrl/{env_id}") if agent in shipped())
     student = compress(teacher, integer=True, n_jobs=1)
     if student.report["verdict"] != "pass":
         raise SystemExit("\n".join(student.report["summary"]))

@@ -7,7 +7,10 @@ import numpy as np
 from benchmarks import Benchmark, Places, Result
 from fuzzy_gym.envs.surface import HOLE, START, SurfaceEnv
 from fuzzy_gym.envs.surface_search import best_route, reachable
-from fuzzy_gym.envs.terrain import State
+from fuzzy_gym.envs.terrain import PUSHES, State
+from fuzzy_gym.simulation.tapes import Tape
+from fuzzy_gym.simulation.task import Task
+from fuzzy_gym.simulation.wrapper_stack import time_limit
 
 FALLEN = 0.2  # the distance from the hole's centre within which the mass counts as lost
 EPISODES = 5000
@@ -38,12 +41,12 @@ def escapes(*_: object) -> Result:
 
 
 def random_walks(seed: int, _: Places) -> Result:
-    env, arrivals, falls = SurfaceEnv(), 0, 0
-    for plan in np.random.default_rng(seed).integers(9, size=(EPISODES, 200)).tolist():
-        env.reset()
-        arrivals += any(env.step(action)[2] for action in plan)
-        falls += distance_to_hole(env.state) < FALLEN
-    return {"Answer": f"{arrivals / EPISODES:.1%} arrive, {falls / EPISODES:.0%} fall in"}
+    with Task("FuzzySurface-v0") as task:
+        shape = EPISODES, time_limit(task.env)
+        plans = np.random.default_rng(seed).integers(len(PUSHES), size=shape)
+        walks = task.play(Tape(dict(enumerate(plans))), range(EPISODES))
+    fallen = np.mean([distance_to_hole(position) < FALLEN for position in walks.ends[:, 1]])
+    return {"Answer": f"{walks.terminated.mean():.1%} arrive, {fallen:.0%} fall in"}
 
 
 QUESTIONS = {"Best return": best_returns, "The hole": escapes, "Random walks": random_walks}

@@ -15,7 +15,7 @@ Table = dict[str, Any]
 
 
 def description(policy: Policy) -> str:
-    """What it is, in a few words."""
+    """The kind of policy in a few words, such as "4 fuzzy rules, in integers"."""
     partition = policy.partition
     if policy.layers and policy.is_network:
         widths = " and ".join(map(str, policy.layers.widths[1:]))
@@ -45,18 +45,21 @@ def rules_text(policy: Policy) -> str:
     tables = (
         _layer_tables(policy, policy.layers) if policy.layers and policy.is_network else [table]
     )
-    blocks = ["\n".join(rule_lines(one)) for one in tables]
+    blocks = ["\n".join(rule_lines(part)) for part in tables]
     if _controller(policy):
         blocks.insert(0, "\n".join(map(printable, _equations(policy))))
     return "\n\n".join(blocks) + "\n" + printable(table["legend"])
 
 
 def rule_table(policy: Policy) -> Table | None:
-    """`columns`, `rows` of text and a `legend`. A network's lists its layers; a table has none."""
+    """The policy's numbers as `columns`, `rows` of text and a `legend`.
+
+    For a network the rows list its layers. A lookup table gives None.
+    """
     partition, head, terms = policy.partition, policy.head, policy.table.terms
     if terms is None:
         return None
-    columns, outputs = ["", "constant", *_read_names(policy)], head.output_names()
+    columns, outputs = ["", "constant", *_input_names(policy)], head.output_names()
     if policy.layers and policy.is_network:
         columns, rows = ["", "units", "reads", "weights"], _layer_rows(policy, policy.layers)
         legend = (
@@ -67,11 +70,14 @@ def rule_table(policy: Policy) -> Table | None:
         rows = [[name, *map(decimal, row)] for name, row in zip(outputs, gains, strict=True)]
         legend = "Each output is its constant plus each slope times its feature."
     elif isinstance(partition, Memberships):
-        rows = [["distance weight", "", *_text(partition.scale.values)]]
+        rows = [["distance weight", "", *_format_row(partition.scale.values)]]
         rules = zip(partition.centers.values, head.in_own_units(terms), strict=True)
-        for rule, (center, own) in enumerate(rules, 1):
-            rows.append([f"rule {rule}: centre", "", *_text(center)])
-            rows += [[f"  {name}", *_text(row)] for name, row in zip(outputs, own, strict=True)]
+        for rule, (center, rule_terms) in enumerate(rules, 1):
+            rows.append([f"rule {rule}: centre", "", *_format_row(center)])
+            rows += [
+                [f"  {name}", *_format_row(row)]
+                for name, row in zip(outputs, rule_terms, strict=True)
+            ]
         legend = (
             "A rule's output is its constant plus each slope times (feature - centre). Rules are "
             f"averaged with weights distance^-{2 / (partition.m - 1):g}, the distance being the "
@@ -88,6 +94,7 @@ def rule_table(policy: Policy) -> Table | None:
 
 
 def rule_lines(table: Table) -> list[str]:
+    """The table as lines of text, with its columns aligned."""
     rows = [list(map(printable, row)) for row in (table["columns"], *table["rows"])]
     label_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [
@@ -97,14 +104,14 @@ def rule_lines(table: Table) -> list[str]:
 
 
 def decimal(value: Any) -> str:
-    """The shortest digits that read back as the same float32: a gain as the C spells it."""
+    """The shortest digits that read back as the same float32: a gain as it is written in C."""
     single = np.float32(value) + np.float32(0)
     if single == 0 or 1e-4 <= abs(single) < 1e7:
         return np.format_float_positional(single, trim="-")
     return np.format_float_scientific(single, trim="-")
 
 
-def _read_names(policy: Policy) -> list[str]:
+def _input_names(policy: Policy) -> list[str]:
     names = policy.core.observation_space.names()
     return [names[position] for position in policy.positions]
 
@@ -122,18 +129,18 @@ def _layer_rows(policy: Policy, layers: Layers) -> list[list[str]]:
 
 def _layer_tables(policy: Policy, layers: Layers) -> list[Table]:
     def table(rows: list[str], columns: list[str], terms: np.ndarray) -> Table:
-        cells = [[name, *_text(row)] for name, row in zip(rows, terms, strict=True)]
+        cells = [[name, *_format_row(row)] for name, row in zip(rows, terms, strict=True)]
         return {"columns": ["", "constant", *columns], "rows": cells}
 
-    tables, before = [], _read_names(policy)
+    tables, inputs = [], _input_names(policy)
     for number, (weights, biases) in enumerate(zip(layers.weights, layers.biases, strict=True), 1):
         units = [f"unit {number}.{unit + 1}" for unit in range(weights.shape[0])]
-        tables.append(table(units, before, np.column_stack([biases.values, weights.values])))
-        before = units
+        tables.append(table(units, inputs, np.column_stack([biases.values, weights.values])))
+        inputs = units
     assert policy.table.terms is not None
     last = policy.head.in_own_units(policy.table.terms[0])
-    before += _read_names(policy) * layers.bypass
-    return [*tables, table(policy.head.output_names(), before, last)]
+    inputs += _input_names(policy) * layers.bypass
+    return [*tables, table(policy.head.output_names(), inputs, last)]
 
 
 def _controller(policy: Policy) -> str | None:
@@ -142,17 +149,19 @@ def _controller(policy: Policy) -> str | None:
         return None
     kinds = frozenset(type(term) for term in policy.memory.terms)
     names = {(Integral,): "PI", (Change,): "PD", (Integral, Change): "PID"}
-    return next((f"a {name} controller" for own, name in names.items() if kinds == set(own)), None)
+    return next(
+        (f"a {name} controller" for types, name in names.items() if kinds == set(types)), None
+    )
 
 
 def _equations(policy: Policy) -> list[str]:
     gains, lines = linear_terms(policy), [f"This is {_controller(policy)}, with gains per step:"]
     assert gains is not None
     for output, (constant, *slopes) in zip(policy.head.output_names(), gains, strict=True):
-        named = zip(slopes, _read_names(policy), strict=True)
-        terms = [(gain, f" * {name}") for gain, name in [*named] if gain] + [(constant, "")]
-        spelt = [f"{'-' if gain < 0 else '+'} {decimal(abs(gain))}{name}" for gain, name in terms]
-        right = " ".join(spelt if constant or len(spelt) == 1 else spelt[:-1])
+        named = zip(slopes, _input_names(policy), strict=True)
+        terms = [(gain, f" * {name}") for gain, name in named if gain] + [(constant, "")]
+        parts = [f"{'-' if gain < 0 else '+'} {decimal(abs(gain))}{name}" for gain, name in terms]
+        right = " ".join(parts if constant or len(parts) == 1 else parts[:-1])
         lines.append(f"{output} = {right[0].strip('+')}{right[2:]}")
     return lines
 
@@ -174,5 +183,5 @@ def _memory_legend(policy: Policy, memory: Memory) -> list[str]:
     return sentences
 
 
-def _text(values: np.ndarray) -> list[str]:
+def _format_row(values: np.ndarray) -> list[str]:
     return [f"{value + 0.0:.5g}" for value in values]

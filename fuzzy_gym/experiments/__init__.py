@@ -1,0 +1,1 @@
+"""The papers' experiments (`fuzzy-gym reproduce`) and `fuzzy-gym benchmark`."""

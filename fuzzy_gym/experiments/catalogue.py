@@ -8,7 +8,7 @@ class Experiment(NamedTuple):
     source: str
     subject: str
     trials: int
-    reads: str | None = None  # the optional input that it accepts
+    input_option: str | None = None  # "teacher" or "data", if it accepts one
 
 
 EXPERIMENTS = {
@@ -16,13 +16,16 @@ EXPERIMENTS = {
         "malle.fcm_init:reproduce", "Malle, Fig. 2.1", "why fuzzy c-means collapses", 5
     ),
     "approximation": Experiment(
-        "malle.approximation:reproduce",
+        "malle.approximation:compare_models",
         "Malle, Figs. 3.1-3.5, Table 3.1",
         "constant, fuzzy and sloped approximations",
         10,
     ),
     "fuzzifier": Experiment(
-        "malle.fuzzifier:reproduce", "Malle, Fig. 3.6", "the best fuzzifier by dimension", 10
+        "malle.approximation:best_fuzzifier",
+        "Malle, Fig. 3.6",
+        "the best fuzzifier by dimension",
+        10,
     ),
     "surface": Experiment(
         "malle.surface:reproduce",

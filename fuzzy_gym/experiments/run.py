@@ -1,4 +1,4 @@
-"""Running one of the papers' experiments into a folder: its trials, figures and results."""
+"""Runs one of the papers' experiments, and writes its trials, figures and results to a folder."""
 
 import json
 import os
@@ -13,13 +13,13 @@ from typing import Any
 
 import joblib
 import numpy as np
-from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from fuzzy_gym.experiments.catalogue import EXPERIMENTS
+from fuzzy_gym.experiments.tables import mean_std
 from fuzzy_gym.folders import claim_folder
-from fuzzy_gym.reports import style
+from fuzzy_gym.reports import drawing
 from fuzzy_gym.runtime.archive import read_archive, write_archive
 from fuzzy_gym.runtime.errors import require, unknown
 from fuzzy_gym.runtime.files import write_text
@@ -45,13 +45,13 @@ class Run:
 
     def trials(self, trial: Callable[["Run", int], Results]) -> list[Results]:
         """`trial(run, seed)` for every seed, taken from disk where an earlier run finished it."""
-        work = (joblib.delayed(self.kept)(str(seed), trial, self, seed) for seed in self.seeds)
+        work = (joblib.delayed(self.cached)(str(seed), trial, self, seed) for seed in self.seeds)
         finished = joblib.Parallel(self.n_jobs, return_as="generator")(work)
         return list(tqdm(finished, self.name, len(self.seeds), unit="trial", disable=None))
 
-    def kept(self, key: str, compute: Callable[..., Results], *arguments: Any) -> Results:
-        """`compute(*arguments)`, done once for each key and kept in the folder."""
-        path = self._store / f"{key}.zip"
+    def cached(self, key: str, compute: Callable[..., Results], *arguments: Any) -> Results:
+        """`compute(*arguments)`, done once for each key and saved in the folder."""
+        path = self._cache_folder / f"{key}.zip"
         if not path.exists():
             with threadpool_limits(1):  # threads reorder sums, and so change results
                 write_archive(path, {"results": compute(*arguments)})
@@ -60,12 +60,12 @@ class Run:
     @contextmanager
     def figure(self, name: str, rows: int = 1, columns: int = 1, **options: Any) -> Iterator[Any]:
         """Axes to draw on, saved as `<experiment>-<name>.png` when the block ends."""
-        with style.panels(rows, columns, **options) as (figure, axes):
+        with drawing.panels(rows, columns, **options) as (figure, axes):
             yield axes
-            style.save(figure, self.folder / f"{self.name}-{name}.png")
+            drawing.save(figure, self.folder / f"{self.name}-{name}.png")
 
     @cached_property
-    def _store(self) -> Path:
+    def _cache_folder(self) -> Path:
         """Named after all that a trial depends on, so that no other run's trials are reused."""
         path = Path(self.source) if self.source else None
         files = [] if path is None else [path, Path(f"{path}.zip"), *sorted(path.rglob("*"))]
@@ -114,7 +114,7 @@ def reproduce(
     experiment, source = EXPERIMENTS[name], None
     for option, given in {"teacher": teacher, "data": data}.items():
         if given is not None:
-            require(experiment.reads == option, f"the {name} experiment takes no {option}")
+            require(experiment.input_option == option, f"the {name} experiment takes no {option}")
             source = os.fspath(given)
     if trials is None:
         trials = QUICK_TRIALS if quick else experiment.trials
@@ -146,7 +146,11 @@ def gather(trials: list[Results], *keys: str) -> np.ndarray:
     return np.array(entries)
 
 
-def spread(values: ArrayLike) -> dict[str, Any]:
-    """The mean and standard deviation over trials, which run along the first axis."""
-    array = np.asarray(values, dtype=np.float64)
-    return {"mean": array.mean(axis=0), "std": array.std(axis=0)}
+def summarize(trials: list[Results], *keys: str) -> Results:
+    """The mean and standard deviation, over the trials, of the entry at `keys`."""
+    return mean_std(gather(trials, *keys))
+
+
+def stack(rows: list[Results]) -> dict[str, np.ndarray]:
+    """Rows with the same keys, as an array for each key."""
+    return {key: gather(rows, key) for key in rows[0]}

@@ -1,24 +1,113 @@
-"""Pieces that figures share. Each draws on the axes that it is given.
+"""The style of every figure, and the pieces that figures share.
 
-A field is an array (len(y), len(x)) over the points of two rising axes, as `np.meshgrid` makes.
+Figures are made without pyplot, and the user's own Matplotlib settings are left alone. A *field* is
+an array (len(y), len(x)) over the points of two increasing axes, as `np.meshgrid` makes.
 """
 
-from collections.abc import Sequence
+import base64
+import io
+import math
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import matplotlib.style
 import numpy as np
+from cycler import cycler
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import to_rgba_array
+from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Patch
 from matplotlib.typing import ColorType
 
+from fuzzy_gym.certification import spelling
 from fuzzy_gym.envs import surface
 from fuzzy_gym.envs.terrain import PUSHES, Terrain
-from fuzzy_gym.reports.style import COLORS, INK, RED
+from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.files import atomic_write
 
+# Okabe and Ito's colours, which stay distinct under colour blindness, and two more.
+BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#d55e00"
+COLORS = (BLUE, ORANGE, GREEN, RED, "#cc79a7", "#56b4e9", "#f0e442", "#6a3d9a", "#8c6d4f")
+INK, GREY = "#1f2430", "#8a909c"
+SIDE_COLORS = {"teacher": ORANGE, "student": BLUE, "policy": BLUE}
+SEQUENTIAL, DIVERGING = "viridis", "RdBu_r"
+FORMATS = ("png", "svg", "pdf")
 MAX_LEGEND_ENTRIES = 12
+
+_SETTINGS = {
+    "font.size": 9,
+    "text.color": INK,
+    "axes.prop_cycle": cycler(color=COLORS),
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.edgecolor": GREY,
+    "axes.labelcolor": INK,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+    "xtick.labelcolor": INK,
+    "ytick.labelcolor": INK,
+    "grid.color": "#e4e6ea",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "lines.linewidth": 1.6,
+    "image.cmap": SEQUENTIAL,
+    "savefig.dpi": 110,
+    "svg.hashsalt": "fuzzy-gym",
+}
+
+
+@contextmanager
+def panels(
+    rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.2, 3.4), **options: Any
+) -> Iterator[tuple[Figure, Any]]:
+    """A figure and its axes, as from `subplots(**options)`. `size` is one panel's, in inches.
+
+    Draw and save inside the block: Matplotlib reads the style as it goes.
+    """
+    with matplotlib.style.context(_SETTINGS, after_reset=True):
+        figure = Figure(figsize=(columns * size[0], rows * size[1]), layout="constrained")
+        yield figure, figure.subplots(rows, columns, **options)
+
+
+def picture_format(path: str | os.PathLike[str]) -> str:
+    kind = Path(path).suffix.lower().removeprefix(".")
+    require(kind in FORMATS, f"{path} must end in one of .{', .'.join(FORMATS)}")
+    return kind
+
+
+def save(figure: Figure, path: str | os.PathLike[str]) -> None:
+    kind = picture_format(path)
+    with atomic_write(path) as file:
+        figure.savefig(file, format=kind)
+
+
+def data_url(figure: Figure) -> str:
+    """The figure as an SVG data URL, to embed in a self-contained page."""
+    buffer = io.BytesIO()
+    # The browser draws the text, so a name may be in a script that Matplotlib's font lacks.
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(buffer, format="svg", dpi=160, metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def format_number(value: float | None, digits: int = 4) -> str:
+    """The number to `digits` significant figures, with commas between the thousands."""
+    if value is None or math.isnan(value):
+        return "not measured"
+    if 1000 <= abs(value) < 1e9:
+        return f"{round(value, max(digits - 1 - int(math.log10(abs(value))), 0)):,.15g}"
+    return spelling.number(value, digits)
 
 
 def cell_edges(points: np.ndarray) -> np.ndarray:
@@ -28,7 +117,7 @@ def cell_edges(points: np.ndarray) -> np.ndarray:
 
 
 def category_colors(count: int) -> np.ndarray:
-    """RGBA rows: the palette while it lasts, then a smooth scale."""
+    """RGBA rows from the palette or, if it has too few colours, from a continuous scale."""
     if count <= len(COLORS):
         return to_rgba_array(COLORS[:count])
     return colormaps["turbo"](np.linspace(0.05, 0.95, count))
@@ -56,14 +145,14 @@ def draw_image(axes: Axes, x: np.ndarray, y: np.ndarray, values: np.ndarray, **o
     )
 
 
-def draw_key(axes: Axes, labels: Sequence[str], colors: np.ndarray, title: str = "") -> None:
+def draw_legend(axes: Axes, labels: Sequence[str], colors: np.ndarray, title: str = "") -> None:
     """A legend of coloured squares beside the axes, unless it would be too long to read."""
     if len(labels) <= MAX_LEGEND_ENTRIES:
         squares = [Patch(color=color) for color in colors]
-        key = axes.legend(
+        legend = axes.legend(
             squares, labels, title=title, loc="upper left", bbox_to_anchor=(1, 1), handlelength=1
         )
-        key.get_title().set_parse_math(False)
+        legend.get_title().set_parse_math(False)
 
 
 def draw_distributions(
@@ -91,7 +180,7 @@ def draw_band(axes: Axes, x: np.ndarray, runs: np.ndarray, **options: Any) -> No
 
 
 def draw_terrain(axes: Axes, terrain: Terrain, color: ColorType = INK) -> None:
-    """The surface's contours (dashed below ground level), start and goal, over what is there."""
+    """Overlay the surface's contours (dashed below ground level), its start and its goal."""
     side = np.linspace(-1, 1, 121)
     height = terrain.height(side, side[:, None])
     levels = np.abs(height).max() * np.array([-0.65, -0.35, -0.02, 0.02, 0.4, 0.8])

@@ -8,17 +8,17 @@ from fuzzy_gym.runtime.memory import Integral
 from fuzzy_gym.runtime.policy import Policy
 
 _PROBES = 1000
-_MOST_ACTIONS = 50_000
+_MAX_EVALUATIONS = 50_000
 
 
 @dataclass(frozen=True, eq=False)
 class Influence:
-    """An entry for each feature, and then for each term that the policy remembers.
+    """Permutation importance, with an entry for each feature and then each remembered term.
 
     An input's effect is how much the action changes when that input alone takes its value from
     another visited state. That needs nothing of the policy but its actions, so it is the same
-    measure for every kind. For a Box it is a share of the change that another state altogether
-    brings, averaged over the dimensions that move. Otherwise it is the share of actions changed.
+    measure for every kind. For a Box it is a share of the change between two unrelated
+    states, averaged over the dimensions that move. Otherwise it is the share of actions changed.
 
     Attributes:
         read: Whether the input is wired in at all, directly or through the memory.
@@ -34,7 +34,7 @@ class Influence:
     def of(cls, policy: Policy, states: np.ndarray) -> "Influence":
         """`states` (n, inputs) are rows for the policy's `core`: with the remembered terms."""
         core, rng, size = policy.core, np.random.default_rng(0), states.shape[1]
-        count = int(np.clip(_MOST_ACTIONS // size, 100, _PROBES))
+        count = int(np.clip(_MAX_EVALUATIONS // size, 100, _PROBES))
         probes, others = (states[rng.integers(len(states), size=count)] for _ in range(2))
         is_box = core.action_space.kind == "box"
 
@@ -46,26 +46,26 @@ class Influence:
             return moves.mean(axis=0) if is_box else (moves > 0).any(axis=1).mean(keepdims=True)
 
         actions, effects = act(probes), np.zeros(size)
-        whole = change(others) if is_box else np.ones(1)
-        for position in policy.positions if whole.any() else ():
+        baseline = change(others) if is_box else np.ones(1)
+        for position in policy.positions if baseline.any() else ():
             swapped = change(np.where(np.arange(size) == position, others, probes))
-            effects[position] = np.mean(swapped[whole > 0] / whole[whole > 0])
+            effects[position] = np.mean(swapped[baseline > 0] / baseline[baseline > 0])
         read = np.isin(range(size), policy.positions)
-        for term, features in _remembered(policy).items():
+        for term, features in _term_features(policy).items():
             read[features] |= read[term]
         return cls(policy, effects, read, states.min(axis=0) < states.max(axis=0))
 
-    def leading(self, most: int) -> list[int]:
-        """The features that matter most, themselves or as remembered, in their own order."""
+    def top_features(self, count: int) -> list[int]:
+        """The `count` features with the most effect, directly or through the memory, by index."""
         size = self.policy.observation_space.size
         effects = np.where(self.varied, self.effects, -1)[:size]
-        for term, features in _remembered(self.policy).items():
+        for term, features in _term_features(self.policy).items():
             effects[features] = np.maximum(effects[features], self.effects[term])
-        return sorted(np.argsort(-effects, kind="stable")[:most].tolist())
+        return sorted(np.argsort(-effects, kind="stable")[:count].tolist())
 
 
-def _remembered(policy: Policy) -> dict[int, list[int]]:
-    """By each remembered term's position, the features that it is made of."""
+def _term_features(policy: Policy) -> dict[int, list[int]]:
+    """The features that each remembered term is computed from, by the term's position."""
     if (memory := policy.memory) is None:
         return {}
     return {

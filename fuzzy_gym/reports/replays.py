@@ -1,4 +1,4 @@
-"""The pictures and videos of `evaluate --replay`. Whatever goes wrong costs only them."""
+"""The pictures and videos of `evaluate --replay`. A failure here never fails the command."""
 
 import io
 import itertools
@@ -12,38 +12,37 @@ from pathlib import Path
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
+from fuzzy_gym.reports.charts import outcomes, trace_figure
+from fuzzy_gym.reports.drawing import FORMATS
 from fuzzy_gym.reports.influence import Influence
-from fuzzy_gym.reports.style import FORMATS
-from fuzzy_gym.reports.traces import drawn, outcomes
-from fuzzy_gym.reports.video import record
+from fuzzy_gym.reports.video import RENDER_MODE, record_video
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.actors import Student
 from fuzzy_gym.simulation.conditions import Condition
 from fuzzy_gym.simulation.episodes import Episodes
-from fuzzy_gym.simulation.filming import RENDER_MODE
 from fuzzy_gym.simulation.task import Task
 from fuzzy_gym.simulation.traces import Trace, track
 
-_MOST_FEATURES, _MOST_ACTIONS = 48, 24
+_MAX_FEATURES, _MAX_ACTIONS = 48, 24
 _VIDEO = "mp4"
-_USUAL_RATE = 30
+_DEFAULT_FPS = 30
 
 
 @dataclass(frozen=True)
 class Replay:
-    """One recorded episode for each side, the policy's own last, in one condition."""
+    """One recorded episode for each side, with the evaluated policy's last, in one condition."""
 
     condition: Condition
     sides: Mapping[str, Episodes]
 
     @property
-    def own(self) -> Episodes:
+    def policy_episode(self) -> Episodes:
         return [*self.sides.values()][-1]
 
     @property
     def seed(self) -> int:
-        return int(self.own.seeds[0])
+        return int(self.policy_episode.seeds[0])
 
 
 def write_replays(
@@ -57,13 +56,15 @@ def write_replays(
     """
     paths = []
     try:
-        period, _ = task.control_period(replays[0].own.actions[0])
+        period, _ = task.control_period(replays[0].policy_episode.actions[0])
         for replay in replays:
-            paths.append(_free_path(out, name, replay, is_alone=len(replays) == 1))
+            paths.append(_free_path(out, name, replay, is_single=len(replays) == 1))
             _create(paths[-1], _picture(task, policy, replay, period, paths[-1].suffix[1:]))
             yield f"Wrote {paths[-1]}"
     except Exception as error:
-        yield f"No picture: {_cause(error)}." + " Try another --out." * isinstance(error, OSError)
+        yield f"No picture: {_describe_error(error)}." + " Try another --out." * isinstance(
+            error, OSError
+        )
         return
     if not video:
         return
@@ -72,73 +73,79 @@ def write_replays(
             _create(path.with_suffix(f".{_VIDEO}"), contents)
             yield f"Wrote {path.with_suffix(f'.{_VIDEO}')}"
     except Exception as error:
-        yield f"No video: {_cause(error)}."
+        yield f"No video: {_describe_error(error)}."
 
 
 def _videos(task: Task, replays: Sequence[Replay], period: float | None) -> Iterator[bytes]:
-    """In a process of their own, since OpenGL without a display may abort the one it is in."""
+    """Record in a separate process, since OpenGL without a display may abort its process."""
     env = task.env
     require(
         RENDER_MODE in env.metadata.get("render_modes", ()),
         f"{task.source.name} does not render to {RENDER_MODE}",
     )
     require(find_spec("moviepy"), "it needs moviepy, which is fuzzy-gym's `video` extra")
-    rate = 1 / period if period else env.metadata.get("render_fps") or _USUAL_RATE
+    rate = 1 / period if period else env.metadata.get("render_fps") or _DEFAULT_FPS
     quiet = {"PYGAME_HIDE_SUPPORT_PROMPT": "1"}
     # What else the renderer prints goes to standard error, and not into the command's output.
-    apart = ProcessPoolExecutor(1, initializer=os.dup2, initargs=(2, 1), env=quiet)
+    executor = ProcessPoolExecutor(1, initializer=os.dup2, initargs=(2, 1), env=quiet)
     try:
-        for one in replays:
-            yield apart.submit(record, task.source, one.condition, one.sides, period, rate).result()
+        for replay in replays:
+            arguments = task.source, replay.condition, replay.sides, period, rate
+            yield executor.submit(record_video, *arguments).result()
     except Exception as error:
-        cause = "its renderer crashed" if isinstance(error, BrokenProcessPool) else _cause(error)
+        cause = (
+            "its renderer crashed"
+            if isinstance(error, BrokenProcessPool)
+            else _describe_error(error)
+        )
         if hasattr(env.unwrapped, "mujoco_renderer"):
             cause += ". Without a display, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa"
         raise FuzzyGymError(cause) from error
     finally:
-        apart.shutdown(kill_workers=True)
+        executor.shutdown(kill_workers=True)
 
 
 def _picture(task: Task, policy: Policy, replay: Replay, period: float | None, kind: str) -> bytes:
     policy = policy.named(task.observation_space.labels or None, task.action_space.labels or None)
-    tracks = {side: track(own, task.action_space) for side, own in replay.sides.items()}
+    tracks = {side: track(episode, task.action_space) for side, episode in replay.sides.items()}
     trace = Trace(title="", seed=replay.seed, condition=replay.condition.name, tracks=tracks)
     features: Sequence[int] = range(policy.observation_space.size)
     recipe, condition = task.source.recipe, replay.condition
     title = f"Seed {replay.seed} in {recipe.shown() if recipe else task.source.name}"
     title += f", {condition.name} ({condition})" * bool(condition.settings)
     heading = [title, *outcomes(trace, period)]
-    if len(features) > _MOST_FEATURES:
-        heading.append(f"The {_MOST_FEATURES} of {len(features)} inputs that matter most.")
-        features = Influence.of(policy, Student(policy).inputs(replay.own)).leading(_MOST_FEATURES)
-    actions, buffer = range(min(policy.action_space.size, _MOST_ACTIONS)), io.BytesIO()
-    with drawn(trace, policy, period, features, actions, heading) as figure:
+    if len(features) > _MAX_FEATURES:
+        heading.append(f"The {_MAX_FEATURES} of {len(features)} inputs that matter most.")
+        states = Student(policy).inputs(replay.policy_episode)
+        features = Influence.of(policy, states).top_features(_MAX_FEATURES)
+    actions, buffer = range(min(policy.action_space.size, _MAX_ACTIONS)), io.BytesIO()
+    with trace_figure(trace, policy, period, features, actions, heading) as figure:
         figure.savefig(buffer, format=kind.lower())
     return buffer.getvalue()
 
 
-def _free_path(out: Path, name: str, replay: Replay, is_alone: bool) -> Path:
-    """For the picture, with the video's name free too."""
+def _free_path(out: Path, name: str, replay: Replay, is_single: bool) -> Path:
+    """A path for the picture at which neither it nor its video would replace a file."""
     kind, parts = out.suffix[1:], [str(replay.seed)]
     parts += [re.sub(r"\W+", "-", replay.condition.name)[:40].strip("-")] * bool(
         replay.condition.settings
     )
     if kind.lower() in (*FORMATS, _VIDEO) and not out.is_dir():
-        out, parts = out.parent, [out.stem, *parts * (not is_alone)]
+        out, parts = out.parent, [out.stem, *parts * (not is_single)]
     else:
         kind, parts = "", [name, *parts]
     stem, kind = "-".join(parts), kind if kind.lower() in FORMATS else "png"
     out.mkdir(parents=True, exist_ok=True)
     stems = itertools.chain([stem], (f"{stem}.{count}" for count in itertools.count(2)))
     return next(
-        out / f"{own}.{kind}"
-        for own in stems
-        if not any(os.path.lexists(out / f"{own}.{one}") for one in (kind, _VIDEO))
+        out / f"{candidate}.{kind}"
+        for candidate in stems
+        if not any(os.path.lexists(out / f"{candidate}.{suffix}") for suffix in (kind, _VIDEO))
     )
 
 
 def _create(path: Path, contents: bytes) -> None:
-    """Only if it is not there, even if another run has just made it; whole, or not at all."""
+    """Write a new file. It fails if the path exists, and leaves no partial file after an error."""
     file = path.open("xb")
     try:
         with file:
@@ -148,7 +155,7 @@ def _create(path: Path, contents: bytes) -> None:
         raise
 
 
-def _cause(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     is_clear = isinstance(error, FuzzyGymError | OSError)
     text = str(error) if is_clear else f"{type(error).__name__}: {error}"
     return textwrap.shorten(text, 400).rstrip(".")

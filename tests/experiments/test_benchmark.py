@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 from fuzzy_gym.cli.main import main
-from fuzzy_gym.experiments.benchmark.summary import seed_interval, write_summary
+from fuzzy_gym.experiments.benchmark.sweep import write_summary
+from fuzzy_gym.experiments.tables import t_margin
 
 COMMAND = ["benchmark", "--envs", "CartPole-v1", "-n", "1500", "--episodes", "4", "--algos", "cdrl"]
 # Kills its own process in the first run that meets the file `fuse`, which it removes.
@@ -43,7 +44,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def measured(folder):
     """Everything but the clock, by algorithm and seed."""
     results = [json.loads(path.read_text()) for path in Path(folder).glob("runs/*/*/*.json")]
-    return {(one["algo"], one["seed"]): (one["returns"], one["curve"]) for one in results}
+    return {(run["algo"], run["seed"]): (run["returns"], run["curve"]) for run in results}
 
 
 def stamps(folder):
@@ -86,9 +87,11 @@ def test_the_interval_is_over_training_seeds():
 @pytest.mark.parametrize("n_seeds", [2, 5, 10])
 def test_the_interval_covers_the_true_mean_95_times_in_100(n_seeds):
     benchmarks = np.random.default_rng(10).normal(100, 10, (2000, n_seeds))
-    low, high = np.transpose([seed_interval(means) for means in benchmarks])
+    margins = [t_margin(means) for means in benchmarks]
     # Three standard errors of this simulation are 0.015.
-    assert np.mean((low <= 100) & (high >= 100)) == pytest.approx(0.95, abs=0.015)
+    assert np.mean(np.abs(benchmarks.mean(axis=1) - 100) <= margins) == pytest.approx(
+        0.95, abs=0.015
+    )
 
 
 def test_a_pair_that_fails_is_named_and_the_rest_is_kept(capsys):

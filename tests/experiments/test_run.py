@@ -6,8 +6,8 @@ import pytest
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.experiments.catalogue import EXPERIMENTS
-from fuzzy_gym.experiments.printing import cell_text
 from fuzzy_gym.experiments.run import Run, reproduce
+from fuzzy_gym.experiments.tables import cell_text
 
 
 def run_in(folder, seeds=range(3), quick=False, source=None):
@@ -32,7 +32,7 @@ def test_an_interrupted_run_continues_from_its_finished_trials(tmp_path):
 
 def test_trials_of_a_quick_run_or_of_a_changed_teacher_are_not_reused(tmp_path):
     def kept(value, **options):
-        return run_in(tmp_path / "out", **options).kept("0", lambda: {"value": value})["value"]
+        return run_in(tmp_path / "out", **options).cached("0", lambda: {"value": value})["value"]
 
     teacher = tmp_path / "teacher.zip"
     teacher.write_text("first")

@@ -9,7 +9,7 @@ from fuzzy_gym.envs.surface import HOLE, SurfaceEnv
 from fuzzy_gym.envs.surface_search import reachable
 from fuzzy_gym.envs.terrain import GRAVITY, THRUST, Terrain
 from fuzzy_gym.experiments.malle import variations
-from fuzzy_gym.experiments.malle.surface_lanes import SurfaceLanes
+from fuzzy_gym.experiments.malle.surface import SurfaceVecEnv
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,10 @@ def test_the_rims_differ_in_width_and_trap_from_the_same_distance(hole, width):
 @pytest.mark.slow
 @pytest.mark.parametrize(("agent", "extra"), [(CDRL, {}), (FCDRL, {"fuzzifier": 1.5})])
 def test_the_compiled_loop_first_takes_the_steps_of_the_agent_itself(agent, extra):
-    centers, env = np.random.default_rng(0).uniform(-1, 1, (30, 2)), SurfaceLanes(1, 3, record=True)
+    centers, env = (
+        np.random.default_rng(0).uniform(-1, 1, (30, 2)),
+        SurfaceVecEnv(1, 3, record=True),
+    )
     settings = {"exploration_initial_eps": 0.05, "exploration_final_eps": 0.05, "n_atoms": 2}
     settings |= {"centers": centers, "feature_scale": (1, 1), "v_min": -100, "v_max": 100}
     agent("TablePolicy", env, learning_rate=0.1, seed=0, **settings, **extra).learn(199)

@@ -34,7 +34,7 @@ def test_an_effect_is_gain_times_spread_whatever_the_units(integer):
     found = Influence.of(to_integer(policy, STATES) if integer else policy, STATES)
     assert found.effects == pytest.approx([3 / 5, 4 / 5, 0, 0], abs=0.05)
     assert found.varied.tolist() == [True, True, True, False]
-    assert found.leading(1) == [1]
+    assert found.top_features(1) == [1]
 
 
 def test_a_small_action_counts_as_much_as_a_large_one():
@@ -54,7 +54,7 @@ def test_a_feature_that_is_only_remembered_is_read_and_leads():
     found = Influence.of(policy, STATES[:, [0, 1, 2, 1]])
     assert found.read.tolist() == [True, False, True, True]
     assert found.effects == pytest.approx([0, 0, 0, 1], abs=0.01)
-    assert found.leading(1) == [2]
+    assert found.top_features(1) == [2]
 
 
 def test_the_sampled_states_of_a_student_hold_what_it_remembered():

@@ -15,7 +15,7 @@ import fuzzy_gym
 from fuzzy_gym.agents import load_agent
 from fuzzy_gym.compression import pipeline
 from fuzzy_gym.compression.readable import rule_table
-from fuzzy_gym.reports import evidence
+from fuzzy_gym.reports import charts
 from fuzzy_gym.reports.page import render_report
 from fuzzy_gym.runtime.archive import MANIFEST
 from tests.export.policies import make_integer, make_policy, usual_states
@@ -38,7 +38,7 @@ class Page(HTMLParser):
         self.headings = [part.partition("<")[0] for part in html.split("<h2>")[1:]]
         self.header = self.text.partition("The teacher is the original")[0]
         drawings = (base64.b64decode(link.partition(",")[2]) for link in self.links)
-        self.pictures = [[*ElementTree.fromstring(own).itertext()] for own in drawings]
+        self.pictures = [[*ElementTree.fromstring(drawing).itertext()] for drawing in drawings]
 
     @classmethod
     def of(cls, agent, **changes):
@@ -85,7 +85,7 @@ def test_a_pass_from_top_to_bottom(passed, tmp_path):
     assert report["terms"] in page.header
     assert "Endings" not in page.header and "Means for" not in page.text
     order = ["What was tested", "How they behave", "Other measurements", "Which inputs matter"]
-    assert [one for one in page.headings if one in order] == order
+    assert [heading for heading in page.headings if heading in order] == order
     assert page.headings[-2:] == ["The student", "Provenance"]
     assert page.row("Condition")[2:] == ["Mean return", "Events, at worst", "spilt<=0.2"]
     _, verdict, returns, endings, limit = page.row("As trained")
@@ -201,11 +201,11 @@ def test_each_kind_of_student(policy, passed):
 
 def test_sizes_are_drawn_only_if_they_say_something(passed):
     def candidates(*losses):
-        (one, *_) = passed.report["candidates"]
-        return [one | {"bytes": 5 + i, "loss": loss} for i, loss in enumerate(losses)]
+        (first, *_) = passed.report["candidates"]
+        return [first | {"bytes": 5 + i, "loss": loss} for i, loss in enumerate(losses)]
 
     assert "Size against score" not in Page.of(passed, candidates=candidates(0)).headings
-    assert evidence.size_against_loss(candidates(0, 0, 0)) is None
+    assert charts.size_against_loss(candidates(0, 0, 0)) is None
     labels = Page.of(passed, candidates=candidates(1e28, 3, 0.2)).pictures[-1]
     assert {"0", "1", "1,000", "off the scale"} <= {*labels}
 

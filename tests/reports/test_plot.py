@@ -9,9 +9,9 @@ from PIL import Image
 
 from fuzzy_gym.agents import CDRL, FCDRL
 from fuzzy_gym.cli.main import main
-from fuzzy_gym.reports import overview, style
+from fuzzy_gym.reports import drawing
+from fuzzy_gym.reports.maps import Plane
 from fuzzy_gym.reports.overview import plot
-from fuzzy_gym.reports.plane import Plane
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Lattice, Whole
@@ -34,7 +34,7 @@ def panels(monkeypatch):
         found.update({axes.get_title("left").split(":")[0]: axes for axes in figure.axes})
         found["heading"] = figure.get_suptitle()
 
-    monkeypatch.setattr(overview.style, "save", keep)
+    monkeypatch.setattr(drawing, "save", keep)
     return found
 
 
@@ -66,7 +66,7 @@ def test_maps_have_the_first_feature_across_and_the_second_up(panels):
     np.testing.assert_array_equal(margins.get_array(), [[1, 3, 5], [2, 4, 6]])
     assert (margins.origin, list(margins.get_extent())) == ("lower", [4.5, 7.5, -0.5, 1.5])
     colors = [[matplotlib.colors.to_hex(pixel) for pixel in row] for row in actions.get_array()]
-    assert colors == [[style.ORANGE] * 3, [style.ORANGE, style.ORANGE, style.BLUE]]
+    assert colors == [[drawing.ORANGE] * 3, [drawing.ORANGE, drawing.ORANGE, drawing.BLUE]]
 
 
 def test_a_learners_values_and_distributions_are_its_own(walker, panels):
@@ -109,7 +109,7 @@ def test_the_features_that_matter_are_shown_over_the_range_visited():
     visited = np.random.default_rng(0).uniform(-1, 1, (500, 6)).astype(np.float32)
     wide = from_gymnasium(spaces.Box(-3e38, 3e38, (6,)))
     plane = Plane.of(linear([0, 0.5, 0.01, 0, -0.4, 0], wide), visited)
-    assert plane.shown == (1, 4)
+    assert plane.plotted == (1, 4)
     assert all(1 < points[-1] < 1.3 and -1.3 < points[0] < -1 for points in plane.points)
     assert (visited == plane.reference).all(axis=1).any()
 
@@ -117,7 +117,7 @@ def test_the_features_that_matter_are_shown_over_the_range_visited():
 def test_a_sine_is_not_shown_against_its_cosine():
     angle, speed = np.random.default_rng(0).uniform(-np.pi, np.pi, (2, 2000))
     visited = np.float32([np.cos(angle), np.sin(angle), speed]).T
-    assert 2 in Plane.of(linear([0.3, 0.3, 0.05]), visited).shown
+    assert 2 in Plane.of(linear([0.3, 0.3, 0.05]), visited).plotted
 
 
 def test_names_stay_text_and_the_users_style_stays_theirs(tmp_path):

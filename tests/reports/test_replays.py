@@ -61,8 +61,8 @@ def test_the_video_shows_each_sides_own_episode_in_its_condition(run, saved):
     with moviepy.VideoFileClip("replays/small-3-strong.mp4") as clip:
         assert clip.fps == 4
         for step, frame in zip(range(13), clip.iter_frames(), strict=False):
-            for (own, _), half in zip(sides, np.split(frame, 2, axis=1), strict=True):
-                expected = min(128 + 60 * own[min(step, len(own) - 1)], 255)
+            for (track, _), half in zip(sides, np.split(frame, 2, axis=1), strict=True):
+                expected = min(128 + 60 * track[min(step, len(track) - 1)], 255)
                 assert half[150, 180].mean() == pytest.approx(expected, abs=4)
         assert step == 12
 
@@ -70,9 +70,9 @@ def test_the_video_shows_each_sides_own_episode_in_its_condition(run, saved):
 def test_the_lines_stay_and_nothing_is_replaced(run, saved):
     Path("mine.png").write_text("mine")
     Path("mine.2.mp4").write_text("mine")
-    out, said = run("--replay", 3, "--out", "mine.png", "--no-video")
+    out, messages = run("--replay", 3, "--out", "mine.png", "--no-video")
     assert out == f"Seed 3: return {levels(saved / 'small', 3)[1]:.6g} in 12 steps\n"
-    assert said == ["Wrote mine.3.png"] and Path("mine.3.png").read_bytes()[1:4] == b"PNG"
+    assert messages == ["Wrote mine.3.png"] and Path("mine.3.png").read_bytes()[1:4] == b"PNG"
     assert Path("mine.png").read_text() == Path("mine.2.mp4").read_text() == "mine"
 
 
@@ -96,7 +96,7 @@ def test_one_line_says_why_there_is_no_video(run, camera, cause):
 def test_many_seeds_are_all_printed_and_few_are_drawn(run, monkeypatch):
     monkeypatch.setattr(replays, "find_spec", lambda name: None)
     monkeypatch.setattr("fuzzy_gym.cli.replay.MOST_UNASKED", 2)
-    out, said = run("--replay", 1, 1, 2, 3)
-    assert len(out.splitlines()) == 4 and "--out draws all" in said[0]
+    out, messages = run("--replay", 1, 1, 2, 3)
+    assert len(out.splitlines()) == 4 and "--out draws all" in messages[0]
     assert sorted(path.name for path in Path("replays").iterdir()) == ["small-1.png", "small-2.png"]
-    assert said[-1] == "No video: it needs moviepy, which is fuzzy-gym's `video` extra."
+    assert messages[-1] == "No video: it needs moviepy, which is fuzzy-gym's `video` extra."

@@ -8,10 +8,10 @@ import numpy as np
 from scipy import integrate, stats
 from sklearn.exceptions import ConvergenceWarning
 
-from fuzzy_gym.experiments.run import Results, Run, gather, spread
+from fuzzy_gym.experiments.run import Results, Run, gather, summarize
+from fuzzy_gym.experiments.tables import mean_std
 from fuzzy_gym.fuzzy.cmeans import FuzzyCMeans, random_memberships
-from fuzzy_gym.reports.drawing import draw_band
-from fuzzy_gym.reports.style import GREEN, GREY, RED
+from fuzzy_gym.reports.drawing import GREEN, GREY, RED, draw_band
 
 POINTS, CLUSTERS = 5000, 50
 DIMENSIONS = (2, 5, 10)
@@ -24,13 +24,13 @@ def reproduce(run: Run) -> Results:
     trials = run.trials(_trial)
     _draw(run, trials)
     start = {
-        "largest membership": spread(gather(trials, "largest")),
-        "normalised over points": spread(gather(trials, "largest_over_points")),
-        "spread of centres": spread(gather(trials, "growth")[:, 0]),
-        "iterations to reach 0.9": spread((gather(trials, "growth") < 0.9).sum(axis=1)),
+        "largest membership": summarize(trials, "largest"),
+        "normalised over points": summarize(trials, "largest_over_points"),
+        "spread of centres": mean_std(gather(trials, "growth")[:, 0]),
+        "iterations to reach 0.9": mean_std((gather(trials, "growth") < 0.9).sum(axis=1)),
     }
     final = [
-        {"d": d, "m": m} | {s: spread(gather(trials, f"{d} {m} {s}")) for s in STARTS}
+        {"d": d, "m": m} | {s: summarize(trials, f"{d} {m} {s}") for s in STARTS}
         for d, m in itertools.product(DIMENSIONS, FUZZIFIERS)
     ]
     return {

@@ -14,7 +14,8 @@ from fuzzy_gym.distributional.operators import (
     project_on_representatives,
     smoothing_radius,
 )
-from fuzzy_gym.experiments.run import Results, Run, gather, spread
+from fuzzy_gym.experiments.run import Results, Run, gather
+from fuzzy_gym.experiments.tables import mean_std
 from fuzzy_gym.reports.drawing import draw_band
 from fuzzy_gym.runtime.partitions import memberships
 
@@ -42,14 +43,14 @@ def reproduce(run: Run) -> Results:
                 _draw(axes, np.array(values), measured, bound, kind, f"C{index}")
                 curves[f"{check}, {kind}"] = {
                     varied: values,
-                    "measured": spread(measured),
-                    "bound": spread(bound),
+                    "measured": mean_std(measured),
+                    "bound": mean_std(bound),
                 }
                 rows.append(
                     {
                         "check": title,
                         "cells": kind,
-                        "bound / measured": spread(np.median(bound / measured, axis=1)),
+                        "bound / measured": mean_std(np.median(bound / measured, axis=1)),
                         "tightest": (bound / measured).min(),
                         "violations": int((measured > bound * (1 + 1e-9)).sum()),
                     }

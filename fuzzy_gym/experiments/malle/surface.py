@@ -1,25 +1,33 @@
 """Section 4.4: hard and fuzzy agents on the surface (Tables 4.1 and 4.2, Figs. 4.1 to 4.4)."""
 
 import itertools
+from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from scipy import stats
+from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from fuzzy_gym import agents
-from fuzzy_gym.envs.surface import START, SurfaceEnv
-from fuzzy_gym.experiments.malle.surface_lanes import ENV_ID, LOST, TIME_LIMIT, SurfaceLanes
-from fuzzy_gym.experiments.run import Results, Run, gather, spread
+from fuzzy_gym.distributional.compiling import kernel
+from fuzzy_gym.envs.surface import GOAL_REWARD, START, STEP_REWARD, SurfaceEnv, at_goal
+from fuzzy_gym.envs.terrain import Slopes, advance
+from fuzzy_gym.experiments.run import Results, Run, gather, summarize
+from fuzzy_gym.experiments.tables import mean_std, t_margin
 from fuzzy_gym.fuzzy.fitting import fit_centers
 from fuzzy_gym.reports import drawing
-from fuzzy_gym.reports.style import RED
 from fuzzy_gym.simulation.task import Task
+
+ENV_ID = "FuzzySurface-v0"
+TIME_LIMIT = gym.spec(ENV_ID).max_episode_steps or 0
+LOST = TIME_LIMIT * STEP_REWARD  # the return of an episode that never arrives
 
 RATES = (0.1, 0.01)
 EPSILON, FUZZIFIER = 0.05, 1.5
 # The thesis gives none of these. The range holds every discounted return.
 BINS, REPRESENTATIVES, GAMMA, ATOMS, RETURN_RANGE = 10, 100, 0.99, 51, 100
-LANES = 16
+N_ENVS = 16
 KMEANS_SAMPLES = 50_000
 AGENTS = {
     "Bins PC": "cdrl",
@@ -39,6 +47,68 @@ ACTIONS = ("none", "→", "↗", "↑", "↖", "←", "↙", "↓", "↘")
 _SIDE = np.linspace(-1, 1, 81)
 
 
+compiled_advance, compiled_at_goal = kernel(advance), kernel(at_goal)
+
+
+@kernel
+def _step(states: np.ndarray, actions: np.ndarray, slopes: Slopes) -> np.ndarray:
+    arrived = np.empty(len(states), np.bool_)
+    for index, row in enumerate(states):
+        state = compiled_advance((row[0], row[1], row[2], row[3]), actions[index], slopes)
+        row[:] = state
+        arrived[index] = compiled_at_goal(state)
+    return arrived
+
+
+class SurfaceVecEnv(DummyVecEnv):
+    """Surfaces stepped in one compiled loop: the same transitions as a `DummyVecEnv`, but faster.
+
+    Attributes:
+        returns: Those of the first `episodes` episodes to start. Counting episodes as they
+            start, rather than as they end, keeps the long, lost ones fairly represented.
+        positions: Every batch of observations so far, if `record`.
+    """
+
+    def __init__(self, n_envs: int, episodes: int, record: bool = False) -> None:
+        super().__init__([partial(gym.make, ENV_ID, disable_env_checker=True)] * n_envs)
+        self.returns = np.full(episodes, np.nan)
+        self.unfinished = episodes
+        self.positions: list[np.ndarray] = []
+        self._record = record
+        self._slopes = self.get_attr("terrain", 0)[0].slopes
+        self._start = np.array([*START, 0, 0])
+
+    def reset(self) -> np.ndarray:
+        self._states = np.tile(self._start, (self.num_envs, 1))
+        self._lengths = np.zeros(self.num_envs, np.int64)
+        self._episodes, self._started = list(range(self.num_envs)), self.num_envs
+        return self._states[:, :2].astype(np.float32)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        arrived = _step(self._states, self.actions, self._slopes)
+        self._lengths += 1
+        dones = arrived | (self._lengths == TIME_LIMIT)
+        observations = self._states[:, :2].astype(np.float32)
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        for index in dones.nonzero()[0].tolist():
+            infos[index]["terminal_observation"] = observations[index].copy()
+            infos[index]["TimeLimit.truncated"] = not arrived[index]
+            self._restart(index, arrived[index])
+            observations[index] = START
+        if self._record:
+            self.positions.append(observations)
+        return observations, STEP_REWARD + GOAL_REWARD * arrived, dones, infos
+
+    def _restart(self, index: int, arrived: bool) -> None:
+        if self._episodes[index] < len(self.returns):
+            total = STEP_REWARD * self._lengths[index] + GOAL_REWARD * arrived
+            self.returns[self._episodes[index]] = total
+            self.unfinished -= 1
+        self._states[index], self._lengths[index] = self._start, 0
+        self._episodes[index] = self._started
+        self._started += 1
+
+
 def reproduce(run: Run) -> Results:
     trials = run.trials(_trial)
     _draw_terrain(run)
@@ -52,11 +122,11 @@ def reproduce(run: Run) -> Results:
         tables[f"Learning rate {rate}: the last two thirds of the episodes"] = [
             {
                 "agent": name,
-                "mean": spread(means[name]),
-                "deviation": spread(returns.std(axis=1)),
-                "best": spread(returns.max(axis=1)),
-                "lost, %": spread(100 * (returns == LOST).mean(axis=1)),
-                "greedy": spread(gather(trials, _key(name, rate), "greedy")),
+                "mean": mean_std(means[name]),
+                "deviation": mean_std(returns.std(axis=1)),
+                "best": mean_std(returns.max(axis=1)),
+                "lost, %": mean_std(100 * (returns == LOST).mean(axis=1)),
+                "greedy": summarize(trials, _key(name, rate), "greedy"),
             }
             for name, returns in scored.items()
         ]
@@ -67,7 +137,7 @@ def reproduce(run: Run) -> Results:
         ]
     settings = {
         "episodes": n_episodes(run),
-        "environments at once": LANES,
+        "environments at once": N_ENVS,
         "epsilon": EPSILON,
         "fuzzifier": FUZZIFIER,
         "bins": BINS,
@@ -93,10 +163,8 @@ def _scored(trials: list[Results], name: str, rate: float) -> np.ndarray:
 
 
 def comparison(differences: np.ndarray) -> Results:
-    count, margin = len(differences), None
-    if count > 1:
-        margin = stats.t.ppf(0.975, count - 1) * stats.sem(differences)
-    ahead = int((differences > 0).sum())
+    """The columns that summarise the differences, seed by seed, between two agents."""
+    margin, ahead = t_margin(differences), int((differences > 0).sum())
     return {"difference": differences.mean(), "95% margin": margin, "seeds ahead": ahead}
 
 
@@ -105,7 +173,7 @@ def _trial(run: Run, seed: int) -> Results:
     for rate, name in itertools.product(RATES, AGENTS):
         centers = results.get(_key("Bins PC", rate), {}).get("centers")
         arguments = name, rate, seed, n_episodes(run), centers
-        results[_key(name, rate)] = run.kept(f"{seed} {_key(name, rate)}", _train, *arguments)
+        results[_key(name, rate)] = run.cached(f"{seed} {_key(name, rate)}", _train, *arguments)
     return results
 
 
@@ -122,7 +190,7 @@ def _settings(name: str, centers: np.ndarray | None) -> dict[str, Any]:
 
 
 def _train(name: str, rate: float, seed: int, episodes: int, centers: np.ndarray | None) -> Results:
-    env = SurfaceLanes(LANES, episodes, record=centers is None)
+    env = SurfaceVecEnv(N_ENVS, episodes, record=centers is None)
     algorithm: Any = agents.ALGORITHMS[AGENTS[name]]
     agent = algorithm(
         "TablePolicy",
@@ -134,7 +202,7 @@ def _train(name: str, rate: float, seed: int, episodes: int, centers: np.ndarray
         seed=seed,
         **_settings(name, centers),
     )
-    agent.learn((episodes + LANES) * TIME_LIMIT, lambda *_: env.unfinished > 0, log_interval=None)
+    agent.learn((episodes + N_ENVS) * TIME_LIMIT, lambda *_: env.unfinished > 0, log_interval=None)
     if centers is None:
         samples = np.random.default_rng(seed).choice(np.concatenate(env.positions), KMEANS_SAMPLES)
         centers = fit_centers(samples, REPRESENTATIVES, np.ones(2), seed)
@@ -187,18 +255,18 @@ def _draw_learning(run: Run, trials: list[Results]) -> None:
 
 
 def _draw_agents(run: Run, rate: float, trial: Results) -> None:
-    terrain, shown = SurfaceEnv().terrain, {name: trial[_key(name, rate)] for name in AGENTS}
-    del shown["GF corrected"]
+    terrain, results = SurfaceEnv().terrain, {name: trial[_key(name, rate)] for name in AGENTS}
+    del results["GF corrected"]
     caption = f"learning rate {rate}, seed {run.seeds[0]}"
     with run.figure(f"values-{rate}", 2, 3, size=(3.2, 3)) as panels:
-        for axes, (name, agent) in zip(panels.flat, shown.items(), strict=True):
+        for axes, (name, agent) in zip(panels.flat, results.items(), strict=True):
             image = drawing.draw_image(axes, _SIDE, _SIDE, agent["values"], vmin=-50, vmax=100)
             drawing.draw_terrain(axes, terrain, "white")
-            axes.plot(*agent["route"].T, color=RED)
+            axes.plot(*agent["route"].T, color=drawing.RED)
             axes.set_title(f"{name}: greedy return {agent['greedy']:.0f}")
         axes.figure.colorbar(image, ax=panels, label=f"best action's value; {caption}", shrink=0.7)
     with run.figure(f"distributions-{rate}", 2, 3, size=(3.2, 2.8), sharex=True) as panels:
-        for axes, (name, agent) in zip(panels.flat, shown.items(), strict=True):
+        for axes, (name, agent) in zip(panels.flat, results.items(), strict=True):
             drawing.draw_distributions(axes, agent["atoms"], agent["at start"], ACTIONS)
             axes.set(title=name, xlim=(-RETURN_RANGE, RETURN_RANGE))
         axes.figure.suptitle(f"Each action's return from the start; {caption}")

@@ -15,11 +15,12 @@ from fuzzy_gym.distributional.reading import FUZZY, NEAREST, Reader
 from fuzzy_gym.envs.surface import GOAL_REWARD, HOLE, OBSTACLES, START, STEP_REWARD
 from fuzzy_gym.envs.terrain import PUSHES, Bump, Slopes, Terrain
 from fuzzy_gym.experiments.malle import surface
-from fuzzy_gym.experiments.malle.surface_lanes import LOST, TIME_LIMIT, advance, at_goal
-from fuzzy_gym.experiments.run import Results, Run, gather, spread
+from fuzzy_gym.experiments.malle.surface import LOST, TIME_LIMIT, compiled_advance, compiled_at_goal
+from fuzzy_gym.experiments.run import Results, Run, gather
+from fuzzy_gym.experiments.tables import mean_std
 from fuzzy_gym.fuzzy.fitting import fit_centers
 
-# The slope of each first beats the agent's push at about 0.256 from the centre, as HOLE's does.
+# As with HOLE, each rim's slope first exceeds the agent's push at about 0.256 from the centre.
 SHARP_RIM = (Bump(0.0, 0.0, 0.265, -0.35),)
 GENTLE_RIM = (Bump(0.0, 0.0, 0.263, -0.124), Bump(0.0, 0.0, 0.5, -0.083))
 _N_ACTIONS = len(PUSHES)
@@ -55,7 +56,7 @@ def reproduce(run: Run) -> Results:
             for place, name in enumerate(VARIATIONS):
                 (hard, hard_lost), (fuzzy, fuzzy_lost) = gather(trials, name, str(rate)).T
                 rows.append(
-                    {"variation": name, "hard": spread(hard), "fuzzy": spread(fuzzy)}
+                    {"variation": name, "hard": mean_std(hard), "fuzzy": mean_std(fuzzy)}
                     | {"lost %, hard": hard_lost.mean(), "lost %, fuzzy": fuzzy_lost.mean()}
                     | surface.comparison(fuzzy - hard)
                 )
@@ -72,9 +73,10 @@ def reproduce(run: Run) -> Results:
 def _trial(run: Run, seed: int) -> Results:
     return {
         name: {
-            str(rate): _compare(own, rate, seed, surface.n_episodes(run)) for rate in surface.RATES
+            str(rate): _compare(variation, rate, seed, surface.n_episodes(run))
+            for rate in surface.RATES
         }
-        for name, own in VARIATIONS.items()
+        for name, variation in VARIATIONS.items()
     }
 
 
@@ -138,9 +140,9 @@ def _play(
         visits[count] = START
         actions = _act(reader, table, visits[count : count + 1], masks, rule[3], rule[4])
         for _ in range(TIME_LIMIT):
-            state = advance(state, actions[0], slopes)
+            state = compiled_advance(state, actions[0], slopes)
             count += 1
-            visits[count], arrived[0] = state[:2], at_goal(state)
+            visits[count], arrived[0] = state[:2], compiled_at_goal(state)
             rewards[0] = STEP_REWARD + GOAL_REWARD * arrived[0]
             returns[episode] += rewards[0]
             before, after = visits[count - 1 : count], visits[count : count + 1]

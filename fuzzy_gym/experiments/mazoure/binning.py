@@ -9,9 +9,9 @@ from scipy.stats import entropy
 
 from fuzzy_gym.compression.students.tables.tabulation import bin_bounds
 from fuzzy_gym.compression.teachers import Teacher, load_teacher
-from fuzzy_gym.experiments.run import Results, Run, gather, spread
+from fuzzy_gym.experiments.run import Results, Run, summarize
 from fuzzy_gym.fuzzy.fitting import fit_grid
-from fuzzy_gym.reports.style import INK, RED
+from fuzzy_gym.reports.drawing import INK, RED
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Grid
 from fuzzy_gym.simulation.actors import Act, Reflex
@@ -35,22 +35,22 @@ def reproduce(run: Run) -> Results:
     trials = run.trials(_trial)
     _draw(run, trials[0]["states"])
     samples = [
-        {"samples": name} | {kind: spread(gather(trials, name, kind)) for kind in UNIFORM_SHARES}
+        {"samples": name} | {kind: summarize(trials, name, kind) for kind in UNIFORM_SHARES}
         for name in DISTRIBUTIONS
     ]
     agent = [
         {"bins": bins, "edges": kind}
-        | {key: spread(gather(trials, f"{bins} {kind}", key)) for key in ("cells in use", "return")}
+        | {key: summarize(trials, f"{bins} {kind}", key) for key in ("cells in use", "return")}
         for bins in AGENT_BINS
         for kind in UNIFORM_SHARES
     ]
-    own = {"bins": None, "edges": "the agent", "cells in use": None}
+    unbinned = {"bins": None, "edges": "the agent", "cells in use": None}
     return {
         "settings": {"teacher": run.source or DEFAULT_TEACHER, "rollouts": _episodes(run)[0]},
         "tables": {
             f"Cells in use (exp of the entropy of visits), of {BINS**2}": samples,
             f"An agent's visits on {ENV_ID}, and its return once binned": [
-                own | {"return": spread(gather(trials, "teacher"))},
+                unbinned | {"return": summarize(trials, "teacher")},
                 *agent,
             ],
         },
@@ -67,7 +67,7 @@ def _cells_in_use(grid: Grid, points: np.ndarray) -> float:
 
 
 def _binned(teacher: Teacher, grid: Grid, states: np.ndarray) -> Act:
-    """Does throughout each cell what the teacher does in its middle."""
+    """A policy that takes, throughout each cell, the teacher's action at the cell's middle."""
     middles = [ends.mean(axis=1) for ends in bin_bounds(grid, states.min(0), states.max(0))]
     centers = np.stack(np.meshgrid(*middles, indexing="ij"), axis=-1, dtype=np.float32)
     actions = teacher.act(centers.reshape(grid.n_cells, -1))
@@ -84,21 +84,21 @@ def _trial(run: Run, seed: int) -> Results:
     teacher = load_teacher(run.source or DEFAULT_TEACHER, ENV_ID)
     require(teacher.observation_space.size == 2, "the teacher must see position and velocity only")
     rollouts, episodes = _episodes(run)
-    fresh = Seeds("evaluation", seed).take(episodes)
+    test_seeds = Seeds("evaluation", seed).take(episodes)
     with Task(teacher.env) as task:
-        shown = task.play(teacher, Seeds("imitation", seed).take(rollouts), True)
-        states = shown.features.astype(np.float32)
+        visits = task.play(teacher, Seeds("imitation", seed).take(rollouts), True)
+        states = visits.features.astype(np.float32)
         for bins in AGENT_BINS:
             for kind, share in UNIFORM_SHARES.items():
                 grid = fit_grid(states, bins, share)
                 binned = Reflex(_binned(teacher, grid, states))
                 results[f"{bins} {kind}"] = {
                     "cells in use": _cells_in_use(grid, states),
-                    "return": task.play(binned, fresh).returns.mean(),
+                    "return": task.play(binned, test_seeds).returns.mean(),
                 }
         return results | {
             "states": states,
-            "teacher": task.play(teacher, fresh).returns.mean(),
+            "teacher": task.play(teacher, test_seeds).returns.mean(),
         }
 
 

@@ -4,9 +4,10 @@ import numpy as np
 
 from fuzzy_gym.compression import bounds
 from fuzzy_gym.envs.chain import ChainEnv
-from fuzzy_gym.experiments.mazoure.reconstruction import reconstructed
-from fuzzy_gym.experiments.run import Results, Run, gather, spread
-from fuzzy_gym.reports.style import GREY
+from fuzzy_gym.experiments.mazoure import reconstructed
+from fuzzy_gym.experiments.run import Results, Run, gather
+from fuzzy_gym.experiments.tables import mean_std
+from fuzzy_gym.reports.drawing import GREY
 
 LENGTHS = (10, 25, 50)
 CURVES = ("L2 error", "Theorem 4.3", "L1 error", "ergodic bound")
@@ -20,7 +21,7 @@ def reproduce(run: Run) -> Results:
     with run.figure("bounds", 1, len(LENGTHS), size=(3.5, 3.2), sharey=True) as panels:
         for axes, length in zip(panels, LENGTHS, strict=True):
             values = gather(trials, str(length), "curves")[:, :-1].transpose(2, 0, 1)
-            curves[f"{length} states"] = dict(zip(CURVES, map(spread, values), strict=True))
+            curves[f"{length} states"] = dict(zip(CURVES, map(mean_std, values), strict=True))
             for index, (name, runs) in enumerate(zip(CURVES, values, strict=True)):
                 look = {"color": f"C{index // 2}", "linestyle": "--" if index % 2 else "-"}
                 axes.plot(_components(length)[:-1], np.median(runs, axis=0), label=name, **look)
@@ -34,9 +35,9 @@ def reproduce(run: Run) -> Results:
             rows.append(
                 {
                     "states": length,
-                    "Theorem 4.3 / truth": spread(looseness[0]),
-                    "vacuous, %": spread(100 * (limits[0] >= 2**0.5).mean(axis=1)),
-                    "ergodic / truth": spread(looseness[1]),
+                    "Theorem 4.3 / truth": mean_std(looseness[0]),
+                    "vacuous, %": mean_std(100 * (limits[0] >= 2**0.5).mean(axis=1)),
+                    "ergodic / truth": mean_std(looseness[1]),
                     "violations": int((errors > limits + ROUNDING).sum()),
                     "L1, all kept": gather(trials, str(length), "curves")[:, -1, 2].max(),
                     "L1, constant policy": gather(trials, str(length), "constant").max(),

@@ -7,14 +7,14 @@ from scipy.special import rel_entr, softmax
 
 from fuzzy_gym.compression import bounds
 from fuzzy_gym.envs.turntable import TurntableEnv
-from fuzzy_gym.experiments.mazoure.reconstruction import NAMES, reconstructed
-from fuzzy_gym.experiments.run import Results, Run, gather, spread
-from fuzzy_gym.reports.drawing import draw_band
-from fuzzy_gym.reports.style import INK
+from fuzzy_gym.experiments.mazoure import NAMES, reconstructed
+from fuzzy_gym.experiments.run import Results, Run, gather, stack, summarize
+from fuzzy_gym.experiments.tables import mean_std
+from fuzzy_gym.reports.drawing import INK, draw_band
 
 METHODS = ("dft", "gmm", "fixed-gmm")
 COMPONENTS = np.array([1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 75, 100])
-BINS, TEMPERATURE, SHOWN = 256, 0.25, 10
+BINS, TEMPERATURE, PLOTTED_COMPONENTS = 256, 0.25, 10
 ANGLES = (np.arange(BINS) + 0.5) / BINS * 2 * np.pi - np.pi
 REWARDS = TurntableEnv().mean_reward(ANGLES)
 POLICY = softmax(REWARDS / TEMPERATURE)
@@ -27,11 +27,11 @@ def reproduce(run: Run) -> Results:
     components = _components(run)
     _draw(run, trials)
     curves = {
-        NAMES[method]: {key: spread(gather(trials, method, key)) for key in trials[0][method]}
+        NAMES[method]: {key: summarize(trials, method, key) for key in trials[0][method]}
         for method in METHODS
     }
     distances = [
-        {"components": k} | {NAMES[m]: spread(gather(trials, m, "W1")[:, i]) for m in METHODS}
+        {"components": k} | {NAMES[m]: mean_std(gather(trials, m, "W1")[:, i]) for m in METHODS}
         for i, k in enumerate(components)
     ]
     rates = [
@@ -46,9 +46,9 @@ def reproduce(run: Run) -> Results:
         rewards.append(
             {
                 "method": NAMES[method],
-                "Lemma 4.1 / gap in reward": spread(np.median(limits / gaps, axis=1)),
+                "Lemma 4.1 / gap in reward": mean_std(np.median(limits / gaps, axis=1)),
                 "violations": int((gaps > limits).sum()),
-                "CPU ms, largest fit": spread(1e3 * gather(trials, method, "seconds")[:, -1]),
+                "CPU ms, largest fit": mean_std(1e3 * gather(trials, method, "seconds")[:, -1]),
             }
         )
     return {
@@ -73,15 +73,12 @@ def _rate(
         return None
     components, errors = _components(run), gather(trials, method, error)
     within = (low <= components) & (components <= high)
-    return spread(np.polyfit(np.log(components[within]), np.log(errors[:, within].T), 1)[0])
+    return mean_std(np.polyfit(np.log(components[within]), np.log(errors[:, within].T), 1)[0])
 
 
 def _trial(run: Run, seed: int) -> Results:
-    results = {}
-    for method in METHODS:
-        fits = [_measure(method, int(k), seed) for k in _components(run)]
-        results[method] = {key: gather(fits, key) for key in fits[0]}
-    return results
+    sizes = _components(run).tolist()
+    return {method: stack([_measure(method, k, seed) for k in sizes]) for method in METHODS}
 
 
 def _measure(method: str, components: int, seed: int) -> Results:
@@ -109,9 +106,9 @@ def _draw(run: Run, trials: list[Results]) -> None:
         per_radian = BINS / (2 * np.pi)
         fits.fill_between(ANGLES, POLICY * per_radian, color=INK, alpha=0.15, lw=0, label="policy")
         for method in METHODS:
-            [q] = reconstructed(POLICY[None], method, SHOWN, run.seeds[0])
+            [q] = reconstructed(POLICY[None], method, PLOTTED_COMPONENTS, run.seeds[0])
             fits.plot(ANGLES, q * per_radian, linewidth=1.1, label=NAMES[method])
             draw_band(distances, _components(run), gather(trials, method, "W1"), marker=".")
-        fits.set(title=f"With {SHOWN} components", xlabel="angle", ylabel="density")
+        fits.set(title=f"With {PLOTTED_COMPONENTS} components", xlabel="angle", ylabel="density")
         fits.legend(loc="upper left")
         distances.set(title="W1 from the policy", xlabel="components", xscale="log", yscale="log")

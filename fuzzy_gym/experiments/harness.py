@@ -1,9 +1,9 @@
-"""Sharing measurements out among workers, and keeping each result as it arrives."""
+"""Runs measurements in worker processes or on a cluster, and saves each result as it arrives."""
 
 import io
 import json
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -29,7 +29,10 @@ def measure_missing(
 ) -> dict[Path, str]:
     """Run each trial whose file is not there, on one thread, and write its result as JSON.
 
-    Only this process writes, so workers need no shared folder. Returns why each that failed did.
+    Only this process writes, so workers need no shared folder.
+
+    Returns:
+        The error of each trial that failed, by its path.
     """
     require(n_jobs != 0, "--jobs cannot be 0")
     waiting, failures = [path for path in trials if not path.exists()], {}
@@ -52,15 +55,8 @@ def read_result(path: Path) -> Result:
         raise FuzzyGymError(f"{path} is damaged ({error}); delete it to run it again") from error
 
 
-def markdown(rows: Sequence[Mapping[str, str]]) -> str:
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    cells = ([row.get(column, "") for column in columns] for row in rows)
-    lines = [columns, ["---"] * len(columns), *cells]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
 def _attempt(path: Path, trial: Callable[[], Result]) -> tuple[Path, Result | str]:
-    """One that fails must not stop the others."""
+    """The trial's result or its error as text, so that a failure does not stop the others."""
     with _ONE_AT_A_TIME, threadpool_limits(1), redirect_stdout(io.StringIO()):
         try:
             torch.set_num_threads(1)
