@@ -75,7 +75,7 @@ def render_report(
         rows=_certified_rows(report),
         probes=_probe_rows(report),
         episodes=[_episode(trace, policy, period, influence) for trace in traces],
-        spread=certificate and charts.spread_of_return_cell(certificate),
+        spread=certificate and charts.spread_of_returns(certificate),
         worst=_worst_episodes(report),
         candidates=candidates,
         sizes=charts.size_against_loss(candidates),
