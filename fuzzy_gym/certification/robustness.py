@@ -8,11 +8,13 @@ import numpy as np
 
 from fuzzy_gym.certification.acceptance import AcceptanceCriteria
 from fuzzy_gym.certification.certificate import EndingCounts, Figure
-from fuzzy_gym.simulation.conditions import read_conditions
+from fuzzy_gym.simulation.conditions import Condition
+from fuzzy_gym.simulation.conditions.settings import Delay, Noise
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.figures import CHATTER
 
-NOISE, DELAY = read_conditions({"5% noise": {"noise": 0.05}, "one step of delay": {"delay": 1}})
+NOISE = Condition("5% noise", (Noise(None, 0.05),))
+DELAY = Condition("one step of delay", (Delay(None, 1),))
 _PROBE_STEPS, _PROBE_EPISODES = 24_000, (24, 200)
 # A student may lose this share of what the disturbance costs its teacher, beyond the tolerance.
 _SHARE_OF_DAMAGE = 0.25

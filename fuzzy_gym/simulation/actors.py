@@ -59,7 +59,9 @@ class Student(Actor):
         return self.policy.initial_state(1)[0]
 
     def step(self, batch: ObservationBatch) -> np.ndarray:
-        features = np.minimum(np.maximum(batch.features, -FEATURE_LIMIT), FEATURE_LIMIT)
+        features = batch.features
+        if not np.vdot(features, features) <= FEATURE_LIMIT**2:  # quicker than clipping
+            features = features.clip(-FEATURE_LIMIT, FEATURE_LIMIT)
         if self.policy.memory is None:
             return self.policy.act(features.astype(np.float32), batch.masks)
         before = np.array(batch.memories)

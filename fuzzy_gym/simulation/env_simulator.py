@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fuzzy_gym.simulation.actors import ObservationBatch
+from fuzzy_gym.simulation.conditions import Condition
 from fuzzy_gym.simulation.figures import InfoLog, Summary
 from fuzzy_gym.simulation.instability import InstabilityWatch
 from fuzzy_gym.simulation.introspection import Generators, kept_as_they_are
@@ -87,7 +88,7 @@ class EnvCache:
         self._closing.close()
 
     def simulator(self, mode: ExecutionMode) -> Simulator:
-        return EnvSimulator(self, mode)
+        return self.source.simulator or EnvSimulator(self, mode)
 
     @contextmanager
     def lend(self, mode: ExecutionMode, scenario: Scenario) -> Iterator[EnvInstance]:
@@ -142,6 +143,9 @@ class EnvSimulator(Simulator):
         self._cache, self._mode = cache, mode
         self.observation_space, self.action_space = cache.observation_space, cache.action_space
         self._running: list[_Episode] = []
+
+    def supports(self, condition: Condition) -> bool:
+        return True
 
     def free_slots(self) -> int:
         return (1 if self._mode.on_original else _MOST_COPIES) - len(self._running)

@@ -99,7 +99,7 @@ class Executor:
         self, cache: EnvCache, teacher: Actor | None, n_jobs: int | None, scheduler: str | None
     ) -> None:
         self.cache, self._teacher, self.steps = cache, teacher, 0
-        mode = PLAIN_LOOP if cache.source.build is None else ExecutionMode()
+        mode = ExecutionMode() if cache.source.build or cache.source.simulator else PLAIN_LOOP
         self.plan = ExecutionPlan(mode, mode)
         self.workers = start_workers(cache, teacher, n_jobs, scheduler)
 
@@ -122,6 +122,8 @@ class Executor:
 
     def spread(self, jobs: Sequence[Job]) -> list[Episodes]:
         """Each job in pieces, so that all the workers have a part in it."""
+        if self.cache.source.simulator:  # it stays in this process, and a larger batch is faster
+            return self.run(jobs)
         pieces = [_pieces(job) for job in jobs]
         played = iter(self.run([piece for job in pieces for piece in job]))
         return [Episodes.join([next(played) for _ in job]) for job in pieces]

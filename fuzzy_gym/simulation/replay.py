@@ -263,6 +263,8 @@ class ReplayCheck:
 
     def _find_hidden_generators(self) -> set[str]:
         """The generators other than `np_random` that an episode draws from."""
+        if self._task.source.simulator:  # nothing is seeded for it, so it repeats or it does not
+            return set()
         tape = self.played.select([0])
         scenarios = self._task.cut_at(tape.lengths[0]).scenarios(tape.seeds)
         with kept_as_they_are(global_generators()), quietly():

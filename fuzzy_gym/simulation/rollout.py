@@ -39,6 +39,11 @@ def rollout(
     Returns:
         The episodes, in the order of `scenarios`.
     """
+    for condition in {
+        id(scenario.condition): scenario.condition for scenario in scenarios
+    }.values():
+        if not simulator.supports(condition):
+            raise FuzzyGymError(f"this simulator cannot play the condition {condition.name!r}")
     serial = serial or not (actor.batched and (expert is None or expert.batched))
     log = _Log(simulator, scenarios, record or expert is not None)
     running = _Running(simulator, scenarios, actor, expert, log)

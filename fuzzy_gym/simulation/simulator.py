@@ -8,6 +8,7 @@ import numpy as np
 
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.simulation.actors import ObservationBatch
+from fuzzy_gym.simulation.conditions import Condition
 from fuzzy_gym.simulation.figures import Summary
 from fuzzy_gym.simulation.scenario import Scenario
 
@@ -31,8 +32,8 @@ class Simulator(ABC):
 
     A simulator knows nothing of actors, horizons, returns or workers. It need not be copyable, and
     it may refuse to start an episode until all the others have ended. Its episodes must be
-    independent of one another, and it must raise a `FuzzyGymError` for a scenario whose condition
-    it cannot bring about.
+    independent of one another. An instance can be given wherever `compress` and `certify` take an
+    environment, and the replay check then finds out whether its episodes can be paired.
 
     Attributes:
         observation_space: Of one episode.
@@ -41,6 +42,10 @@ class Simulator(ABC):
 
     observation_space: Space
     action_space: Space
+
+    def supports(self, condition: Condition) -> bool:
+        """Whether it brings this condition about. `rollout` refuses scenarios with any other."""
+        return not condition.settings
 
     @abstractmethod
     def free_slots(self) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium as gym
 
@@ -17,6 +17,7 @@ from fuzzy_gym.simulation.arguments import listed
 from fuzzy_gym.simulation.preprocessing import Preprocessing
 from fuzzy_gym.simulation.recipe import EnvRecipe, shared_recipe
 from fuzzy_gym.simulation.remote import Remote, Result, call_on, slot_envs
+from fuzzy_gym.simulation.spaces import to_gymnasium
 from fuzzy_gym.simulation.wrapper_stack import Borrowed, Env, borrow, stacked, unwrap_vector
 
 _VERSION = "-v"
@@ -34,6 +35,7 @@ class EnvSource:
         warned: Not empty once an instance has been made. Later ones are made without warnings.
         other_slots: The sources of a VecEnv's further slots. `recipe` stands for them too.
         preprocessing: What turns its observations into those that the teacher reads.
+        simulator: A `Simulator` that plays every episode. `given` then only declares its spaces.
     """
 
     build: Callable[..., Env] | None
@@ -43,6 +45,7 @@ class EnvSource:
     warned: list[bool] = field(default_factory=list, compare=False)
     other_slots: tuple["EnvSource", ...] = ()
     preprocessing: Preprocessing | None = None
+    simulator: Any = None
 
     @classmethod
     def of_slots(cls, slots: Sequence["EnvSource"]) -> "EnvSource":
@@ -65,6 +68,7 @@ class EnvSource:
                 slot,
                 build=slot.build and partial(_wrapped_copy if slot.given else _wrapped, slot, wrap),
                 given=slot.given and wrap(slot.given),
+                simulator=None,  # it would ignore the wrapper
             )
             for slot in self.slots
         ]
@@ -110,7 +114,7 @@ class EnvSource:
 
 
 def env_source(env: Any, env_kwargs: dict[str, Any] | None = None) -> EnvSource:
-    """The source for an id, a recipe, an Env, a VecEnv or a factory."""
+    """The source for an id, a recipe, an Env, a VecEnv, a factory or a `Simulator`."""
     if isinstance(env, EnvSource):
         if not env_kwargs:
             return env
@@ -131,6 +135,8 @@ def env_source(env: Any, env_kwargs: dict[str, Any] | None = None) -> EnvSource:
         env = partial(env, **env_kwargs)
     if isinstance(env, gym.Env):
         return _copying_source(env, 1, EnvRecipe.from_env(env))
+    if hasattr(env, "free_slots"):
+        return EnvSource(None, None, _SpacesOf(env), simulator=env)
     if hasattr(env, "get_attr"):
         (inner, frames), shared = unwrap_vector(env), EnvRecipe.from_env(env)
         slots = [_copying_source(slot, frames, shared) for slot in slot_envs(inner)]
@@ -223,6 +229,18 @@ def quietly() -> Iterator[None]:
             yield
         finally:
             mujoco.set_mju_user_warning(handler)
+
+
+class _SpacesOf(gym.Env[Any, Any]):
+    """Declares a `Simulator`'s spaces to the code that looks at an environment."""
+
+    def __init__(self, simulator: Any) -> None:
+        self.simulator = simulator
+        self.observation_space = to_gymnasium(simulator.observation_space)
+        self.action_space = to_gymnasium(simulator.action_space)
+
+    def step(self, action: Any) -> NoReturn:
+        raise FuzzyGymError("this needs a Gymnasium environment, and a Simulator was given")
 
 
 class _Snapshot:

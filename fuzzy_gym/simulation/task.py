@@ -36,7 +36,7 @@ class Task:
     `ReplayCheck` has run, nothing shows that its episodes are those of a plain loop.
 
     Args:
-        env: An id, a recipe, an Env, a VecEnv, a factory or an `EnvSource`.
+        env: An id, a recipe, an Env, a VecEnv, a factory, a `Simulator` or an `EnvSource`.
         teacher: An actor that is sent to each worker once, and may need a slower mode than others.
         masked: Whether to give actors the environment's action masks, if it has any.
         feature_names: By default those in the environment's metadata, the teacher's or a Dict's.
@@ -142,6 +142,8 @@ class Task:
 
     def control_period(self, action: np.ndarray) -> tuple[float | None, str | None]:
         """The seconds that a step stands for, and what says so. `action` may be played."""
+        if self.source.simulator:
+            return None, None
         lent = self._cache.lend(self.plan.mode, Scenario(0))
         with lent as instance, kept_as_they_are(global_generators()):
             return control_period(instance.env, action)

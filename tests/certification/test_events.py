@@ -11,8 +11,6 @@ import pytest
 from fuzzy_gym import compress
 from tests.plants import certify, linear
 
-pytestmark = pytest.mark.slow
-
 
 class Slide(gym.Env):
     """A slide is brought to within 0.02 of its mark. Stopping just outside costs next to nothing.
@@ -63,6 +61,7 @@ def judged(student, report, teacher=GOOD, env=Slide, **options):
     return certify(student, teacher, partial(env, report, **pay), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "info",
     [
@@ -91,6 +90,7 @@ def test_a_flag_counts_however_it_is_spelt(info):
     assert certificate["verdict"] == "fail"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "info"),
     [
@@ -110,6 +110,7 @@ def test_passing_through_the_mark_is_not_ending_on_it(key, info):
     assert [limit["student"] for limit in result["limits"]] == [1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drift", [0, 0.3])
 def test_hovering_is_no_docking_though_it_pays_better_and_trivial_policies_terminate_too(drift):
     def report(slide):
@@ -154,6 +155,7 @@ def test_a_student_may_succeed_more_often_than_its_teacher():
     assert event["student"] > 1.2 * event["teacher"]
 
 
+@pytest.mark.slow
 def test_a_flag_that_no_trivial_policy_gets_near_enough_to_set_may_not_become_common():
     def report(slide):
         is_near = slide.is_over and abs(slide.x) < 0.04
@@ -162,6 +164,7 @@ def test_a_flag_that_no_trivial_policy_gets_near_enough_to_set_may_not_become_co
     assert judged(OFFSET, report)["verdict"] == "fail"
 
 
+@pytest.mark.slow
 def test_flags_that_flicker_or_are_luck_block_nothing():
     def report(slide):
         coins = np.random.default_rng(np.float64(slide.x).view(np.uint64)).random(2) < 0.5
@@ -187,6 +190,7 @@ def test_what_the_teacher_never_does_forbids_a_pass_unless_a_limit_takes_its_pla
     assert judged(OFFSET, report, limit="any(scraped)<=1")["verdict"] == "pass"
 
 
+@pytest.mark.slow
 def test_the_search_finds_a_student_that_gets_home_against_friction():
     def teacher(observation):
         return np.clip(-2 * observation - 0.2 * np.sign(observation), -1, 1)

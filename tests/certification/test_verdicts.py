@@ -11,8 +11,6 @@ from fuzzy_gym import FuzzyGymError, compress
 from fuzzy_gym.agents import CompressedAgent
 from tests.plants import Servo, certify, linear, pd, plain_loop
 
-pytestmark = pytest.mark.slow
-
 SEEDS = range(300)
 TEACHERS_COST = -plain_loop(Servo(), pd, SEEDS).mean()
 
@@ -42,6 +40,7 @@ def test_a_steady_error_fails_however_bad_random_play_is():
     assert certify(student, tolerance=met)["verdict"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_tight_tolerance_is_reached_by_a_student_that_really_matches():
     result = certify(linear((-8.01, -3)), return_tolerance=0.002 * TEACHERS_COST, max_episodes=2000)
     assert result["verdict"] == "pass"
@@ -60,6 +59,7 @@ def test_the_baseline_is_the_best_constant_where_that_beats_random_play():
     assert result["certificate"]["tolerance"] == pytest.approx(0.02 * lead, rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constant", [10, -10, 1000])
 @pytest.mark.parametrize("bonus", [0, 500])
 def test_a_constant_in_the_reward_leaves_the_tolerance_within_half_the_teachers_cost(
@@ -87,6 +87,7 @@ def test_time_to_a_goal_is_a_cost_and_no_constant():
     assert certify(linear(), env=Hurrying)["certificate"]["tolerance"] > 0.01 * steps
 
 
+@pytest.mark.slow
 def test_rare_huge_losses_of_random_play_do_not_hide_a_good_teacher():
     class Burning(Servo):
         def step(self, action):
@@ -144,6 +145,7 @@ def flagged(flags, teachers_share=0.0):
     return Flagged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env",
     [
@@ -173,6 +175,7 @@ def test_reaching_a_goal_sooner_is_no_fall():
     assert result["verdict"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_simulator_that_gives_up_under_poor_control_ruins_that_episode_alone():
     class Fussy(Servo):
         def step(self, action):
@@ -183,6 +186,7 @@ def test_a_simulator_that_gives_up_under_poor_control_ruins_that_episode_alone()
     assert certify(linear((0, 0)), env=Fussy)["verdict"] == "fail"
 
 
+@pytest.mark.slow
 def test_an_environment_whose_reset_takes_no_options():
     class Old(Servo):
         def reset(self, seed=None):
@@ -237,6 +241,7 @@ def test_one_start_is_compared_exactly(offset, verdict):
         assert (certificate["exact"], certificate["lower_bound"]) == (True, pytest.approx(loss[0]))
 
 
+@pytest.mark.slow
 def test_a_rare_accident_is_not_mistaken_for_determinism():
     env = type("Rare", (Servo,), {"start": lambda self: 0.5 + (self.np_random.random() < 0.004)})
     assert not certify(linear(), env=env, max_episodes=1000)["certificate"]["exact"]
@@ -273,6 +278,7 @@ def test_limits_are_on_the_figures_of_a_plain_loop_and_are_part_of_the_verdict()
         assert any("The teacher itself breaks it" in line for line in result["summary"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [bool, np.bool_, int, float])
 def test_a_flag_counts_once_if_it_was_ever_set(kind):
     class Glitching(Servo):
@@ -284,6 +290,7 @@ def test_a_flag_counts_once_if_it_was_ever_set(kind):
     assert (limit["verdict"], limit["student"]) == ("fail", pytest.approx(0.1, abs=0.06))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2, 3.0])
 def test_more_contacts_never_make_a_limit_easier_to_keep(count):
     class Touching(Servo):
@@ -315,6 +322,7 @@ def test_a_strict_limit_is_broken_by_its_own_value_and_no_figure_is_rounded_to_i
     assert "student 1.999996" in str(result["summary"])
 
 
+@pytest.mark.slow
 def test_an_extreme_of_a_key_that_comes_only_in_collisions_holds_where_there_are_none():
     class Walled(Servo):
         def step(self, action):
@@ -326,6 +334,7 @@ def test_an_extreme_of_a_key_that_comes_only_in_collisions_holds_where_there_are
     assert certify(linear((0, 0)), env=Walled, limit="max(impact)<=0.1")["limits"][0]["breaches"]
 
 
+@pytest.mark.slow
 def test_where_only_a_limit_fails_no_looser_tolerance_is_advised():
     options = {
         "method": "rules",
@@ -349,6 +358,7 @@ def test_a_flag_that_only_a_bad_policy_sets_is_known():
     assert certify(linear(), env=Terse, limit="hit<=0.02")["verdict"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_number_that_is_missing_where_it_would_break_the_limit_gives_no_pass():
     class Settling(Servo):
         def step(self, action):
@@ -366,6 +376,7 @@ def test_a_number_that_is_missing_where_it_would_break_the_limit_gives_no_pass()
     assert "counting only the" in " ".join(slow["summary"])
 
 
+@pytest.mark.slow
 def test_infinities_and_nans_in_info_spoil_no_other_statistic():
     class Ranging(Servo):
         def step(self, action):
@@ -378,6 +389,7 @@ def test_infinities_and_nans_in_info_spoil_no_other_statistic():
     assert certify(linear(), env=Ranging, limit="gap<=5")["verdict"] == "fail"
 
 
+@pytest.mark.slow
 def test_a_rate_is_not_called_exact_because_no_accident_was_seen():
     env = type("Fixed", (Servo,), {"start": lambda self: 1.0})
     result = certify(linear(), env=env, limit="tripped<=0.001")
@@ -426,6 +438,7 @@ def test_a_condition_in_which_the_teacher_fails_is_reported_as_that():
     assert "the teacher itself fails" in result["summary"][0]
 
 
+@pytest.mark.slow
 def test_with_no_conditions_a_fragile_or_chattering_student_is_pointed_out():
     steady, nervous = (
         certify(linear(), max_episodes=50),

@@ -20,8 +20,6 @@ from fuzzy_gym.simulation.replay import ReplayCheck
 from fuzzy_gym.simulation.task import Task
 from tests.plants import Servo, certify, linear, pd, plain_loop
 
-pytestmark = pytest.mark.slow
-
 QUICK = {"max_episodes": 50}
 MODULES_GENERATOR = np.random.default_rng(0)
 
@@ -40,6 +38,7 @@ def test_an_ordinary_environment_takes_the_fast_way_and_needs_no_note():
         assert not (task.plan.mode.serial or task.plan.teacher_mode.serial or task.notes)
 
 
+@pytest.mark.slow
 def test_a_simulator_that_was_changed_is_the_one_played_and_is_not_saved_as_the_stock_one():
     env = gym.make("InvertedPendulum-v5", max_episode_steps=60)
     env.unwrapped.model.actuator_gear[0, 0] = 5
@@ -109,6 +108,7 @@ class GlobalNoise(Servo):
         return super().step(action + np.random.normal())  # noqa: NPY002
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env",
     [
@@ -162,6 +162,7 @@ def test_an_environment_that_cannot_be_seeded_is_not_called_paired(env, mean_squ
         assert np.mean(certificate[side]) == pytest.approx(mean_square * from_one, rel=0.25)
 
 
+@pytest.mark.slow
 def test_a_hazard_that_comes_by_the_count_of_episodes_is_met():
     class Scheduled(Servo):
         played = 0
@@ -238,6 +239,7 @@ def test_the_users_monitor_and_generator_see_nothing():
     assert generator.bit_generator.state == state
 
 
+@pytest.mark.slow
 def test_a_simulator_that_repeats_only_up_to_rounding_gets_a_new_copy_for_each_episode():
     class Warm(Servo):
         def __init__(self):
@@ -254,6 +256,7 @@ def test_a_simulator_that_repeats_only_up_to_rounding_gets_a_new_copy_for_each_e
     assert certificate["paired"]
 
 
+@pytest.mark.slow
 def test_small_hidden_disturbances_are_not_taken_for_rounding():
     class Breezy(Servo):
         def __init__(self):
@@ -266,6 +269,7 @@ def test_small_hidden_disturbances_are_not_taken_for_rounding():
     assert not certify(linear(), env=Breezy, **QUICK)["certificate"]["paired"]
 
 
+@pytest.mark.slow
 def test_a_setting_changed_in_a_class_is_not_lost_in_workers(monkeypatch):
     monkeypatch.setattr(Servo, "dt", 0.08)
     result = certify(linear(), n_jobs=2, **QUICK)
@@ -273,6 +277,7 @@ def test_a_setting_changed_in_a_class_is_not_lost_in_workers(monkeypatch):
     assert "Workers give other episodes" in result["replay"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["CartPole-v1", "LunarLander-v3", "Hopper-v5"])
 def test_gymnasiums_own_tasks_are_played_side_by_side_in_workers(name):
     with Task(name, n_jobs=2) as task:
@@ -280,6 +285,7 @@ def test_gymnasiums_own_tasks_are_played_side_by_side_in_workers(name):
         assert (task.plan.mode, task.notes) == (ExecutionMode(), [])
 
 
+@pytest.mark.slow
 def test_a_change_made_inside_a_subprocess_is_played():
     vector = SubprocVecEnv([lambda: gym.make("Pendulum-v1", max_episode_steps=20)], "fork")
     vector.env_method("set_wrapper_attr", "g", 2.0)

@@ -1,15 +1,17 @@
-"""`rollout` on a simulator that exists only as a batch, checked against a closed form."""
+"""`rollout` on simulators that exist only as batches, checked against a plain loop."""
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
+from fuzzy_gym import FuzzyGymError, compress
 from fuzzy_gym.simulation.actors import Actor, ObservationBatch, Reflex
 from fuzzy_gym.simulation.episodes import RUIN, Ending
 from fuzzy_gym.simulation.rollout import rollout
 from fuzzy_gym.simulation.scenario import Scenario
 from fuzzy_gym.simulation.simulator import Simulator, Transition
 from fuzzy_gym.simulation.spaces import from_gymnasium
+from tests.plants import Servo, certify, linear, pd, plain_loop
 
 
 class Countdown(Simulator):
@@ -89,3 +91,54 @@ def test_an_episode_that_runs_away_is_ruined_alone():
     played = rollout(Countdown(), actor, [Scenario(seed) for seed in (1, 5, 2)])
     assert played.returns.tolist() == [3, RUIN, 6]
     assert played.lengths.tolist() == [2, 2, 3]
+
+
+class Servos(Simulator):
+    """`Servo`, for all slots at once. Without `seeded`, one generator draws every start."""
+
+    observation_space = from_gymnasium(Servo.observation_space)
+    action_space = from_gymnasium(Servo.action_space)
+
+    def __init__(self, seeded=True):
+        self.rng, self.state = None if seeded else np.random.default_rng(0), np.empty((0, 3))
+
+    def free_slots(self):
+        return 0 if len(self.state) else 4096
+
+    def start(self, scenarios):
+        rngs = (self.rng or np.random.default_rng(scenario.seed) for scenario in scenarios)
+        self.state = np.array([[rng.uniform(-1, 1), 0, 0] for rng in rngs])
+
+    def observe(self):
+        observations = self.state[:, :2].astype(np.float32)
+        return ObservationBatch(observations, observations.astype(np.float64), None)
+
+    def step(self, actions):
+        (angle, speed, time), volts = self.state.T, actions[:, 0].clip(-12, 12).astype(float)
+        speed += 0.1 * (volts + angle)
+        angle += 0.1 * speed
+        time += 1
+        return Transition(-(angle**2) - 0.01 * volts**2, np.zeros(len(time), bool), time == 20)
+
+    def finish(self, rows):
+        last, self.state = self.state[rows, :2], np.delete(self.state, rows, axis=0)
+        return last, [{}] * len(rows)
+
+
+def test_a_simulator_is_all_that_a_compression_needs():
+    small = compress(pd, Servos(), method="rules", components=1, max_episodes=500)
+    certificate = small.report["certificate"]
+    assert (small.report["verdict"], certificate["paired"]) == ("pass", True)
+    for side, player in (("teacher", pd), ("student", small.policy)):
+        expected = plain_loop(Servo(), player, certificate["seeds"][:20])
+        np.testing.assert_allclose(certificate[f"{side}_returns"][:20], expected, rtol=1e-4)
+
+
+def test_a_simulator_that_ignores_seeds_is_not_called_paired_and_a_bad_student_fails():
+    result = certify(linear(offset=4), env=Servos(seeded=False), max_episodes=200)
+    assert (result["verdict"], result["certificate"]["paired"]) == ("fail", False)
+
+
+def test_a_condition_that_a_simulator_would_ignore_is_refused():
+    with pytest.raises(FuzzyGymError, match="cannot play the condition 'noisy'"):
+        certify(linear(), env=Servos(), conditions={"noisy": {"noise": 0.1}})
