@@ -24,30 +24,102 @@ API = re.findall(r"^::: (\S+)", "".join(page.read_text() for page in PAGES), re.
 
 
 def python_in(page):
-    return "\n".join(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    )
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return "\n".join(blocks)
+
+
+def example_in(name):
+    """The doctest in the docstring of an entry of the API reference."""
+    entry = pkgutil.resolve_name(name)
+    scope = dict(vars(inspect.getmodule(entry)))
+    return doctest.DocTestParser().get_doctest(entry.__doc__, scope, name, None, 0)
+
+
+RUNNABLE_PAGES = [page for page in PAGES if python_in(page) and page != TUTORIAL]
+# Every other entry of the reference must have an example that runs.
+WITHOUT_EXAMPLES = {
+    "fuzzy_gym.FuzzyGymError",
+    "fuzzy_gym.compression.bounds",
+    "fuzzy_gym.compression.teachers.Teacher",
+    "fuzzy_gym.distributional.operators",
+    "fuzzy_gym.runtime.policy.Policy",
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if python_in(page) and page != TUTORIAL], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", RUNNABLE_PAGES, ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
     script.write_text(python_in(page))
-    runpy.run_path(str(script), run_name="__main__")
+    scope = runpy.run_path(str(script), run_name="__main__")
+    assert any(not name.startswith("__") for name in scope), "the page's code defines nothing"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", API)
+@pytest.mark.parametrize("name", [name for name in API if name not in WITHOUT_EXAMPLES])
 def test_the_examples_in_the_reference_hold(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    thing = pkgutil.resolve_name(name)
-    names = dict(vars(inspect.getmodule(thing)))
-    example = doctest.DocTestParser().get_doctest(thing.__doc__, names, name, None, 0)
-    assert doctest.DocTestRunner().run(example).failed == 0
+    failed, attempted = doctest.DocTestRunner().run(example_in(name))
+    assert attempted > 0 and failed == 0
+
+
+def test_all_python_in_the_docs_is_collected():
+    """A block that is indented, or fenced in another way, would silently never be run."""
+    for page in PAGES:
+        text = page.read_text()
+        fences = re.findall(r"^[ >]*(?:`{3,}|~{3,})[ {.]*py.*", text, re.MULTILINE | re.IGNORECASE)
+        assert set(fences) <= {"```python"}, page.name
+        imports = re.findall(r"^[ >]*(?:import|from) fuzzy_gym\b", text, re.MULTILINE)
+        assert all(line in python_in(page) for line in imports), page.name
+        assert bool(fences) == (page in [*RUNNABLE_PAGES, TUTORIAL]), page.name
+    assert {name for name in API if not example_in(name).examples} == WITHOUT_EXAMPLES
+
+
+# Every import path and dotted name in the docs of release 0.1, by its module or class under
+# `fuzzy_gym`. Users' programs rely on them, so names may be added but never removed.
+RELEASED_NAMES = {
+    "": "FuzzyGymError compress load_policy policy_gradient",
+    "agents": "ALGORITHMS AdaptiveFCDRL CDRL FCDRL FastFCDRL GFCDRL NaturalActorCritic load_agent",
+    "agents.CompressedAgent": "certify learn rules save_folder",
+    "agents.learning": "LearningAgent",
+    "compression.bounds": "BanditBounds ThreeErrors advantage_return_bound bandit_bounds "
+    "coverage_bound discounted_range ergodic_coverage_bound pruning_bound return_bound "
+    "sampled_pruning_bound share_upper_bound stationary_distribution three_errors "
+    "total_variation value_range_return_bound wasserstein",
+    "compression.teachers": "Teacher load_teacher",
+    "distributional.operators": "CategoricalBellman categorical_projection cramer_distance "
+    "interpolate project_on_representatives smoothing_radius",
+    "envs.chain": "ChainEnv",
+    "envs.surface": "SurfaceEnv",
+    "envs.surface_search": "best_route",
+    "envs.turntable": "TurntableEnv",
+    "experiments.run": "reproduce",
+    "export": "check_header export_file render_header",
+    "fuzzy.cmeans": "FuzzyCMeans",
+    "fuzzy.extractor": "MembershipExtractor",
+    "fuzzy.layer": "MembershipLayer",
+    "fuzzy.regression": "ConstantRegressor FuzzyRegressor GradientFuzzyRegressor",
+    "reports.overview": "plot",
+    "runtime": "migrations",
+    "runtime.archive": "read_archive",
+    "runtime.integer.converting": "to_integer",
+    "runtime.policy.Policy": "core initial_state saturated state_nbytes step",
+    "trained": "locate",
+    "wrappers": "FuzzyMembershipEncoder KMeansDiscretizer QuantileBinner",
+    "zoo.registry": "register",
+}
+
+
+def test_every_name_in_the_released_docs_still_resolves():
+    missing = []
+    for owner, names in RELEASED_NAMES.items():
+        for name in names.split():
+            try:
+                pkgutil.resolve_name(".".join(filter(None, ["fuzzy_gym", owner, name])))
+            except (ImportError, AttributeError):
+                missing.append(f"{owner}.{name}")
+    assert missing == []
 
 
 @pytest.mark.slow
@@ -65,13 +137,13 @@ def test_the_tutorial_ends_in_passes_that_a_plain_loop_confirms(tmp_path, monkey
     student, teacher = load_agent(folder / "small"), load_agent(folder / "logs/nac/Servo-v0_1")
     steps = {student: [], teacher: []}
     for seed in range(100):
-        for agent, own in steps.items():
+        for agent, rows in steps.items():
             observation, _ = env.reset(seed=seed)
             for _ in range(75):
                 action = agent.predict(observation, deterministic=True)[0]
                 observation, reward, _, _, info = env.step(action)
-                own.append((75 * reward, info["amps"], info["hit_stop"]))
-    (earned, amps, stops), (bar, _, _) = (np.mean(own, axis=0) for own in steps.values())
+                rows.append((75 * reward, info["amps"], info["hit_stop"]))
+    (earned, amps, stops), (bar, _, _) = (np.mean(rows, axis=0) for rows in steps.values())
     assert bar - earned < student.report["conditions"]["heavy"]["certificate"]["tolerance"]
     assert amps < 1
     assert stops == 0
@@ -102,7 +174,7 @@ def test_the_readme_repeats_only_rows_of_the_measurements():
     repeated = list(rows_in(results))
     assert len(repeated) > 8
     for name, figures in repeated:
-        assert any(name == own and figures <= numbers for own, numbers in measured), name
+        assert any(name == label and figures <= numbers for label, numbers in measured), name
 
 
 def test_each_benchmark_is_on_the_page_and_the_shipped_sizes_are_true():

@@ -18,6 +18,7 @@ from fuzzy_gym.experiments.mazoure.control import Case, Plan, reconstruct
 from fuzzy_gym.experiments.run import reproduce
 
 
+@pytest.mark.slow
 def test_the_compiled_vec_env_steps_exactly_as_the_environment_does():
     route, rng = best_route(SurfaceEnv().terrain).actions, np.random.default_rng(0)
     compiled, plain = SurfaceVecEnv(3, episodes=5), make_vec_env(ENV_ID, 3)

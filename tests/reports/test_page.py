@@ -21,8 +21,6 @@ from fuzzy_gym.runtime.archive import MANIFEST
 from tests.export.policies import make_integer, make_policy, usual_states
 from tests.reports.tanks import HOSTILE, ID, drain
 
-pytestmark = pytest.mark.slow
-
 FROZEN = Path(__file__).parents[1] / "frozen" / "files"
 RELEASED = sorted({*FROZEN.glob("compressed-*.zip")} - {FROZEN / "compressed-network.zip"})
 QUICK = {"method": "rules", "components": 1, "tolerance": 0.2, "max_episodes": 100, "n_jobs": 1}
@@ -102,6 +100,7 @@ def test_a_pass_from_top_to_bottom(passed, tmp_path):
     assert all(link.startswith("data:image/") for link in page.links)
 
 
+@pytest.mark.slow
 def test_users_text_stays_text(agent):
     agent.certify(drain, conditions={HOSTILE: {"delay": 1}}, limit=f"{HOSTILE}<=5", **AGAIN)
     agent.report["teacher"] |= {"name": HOSTILE, "notes": [HOSTILE]}
@@ -112,6 +111,7 @@ def test_users_text_stays_text(agent):
     assert HOSTILE.replace("\x07", " ") in page.pictures[0]
 
 
+@pytest.mark.slow
 def test_a_later_failure_and_a_teacher_that_fails(agent):
     conditions = {"weak": {"set": {"gain": 0.2}}, "reversed": {"env_kwargs": {"gain": -0.5}}}
     agent.certify(lambda seen: -3 * seen[:1], conditions=conditions, tolerance=0.01, n_jobs=1)
@@ -138,6 +138,7 @@ def test_undecided_is_not_a_pass(agent):
     assert "--max-episodes" in page.header and page.row("As trained")[2].startswith("?")
 
 
+@pytest.mark.slow
 def test_learning_takes_the_evidence_away(agent):
     page = Page.of(agent.learn(1))
     assert page.text.startswith("NO VERDICT") and "refined since" in page.header
@@ -145,6 +146,7 @@ def test_learning_takes_the_evidence_away(agent):
     assert "Likeness" not in page.text and "trained further" in page.text
 
 
+@pytest.mark.slow
 def test_an_interrupted_run(monkeypatch):
     def interrupted(test_plan, search, *_):
         search.run()
@@ -158,6 +160,7 @@ def test_an_interrupted_run(monkeypatch):
     assert "all of them are the teacher's" in page.text and not page.links
 
 
+@pytest.mark.slow
 def test_unpaired_episodes_are_not_compared_seed_by_seed():
     page = Page.of(fuzzy_gym.compress(drain, ID, env_kwargs={"seeded": False}, **QUICK))
     assert "could not be paired" in page.text and "cannot be replayed" in page.header
@@ -165,6 +168,7 @@ def test_unpaired_episodes_are_not_compared_seed_by_seed():
     assert {"teacher", "student", "return"} <= {*page.pictures[0]}
 
 
+@pytest.mark.slow
 def test_a_wide_robot_shows_what_matters():
     wide = fuzzy_gym.compress(
         lambda seen: -seen[:12], ID, env_kwargs={"size": 48, "pumps": 12}, **QUICK
@@ -181,6 +185,7 @@ def test_a_header_that_differs_is_the_first_thing_said(passed):
     assert page.header.index("Do not deploy") < page.header.index("as well as the original")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "policy",
     [make_policy("no terms"), make_policy("pruned network"), make_integer("rules with memory")],
@@ -199,6 +204,7 @@ def test_each_kind_of_student(policy, passed):
         assert page.row(policy.core.observation_space.names()[-1])
 
 
+@pytest.mark.slow
 def test_sizes_are_drawn_only_if_they_say_something(passed):
     def candidates(*losses):
         (first, *_) = passed.report["candidates"]
@@ -210,6 +216,7 @@ def test_sizes_are_drawn_only_if_they_say_something(passed):
     assert {"0", "1", "1,000", "off the scale"} <= {*labels}
 
 
+@pytest.mark.slow
 def test_one_ruined_episode_leaves_the_others_in_view(agent):
     certificate = copy.deepcopy(agent.report["certificate"])
     certificate["student_returns"][0] = -1e30
@@ -218,6 +225,7 @@ def test_one_ruined_episode_leaves_the_others_in_view(agent):
     assert page.row("As trained")[2].split()[1] == "-inf"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
 def test_a_released_file_shows_its_own_terms(path):
     old = load_agent(path)
@@ -227,6 +235,7 @@ def test_a_released_file_shows_its_own_terms(path):
     assert ("Where the return changed" in page.text) == bool(old.report["errors"])
 
 
+@pytest.mark.slow
 def test_a_released_files_secrets_are_not_passed_on(tmp_path):
     secret = "hunter2, x=1 and acts here in Z."
     notes = [

@@ -22,7 +22,7 @@ from fuzzy_gym.simulation.spaces import from_gymnasium
 from tests.export.policies import EVERY_KIND, TORQUE, box, make_policy, scores
 from tests.runtime.test_memory import balancer, without_speeds
 
-QUICK = ["nearest few", "dft", "no terms", "pruned rules", "network with memory"]
+QUICK = ["no terms", "pruned rules", "network with memory"]
 
 
 @pytest.fixture
@@ -77,6 +77,7 @@ def test_a_learners_values_and_distributions_are_its_own(walker, panels):
     np.testing.assert_allclose(means, walker.q_values(3), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_surface_shows_its_terrain_and_the_route(panels):
     agent = FCDRL("TablePolicy", "FuzzySurface-v0", n_clusters=8, seed=0, learning_starts=300)
     plot(agent.learn(400), "unused.png", episodes=1)
@@ -158,7 +159,9 @@ def test_the_command_keeps_an_existing_picture(walker, tmp_path, monkeypatch, ca
     assert Image.open("walker.png").format == "PNG"
 
 
-@pytest.mark.parametrize("kind", ["two gains", "PI", "pruned network"])
+@pytest.mark.parametrize(
+    "kind", ["two gains", "PI", pytest.param("pruned network", marks=pytest.mark.slow)]
+)
 def test_names_stay_text(kind, tmp_path):
     policy = make_policy(kind)
     names = [f"$\\nonsense{i}$" for i in range(9)]

@@ -84,7 +84,11 @@ def test_a_place_that_cannot_be_written_costs_only_the_picture(run):
 
 @pytest.mark.parametrize(
     ("camera", "cause"),
-    [("none", "does not render"), ("aborts", "crashed"), ("shakes", "does not repeat")],
+    [
+        ("none", "does not render"),
+        pytest.param("aborts", "crashed", marks=pytest.mark.slow),
+        pytest.param("shakes", "does not repeat", marks=pytest.mark.slow),
+    ],
 )
 def test_one_line_says_why_there_is_no_video(run, camera, cause):
     pytest.importorskip("moviepy")
