@@ -24,7 +24,7 @@ from benchmarks.compression import CASES, ROBOTS, benchmark, student
 from fuzzy_gym import load_policy
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.simulation.actors import Reflex
+from fuzzy_gym.simulation.actors import Player, Reflex
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.seeds import Seeds
 from fuzzy_gym.simulation.task import Task
@@ -41,10 +41,11 @@ def compare(name: str, seed: int, places: Places) -> Result:
         demonstrations = task.play(
             teacher, Seeds("imitation", seed).take(DEMONSTRATIONS), record=True
         )
-        players = {
-            "teacher": (teacher, 4 * teacher.n_parameters),
+        n_parameters = teacher.n_parameters or 0
+        players: dict[str, tuple[Player, int]] = {
+            "teacher": (teacher, 4 * n_parameters),
             "student": (policy, policy.nbytes),
-            "int8": (load_teacher(rounded_copy(path, Path(folder)), env), teacher.n_parameters),
+            "int8": (load_teacher(rounded_copy(path, Path(folder)), env), n_parameters),
             "cloned": clone(demonstrations, task.action_space, policy.nbytes, seed),
         }
         seeds = Seeds("evaluation", seed).take(EPISODES)

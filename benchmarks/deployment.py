@@ -23,6 +23,7 @@ from benchmarks.compression import CASES, benchmark, student
 from fuzzy_gym import load_policy
 from fuzzy_gym.compression.readable import description
 from fuzzy_gym.compression.teachers import load_teacher
+from fuzzy_gym.compression.teachers.numpy_network import NetworkTeacher
 from fuzzy_gym.compression.teachers.sb3_zip import read_sb3_zip
 from fuzzy_gym.export import header_of_file, render_header
 from fuzzy_gym.export.files import FIRMWARE
@@ -69,7 +70,9 @@ class Case:
     """A teacher in each of its forms, and its compressed policy."""
 
     def __init__(self, source: Path, folder: Path, scratch: Path) -> None:
-        self.teacher, self.policy = load_teacher(source), load_policy(folder)
+        teacher = load_teacher(source)
+        assert isinstance(teacher, NetworkTeacher)
+        self.teacher, self.policy = teacher, load_policy(folder)
         self.network = read_sb3_zip(find_model(source).file).policy
         self.task, self.scratch = Task(self.teacher.env), scratch
         self.header = header_of_file(folder)

@@ -3,7 +3,6 @@
 from functools import cache
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from fuzzy_gym.runtime.policy import Policy
@@ -24,7 +23,7 @@ def tabular_model(env: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return moves, rewards, env.initial_state_distrib
 
 
-def exact_returns(env: gym.Env, policy: Policy, gamma: float) -> tuple[float, float]:
+def exact_returns(env: Any, policy: Policy, gamma: float) -> tuple[float, float]:
     """The expected return of the policy, and of the one that is optimal under the discount."""
     if env.spec.id == "Blackjack-v1":
         return blackjack(policy), blackjack(None)
@@ -68,7 +67,7 @@ def blackjack(policy: Policy | None) -> float:
         player = points(hard, ace)
         values = (
             stick(player, first and player == 21, upcard, upcard == 1, 1),
-            np.mean([play(hard + card, ace or card == 1, upcard, False) for card in cards]),
+            float(np.mean([play(hard + card, ace or card == 1, upcard, False) for card in cards])),
         )
         if policy is None:
             return max(values)

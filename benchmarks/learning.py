@@ -44,7 +44,7 @@ def altered(task: str, change: Callable[[np.ndarray], np.ndarray], reward: float
     env = gym.make(task)
     space = gym.spaces.Box(-np.inf, np.inf, change(env.observation_space.sample()).shape)
     env = TransformObservation(env, lambda x: change(x).astype(np.float32), space)
-    return TransformReward(env, lambda r: reward * r)
+    return TransformReward(env, lambda r: reward * float(r))
 
 
 def with_noise(task: str, n_features: int, persistence: float) -> gym.Env:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -52,53 +53,60 @@ class Oven(gym.Env):
     observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
     action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
 
-    def reset(self, *, seed=None, options=None):
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
         super().reset(seed=seed)
         self.target, self.load = self.np_random.uniform([-2, -0.4], [2, 0.4])
         self.temperature, self.heat, self.time = 0.0, 0.0, 0
-        return np.float32([self.target, self.temperature]), {}
+        return np.array([self.target, self.temperature], np.float32), {}
 
-    def step(self, action):
+    def step(self, action: np.ndarray) -> tuple:
         self.heat += 0.5 * (min(max(float(action[0]), -1), 1) - self.heat)
         self.temperature += 0.1 * (self.heat + self.load - 0.1 * self.temperature)
         self.time += 1
         cost = abs(self.target - self.temperature)
-        return np.float32([self.target, self.temperature]), -cost, False, self.time == 200, {}
+        return (
+            np.array([self.target, self.temperature], np.float32),
+            -cost,
+            False,
+            self.time == 200,
+            {},
+        )
 
 
 class PI:
     """Its anti-windup holds the integral within +-4."""
 
-    def reset(self):
+    def reset(self) -> None:
         self.integral = 0.0
 
-    def __call__(self, observation):
+    def __call__(self, observation: np.ndarray) -> np.ndarray:
         error = float(observation[0] - observation[1])
         self.integral = min(max(self.integral + error, -4.0), 4.0)
-        return np.float32([min(max(2.5 * error + 0.2 * self.integral, -1), 1)])
+        return np.array([min(max(2.5 * error + 0.2 * self.integral, -1), 1)], np.float32)
 
 
 class Differencing:
     """A teacher that needs speeds, given them as `estimate(observation, previous)` works out."""
 
     def __init__(self, folder: Path, estimate: Callable[[np.ndarray, np.ndarray], np.ndarray]):
-        self.teacher, self.estimate, self.previous = load_teacher(folder), estimate, None
+        self.teacher, self.estimate = load_teacher(folder), estimate
+        self.previous: np.ndarray | None = None
 
-    def reset(self):
+    def reset(self) -> None:
         self.previous = None
 
-    def __call__(self, observation):
+    def __call__(self, observation: np.ndarray) -> np.ndarray:
         previous = observation if self.previous is None else self.previous
         self.previous = observation.copy()
         return self.teacher.act(self.estimate(observation, previous)[None])[0]
 
 
-def pendulum_state(now, before):
+def pendulum_state(now: np.ndarray, before: np.ndarray) -> np.ndarray:
     turned = np.arctan2(now[1] * before[0] - now[0] * before[1], now[:2].dot(before[:2]))
     return np.array([now[0], now[1], turned / 0.05])
 
 
-def cartpole_state(now, before):
+def cartpole_state(now: np.ndarray, before: np.ndarray) -> np.ndarray:
     speeds = (now - before) / 0.02
     return np.array([now[0], speeds[0], now[2], speeds[2]])
 
@@ -139,7 +147,7 @@ def recurrent_ppo(folder: Path) -> Teacher:
         else:
             raise RuntimeError("RecurrentPPO did not learn to balance")
         folder.mkdir(parents=True, exist_ok=True)
-        env.save(statistics)
+        env.save(str(statistics))
         model.save(model_file)
     return load_teacher(model_file, task, vec_normalize=statistics)
 
@@ -156,18 +164,20 @@ def teacher_of(case: str, agents: Path, out: Path) -> Teacher:
     return load_teacher(Differencing(agents / run, estimate), env)
 
 
-def play_in_c(folder: Path, env: gym.Env) -> float:
+def play_in_c(folder: Path, env: Any) -> float:
     """The mean return of a plain loop in which the compiled header acts."""
     source, library = folder / "shim.c", folder.resolve() / "shim.so"
     source.write_text(SHIM)
     flags = ["-std=c99", "-O2", "-shared", "-fPIC"]
-    subprocess.run([*find_compiler(), *flags, source, "-o", library, "-lm"], check=True)
+    compiler = find_compiler()
+    assert compiler, "this benchmark needs a C compiler"
+    subprocess.run([*compiler, *flags, source, "-o", library, "-lm"], check=True)
     policy, answer, total = ctypes.CDLL(str(library)), ctypes.c_double(), 0.0
     for seed in LOOP_SEEDS:
-        (observation, _), ends = env.reset(seed=seed), ()
+        (observation, _), ends = env.reset(seed=seed), [False]
         policy.reset()
         while not any(ends):
-            if policy.step(np.float32(observation).ctypes, ctypes.byref(answer)):
+            if policy.step(np.asarray(observation, np.float32).ctypes, ctypes.byref(answer)):
                 raise RuntimeError(f"the C refused {observation}")
             action = np.full(env.action_space.shape, answer.value, env.action_space.dtype)[()]
             observation, reward, *ends, _ = env.step(action)
@@ -204,23 +214,23 @@ class Servo(gym.Env):
     observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
     action_space = gym.spaces.Box(-30, 30, (1,), np.float32)
 
-    def __init__(self, delay=0):
+    def __init__(self, delay: int = 0) -> None:
         self.delay = delay
 
-    def reset(self, *, seed=None, options=None):
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
         super().reset(seed=seed)
         self.angle, self.speed = self.np_random.uniform(-1, 1, 2)
         self.pending, self.time = [0.0] * self.delay, 0
-        return np.float32([self.angle, self.speed]), {}
+        return np.array([self.angle, self.speed], np.float32), {}
 
-    def step(self, action):
+    def step(self, action: np.ndarray) -> tuple:
         self.pending.append(min(max(float(action[0]), -30), 30))
         volts = self.pending.pop(0)
         self.speed += 0.05 * (volts + 4 * self.angle)
         self.angle += 0.05 * self.speed
         self.time += 1
         cost = self.angle**2 + 0.003 * volts**2
-        return np.float32([self.angle, self.speed]), -cost, False, self.time == 60, {}
+        return np.array([self.angle, self.speed], np.float32), -cost, False, self.time == 60, {}
 
 
 def servo_pd(remembered: int) -> Policy:

@@ -1,6 +1,7 @@
 """What is possible on FuzzySurface-v0, by search, and what a random policy does there."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -20,18 +21,20 @@ def distance_to_hole(state: State) -> float:
     return math.hypot(state[0] - HOLE.x, state[1] - HOLE.y)
 
 
-def best_returns(*_: object) -> Result:
+def passes_on(side: int, state: State) -> bool:
+    """Whether the state suits a route that passes above the hole (1) or below it (-1)."""
+    return abs(state[0]) > 0.1 or side * state[1] > 0
+
+
+def best_returns(seed: int, _: Places) -> Result:
     terrain = SurfaceEnv().terrain
     routes = [best_route(terrain, resolution=resolution) for resolution in (0.04, 0.02, 0.01)]
-    for sign in (1, -1):
-        routes.append(
-            best_route(terrain, allowed=lambda s, y=sign: abs(s[0]) > 0.1 or y * s[1] > 0)
-        )
-    returns = ", ".join(f"{route.episode_return:g}" for route in routes)
+    routes += [best_route(terrain, allowed=partial(passes_on, side)) for side in (1, -1)]
+    returns = ", ".join(f"{route.episode_return:g}" if route else "none" for route in routes)
     return {"Answer": f"{returns}: at three resolutions, then above and below the hole"}
 
 
-def escapes(*_: object) -> Result:
+def escapes(seed: int, _: Places) -> Result:
     terrain = SurfaceEnv().terrain
     states = [route.end for route in reachable(terrain, [(*START, 0.0, 0.0)])]
     fallen = [state for state in states if distance_to_hole(state) < FALLEN]
@@ -42,8 +45,9 @@ def escapes(*_: object) -> Result:
 
 def random_walks(seed: int, _: Places) -> Result:
     with Task("FuzzySurface-v0") as task:
-        shape = EPISODES, time_limit(task.env)
-        plans = np.random.default_rng(seed).integers(len(PUSHES), size=shape)
+        steps = time_limit(task.env)
+        assert steps is not None
+        plans = np.random.default_rng(seed).integers(len(PUSHES), size=(EPISODES, steps))
         walks = task.play(Tape(dict(enumerate(plans))), range(EPISODES))
     fallen = np.mean([distance_to_hole(position) < FALLEN for position in walks.ends[:, 1]])
     return {"Answer": f"{walks.terminated.mean():.1%} arrive, {fallen:.0%} fall in"}
