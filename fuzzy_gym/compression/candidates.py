@@ -1,6 +1,7 @@
-"""Judging candidates on selection seeds: is this one likely to earn a certificate?"""
+"""Candidates, and their evaluation on selection seeds: is a certificate likely?"""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -23,14 +24,14 @@ from fuzzy_gym.simulation.seeds import Seeds
 
 
 class _Stage(NamedTuple):
-    """More episodes, and the leads over the bar, in standard errors, that then decide."""
+    """A batch of episodes, and the margins that then decide, in standard errors."""
 
     episodes: int
-    to_drop: float
-    to_accept: float
+    drop_below: float
+    accept_above: float
 
 
-# None is accepted early: few episodes can hide a crash.
+# The first stages never accept, because a few episodes can hide a crash.
 _STAGES = (
     _Stage(8, -4, math.inf),
     _Stage(16, -2, math.inf),
@@ -40,23 +41,26 @@ _STAGES = (
     _Stage(256, 0, 1.5),
     _Stage(512, 0, 1),
 )
-# Steps for one candidate in one condition. Below the first, more episodes are too cheap to go
-# without; past the second, a close call is decided as it stands.
-_LEAST_STEPS, _MOST_STEPS = 10_000, 250_000
-# A candidate should be clear enough for a certificate of about this many steps a side. Once one
-# is, a few bytes less are not worth a long certificate, and the second number holds.
-_CERTIFICATE_STEPS, _LATER_CERTIFICATE_STEPS, _LEAST_CERTIFICATE_EPISODES = 1_000_000, 400_000, 500
-# A student that is fragile or chatters gives way to one up to this many times its size, and at
-# most so many bytes larger.
-_FLAW_COST, _MOST_FLAW_BYTES = 1.5, 256
-# Episodes that go much worse are setbacks if they are at most this share.
-_RARE = 0.25
-# A student is erratic if at least the first share go much worse, and the second are in tolerance.
-_OFTEN, _BETTER_SHARE = 0.1, 0.2
+# Steps for one candidate in one condition. Below the minimum, more episodes are too cheap to skip.
+# Past the maximum, a close call is decided as it stands.
+_MIN_STEPS, _MAX_STEPS = 10_000, 250_000
+# A candidate needs enough margin for a certificate of about this many steps for each player. Once
+# one has it, saving a few bytes is not worth a long certificate, and the second number applies.
+_CERTIFICATE_STEPS, _LATER_CERTIFICATE_STEPS, _MIN_CERTIFICATE_EPISODES = 1_000_000, 400_000, 500
+# A student that is fragile or chatters gives way to one of up to this many times its size, and at
+# most this many bytes larger.
+_FLAW_COST, _MAX_FLAW_BYTES = 1.5, 256
+# Failed episodes are counterexamples only if they are at most this share of all.
+_RARE_FAILURE_RATE = 0.25
+# A student is erratic if it fails at least this often, while its best fifth of the episodes are
+# within the tolerance.
+_ERRATIC_FAILURE_RATE, _BEST_SHARE = 0.1, 0.2
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """A policy, and how it was made. `tabulation` is the table that it was projected from."""
+
     method: str
     components: int | None
     format: str
@@ -72,27 +76,26 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """How a candidate did, in the condition where it did worst.
+    """The evaluation of a candidate, in the condition where it did worst.
 
     Attributes:
         score: 0 for the best trivial policy and 1 for the teacher.
-        loss: The largest part of any claim's allowance that it used: above 1 it breaks the terms.
-        loss_error: The standard error of that.
-        usual_loss: The part of the tolerance that its median episode lost.
-        flaws: Of an accepted one: how it holds up worse than its teacher, or that it chatters.
-        seen: Its worst losses, which its certificate must own up to.
+        loss: The largest share of any claim's allowance that it used. Above 1 it fails that claim.
+        loss_error: The standard error of `loss`.
+        median_loss: The share of the tolerance that its median episode lost.
+        flaws: For an accepted candidate, where it is less robust than the teacher or chatters.
+        seen: Its worst losses, which its certificate must take into account.
         counterexamples: The few scenarios in which it did much worse than the teacher.
-        is_erratic: Whether its better episodes match the teacher's, and many others go much worse.
+        is_erratic: Whether its better episodes match the teacher's while many others fail.
     """
 
     candidate: Candidate
     episodes: int
     mean_return: float
     score: float
-    score_error: float
     loss: float
     loss_error: float
-    usual_loss: float
+    median_loss: float
     accepted: bool
     flaws: tuple[str, ...] = ()
     seen: Seen = field(default_factory=dict)
@@ -105,13 +108,13 @@ class Trial:
 
     @property
     def cost(self) -> float:
-        """The bytes, marked up for flaws. The accepted trial of least cost is the answer."""
-        marked_up = min(_FLAW_COST * self.nbytes, self.nbytes + _MOST_FLAW_BYTES)
+        """The bytes, marked up for flaws. The accepted trial of least cost is the incumbent."""
+        marked_up = min(_FLAW_COST * self.nbytes, self.nbytes + _MAX_FLAW_BYTES)
         return marked_up if self.flaws else self.nbytes
 
     @property
-    def cautious_loss(self) -> float:
-        """A small loss over few episodes is luck as much as merit."""
+    def pessimistic_loss(self) -> float:
+        """The loss plus its standard error, since a small loss over few episodes may be luck."""
         return self.loss + self.loss_error
 
     def __str__(self) -> str:
@@ -122,109 +125,121 @@ class Trial:
         ).rstrip()
 
 
-class CandidateEvaluator:
-    """Plays every candidate on the same seeds as the teacher, until its case is clear."""
+class _CaseResult:
+    """A candidate's episodes in one condition, compared with the teacher's on the same seeds."""
 
-    def __init__(self, test_plan: TestPlan) -> None:
-        self._test_plan, seeds = test_plan, Seeds("selection", test_plan.seed)
+    def __init__(self, case: Case, teacher: Episodes, student: Episodes) -> None:
+        self.case, self.student = case, student
+        self.claims = case.acceptance.claims(teacher, student)
+        self.score = case.baseline.score(self.claims[RETURN].mean)
+        self._failed_seeds = failed_seeds(case, teacher, student)
+        self.failure_rate = len(self._failed_seeds) / len(self.claims[RETURN].gains)
+
+    def counterexamples(self) -> list[Scenario]:
+        """The scenarios of its worst failures, if failures are rare."""
+        if self.failure_rate > _RARE_FAILURE_RATE:
+            return []
+        return self.case.student_task.scenarios(self._failed_seeds[:MAX_COUNTEREXAMPLES])
+
+
+class CandidateEvaluator:
+    """Plays each candidate on the same seeds as the teacher, in stages, until the result is clear.
+
+    Args:
+        is_late: Once this is true, a candidate that is still undecided is not accepted.
+    """
+
+    def __init__(self, test_plan: TestPlan, is_late: Callable[[], bool]) -> None:
+        self._test_plan, self._is_late = test_plan, is_late
+        seeds = Seeds("selection", test_plan.seed)
         self._seeds = [seeds.take(stage.episodes) for stage in _STAGES]
-        self._teacher: dict[str, list[Episodes]] = {case.name: [] for case in test_plan.cases}
+        self._teacher_batches: dict[str, list[Episodes]] = defaultdict(list)
         self.regression_suite = RegressionSuite(test_plan)
         self.trials: list[Trial] = []
 
-    def judge(self, candidate: Candidate, is_late: Callable[[], bool] = lambda: False) -> Trial:
-        """Once it `is_late`, a candidate whose case is still open is not accepted."""
-        cases = undecided = self._test_plan.open_cases
-        played: dict[str, list[Episodes]] = {case.name: [] for case in cases}
-        claims: dict[str, dict[str, Claim]] = {}
-        failed: dict[str, np.ndarray] = {}
-        dropped = False
-        for stage in range(len(_STAGES)):
-            self._play(candidate.policy, undecided, stage, played)
-            decisions = []
-            for case in undecided:
-                teacher = Episodes.join(self._teacher[case.name][: stage + 1])
-                student = Episodes.join(played[case.name])
-                claims[case.name] = case.acceptance.claims(teacher, student)
-                failed[case.name] = failed_seeds(case, teacher, student)
-                decisions.append(self._decide(case, stage, student, claims[case.name]))
-            undecided = [
-                case for case, one in zip(undecided, decisions, strict=True) if one is None
-            ]
-            if (dropped := False in decisions or bool(undecided and is_late())) or not undecided:
-                break
-        worst = min(cases, key=lambda case: case.baseline.score(claims[case.name][RETURN].mean))
-        gains = claims[worst.name][RETURN].gains
-        usual = Episodes.join(played[cases[0].name])
-        loss, loss_error = max(_used(claim) for own in claims.values() for claim in own.values())
-        relapses = [] if dropped else self.regression_suite.counterexamples(candidate.policy)
-        dropped = dropped or bool(relapses)
-        shares = {name: len(own) / len(claims[name][RETURN].gains) for name, own in failed.items()}
-        returns = [own[RETURN] for own in claims.values()]
+    def evaluate(self, candidate: Candidate) -> Trial:
+        policy = candidate.policy
+        results, accepted = self._play_until_decided(policy)
+        regressions = self.regression_suite.counterexamples(policy) if accepted else []
+        accepted = accepted and not regressions
+        worst = min(results, key=lambda result: result.score)
+        gains, as_trained = worst.claims[RETURN].gains, results[0].student
+        claims = [claim for result in results for claim in result.claims.values()]
+        loss, loss_error = max(map(_loss, claims))
+        returns = [result.claims[RETURN] for result in results]
         trial = Trial(
             candidate=candidate,
             episodes=len(gains),
-            mean_return=float(usual.returns.mean()),
-            score=worst.baseline.score(float(gains.mean())),
-            score_error=float(gains.std() / math.sqrt(len(gains)) / worst.baseline.unit),
+            mean_return=float(as_trained.returns.mean()),
+            score=worst.case.baseline.score(float(gains.mean())),
             loss=loss,
             loss_error=loss_error,
-            usual_loss=max(_used_at(0.5, own) for own in returns),
-            accepted=not dropped,
-            flaws=() if dropped else self._flaws(candidate.policy, usual),
+            median_loss=max(_loss_at(0.5, claim) for claim in returns),
+            accepted=accepted,
+            flaws=self._flaws(policy, as_trained) if accepted else (),
             seen={
-                case.name: case.acceptance.worst(
-                    claims[case.name], Episodes.join(played[case.name])
-                )
-                for case in cases
+                result.case.name: result.case.acceptance.worst(result.claims, result.student)
+                for result in results
             },
-            counterexamples=relapses
-            or [
-                scenario
-                for case in cases
-                if shares[case.name] <= _RARE
-                for scenario in case.student_task.scenarios(failed[case.name][:MAX_COUNTEREXAMPLES])
-            ],
-            is_erratic=max(shares.values()) >= _OFTEN
-            and all(_used_at(1 - _BETTER_SHARE, own) <= 1 for own in returns),
+            counterexamples=regressions
+            or [scenario for result in results for scenario in result.counterexamples()],
+            is_erratic=max(result.failure_rate for result in results) >= _ERRATIC_FAILURE_RATE
+            and all(_loss_at(1 - _BEST_SHARE, claim) <= 1 for claim in returns),
         )
         self.trials.append(trial)
         return trial
 
-    def _play(
-        self, policy: Policy, cases: list[Case], stage: int, played: dict[str, list[Episodes]]
+    def _play_until_decided(self, policy: Policy) -> tuple[list[_CaseResult], bool]:
+        """The result in each condition, and whether the policy was accepted in all of them."""
+        undecided = self._test_plan.open_cases
+        batches: dict[str, list[Episodes]] = defaultdict(list)
+        results: dict[str, _CaseResult] = {}
+        for stage in range(len(_STAGES)):
+            self._play_stage(policy, undecided, stage, batches)
+            for case in undecided:
+                teacher = Episodes.join(self._teacher_batches[case.name][: stage + 1])
+                results[case.name] = _CaseResult(case, teacher, Episodes.join(batches[case.name]))
+            decisions = {case.name: self._decide(results[case.name], stage) for case in undecided}
+            undecided = [case for case in undecided if decisions[case.name] is None]
+            if False in decisions.values() or (undecided and self._is_late()):
+                return list(results.values()), False
+            if not undecided:
+                break
+        return list(results.values()), True
+
+    def _play_stage(
+        self, policy: Policy, cases: list[Case], stage: int, batches: dict[str, list[Episodes]]
     ) -> None:
+        """Append the stage's episodes to `batches`, and to the teacher's if it lacks them."""
         test_plan, seeds = self._test_plan, self._seeds[stage]
         jobs = [Job(policy, case.student_task.scenarios(seeds)) for case in cases]
-        homes = [played[case.name] for case in cases]
+        destinations = [batches[case.name] for case in cases]
         for case in cases:
-            if len(self._teacher[case.name]) == stage:
+            if len(self._teacher_batches[case.name]) == stage:
                 jobs.append(Job(test_plan.teacher, case.task.scenarios(seeds)))
-                homes.append(self._teacher[case.name])
-        for home, episodes in zip(homes, test_plan.task.executor.spread(jobs), strict=True):
-            home.append(episodes)
+                destinations.append(self._teacher_batches[case.name])
+        played = test_plan.task.executor.spread(jobs)
+        for destination, episodes in zip(destinations, played, strict=True):
+            destination.append(episodes)
 
-    def _decide(
-        self, case: Case, stage: int, student: Episodes, claims: dict[str, Claim]
-    ) -> bool | None:
-        """Whether to accept it in this case; None to play on."""
-        teacher = case.baseline.teacher
-        if stage and student.all_alike and teacher.all_alike:
-            return all(claim.exact_verdict() == "pass" for claim in claims.values())
+    def _decide(self, result: _CaseResult, stage: int) -> bool | None:
+        """Whether to accept the candidate in this condition, or None to play another stage."""
+        teacher, claims = result.case.baseline.teacher, result.claims.values()
+        if stage and result.student.all_alike and teacher.all_alike:
+            return all(claim.exact_verdict() == "pass" for claim in claims)
         is_later = any(trial.accepted for trial in self.trials)
         affordable = _LATER_CERTIFICATE_STEPS if is_later else _CERTIFICATE_STEPS
-        planned = max(_LEAST_CERTIFICATE_EPISODES, int(affordable / teacher.lengths.mean()))
+        planned = max(_MIN_CERTIFICATE_EPISODES, int(affordable / teacher.lengths.mean()))
         planned = min(planned, self._test_plan.criteria.max_episodes)
-        outlooks = [claim.outlook(planned) for claim in claims.values()]
-        _, to_drop, to_accept = _STAGES[stage]
-        steps = int(student.lengths.sum())
-        is_last = stage == len(_STAGES) - 1 or (to_accept < math.inf and 2 * steps > _MOST_STEPS)
-        if any(lead < to_drop * error for lead, error in outlooks):
+        margins = [claim.outlook(planned) for claim in claims]
+        _, drop_below, accept_above = _STAGES[stage]
+        steps, may_accept = int(result.student.lengths.sum()), accept_above < math.inf
+        if any(margin < drop_below * error for margin, error in margins):
             return False
-        if is_last:
-            return all(lead >= error for lead, error in outlooks)
-        is_clear = to_accept < math.inf and all(lead >= to_accept * own for lead, own in outlooks)
-        return True if is_clear and steps >= _LEAST_STEPS else None
+        if stage == len(_STAGES) - 1 or (may_accept and 2 * steps > _MAX_STEPS):
+            return all(margin >= error for margin, error in margins)
+        is_clear = may_accept and all(margin >= accept_above * error for margin, error in margins)
+        return True if is_clear and steps >= _MIN_STEPS else None
 
     def _flaws(self, policy: Policy, played: Episodes) -> tuple[str, ...]:
         test_plan = self._test_plan
@@ -235,8 +250,8 @@ class CandidateEvaluator:
         return tuple(flaws)
 
 
-def _used(claim: Claim) -> tuple[float, float]:
-    """The share of its allowance that was used, and the standard error of that.
+def _loss(claim: Claim) -> tuple[float, float]:
+    """The share of the claim's allowance that was used, and its standard error.
 
     A limit on a number has no allowance, so a fiftieth of its cap stands in for one.
     """
@@ -247,5 +262,5 @@ def _used(claim: Claim) -> tuple[float, float]:
     return 1 - (claim.mean + claim.chance + claim.allowance) / unit, error / unit
 
 
-def _used_at(quantile: float, claim: Claim) -> float:
-    return _used(replace(claim, gains=np.quantile(claim.gains, [quantile])))[0]
+def _loss_at(quantile: float, claim: Claim) -> float:
+    return _loss(replace(claim, gains=np.quantile(claim.gains, [quantile])))[0]

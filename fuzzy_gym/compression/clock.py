@@ -19,6 +19,6 @@ class Clock:
         return time.time() - self._started
 
     def is_late(self) -> bool:
-        """Ask before starting more of the search. A yes is reported as `stopped_early`."""
+        """Whether the search's time is up. Once this returns True, `stopped_early` is set."""
         self.stopped_early |= self.seconds >= self.search_seconds
         return self.stopped_early

@@ -1,4 +1,4 @@
-"""Telling the user what the search is doing: a line for each trial, and on a terminal a bar."""
+"""The search's progress display: a line for each trial and, on a terminal, a bar."""
 
 import sys
 from collections.abc import Iterator
@@ -17,16 +17,19 @@ from fuzzy_gym.terminal import TolerantStream, printable
 
 
 class Progress:
-    def __init__(self, verbose: int, console: Console | None = None) -> None:
+    """Prints nothing unless `verbose`."""
+
+    def __init__(self, verbose: int) -> None:
         output: Any = TolerantStream(sys.stdout)
-        self._console = console or Console(file=output, quiet=not verbose, force_jupyter=False)
-        self._doing, self._best = "", ""
+        self._console = Console(file=output, quiet=not verbose, force_jupyter=False)
+        self._activity, self._best = "", ""
 
     def say(self, line: str) -> None:
         self._console.print(Text(printable(line)), soft_wrap=True)
 
-    def show(self, doing: str, best: Trial | None) -> None:
-        self._doing = printable(doing)
+    def set_status(self, activity: str, best: Trial | None) -> None:
+        """Change the text beside the bar."""
+        self._activity = printable(activity)
         if best is not None:
             state = "within tolerance" if best.accepted else f"score {max(best.score, -99):.3f}"
             self._best = f"Best so far: {best.candidate}, {best.nbytes:,} bytes, {state}"
@@ -42,7 +45,7 @@ class Progress:
             grid, seconds = Table.grid(padding=(0, 1)), clock.seconds
             bar = ProgressBar(clock.search_seconds, seconds, width=20)
             spent = f"{seconds:.0f} s of at most {clock.search_seconds:.0f}"
-            grid.add_row(bar, Text(f"{spent}: {self._doing}\n{self._best}".strip()))
+            grid.add_row(bar, Text(f"{spent}: {self._activity}\n{self._best}".strip()))
             return grid
 
         with Live(console=self._console, get_renderable=status, transient=True):

@@ -1,121 +1,136 @@
-"""The search: take the families' cheapest offer, judge it, and stop at the smallest that passes."""
+"""The search: build and evaluate the families' cheapest proposal, until none could win."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from pkgutil import resolve_name
+
+import cloudpickle
 
 from fuzzy_gym.certification.plan import TestPlan
 from fuzzy_gym.certification.sequential import SequentialTest
 from fuzzy_gym.compression.candidates import Candidate, CandidateEvaluator, Trial
 from fuzzy_gym.compression.clock import Clock
-from fuzzy_gym.compression.dataset import DaggerDataset
-from fuzzy_gym.compression.options import TABLE_METHODS, Request
 from fuzzy_gym.compression.progress import Progress
-from fuzzy_gym.compression.selection import Leaderboard
-from fuzzy_gym.compression.students.family import Bench, Family, Offer
-from fuzzy_gym.compression.students.imitation import FEW_BYTES
-from fuzzy_gym.compression.students.ladder import Ladder
-from fuzzy_gym.compression.students.memory.family import Remembering
-from fuzzy_gym.compression.students.networks import Networks
-from fuzzy_gym.compression.students.polishing import Polishing
-from fuzzy_gym.compression.students.rules import Rules
-from fuzzy_gym.compression.students.tables.family import Tables
+from fuzzy_gym.compression.students.family import Family, Proposal, SearchContext, cheapest
+from fuzzy_gym.compression.students.fine_tuning import FineTuning
+from fuzzy_gym.compression.students.memory import MemorySearch
+from fuzzy_gym.compression.students.size_search import FEW_BYTES, SizeSearch
+from fuzzy_gym.compression.students.tables.family import TableSearch
 from fuzzy_gym.compression.teachers import Teacher
-from fuzzy_gym.compression.workshop import Workshop
+from fuzzy_gym.options import TABLE_METHODS, SearchOptions
 from fuzzy_gym.simulation.scenario import Scenario
 
-# Each family, after the methods that it serves.
-FAMILIES: list[tuple[tuple[str, ...], Callable[[Bench], Family]]] = [
-    (("rules",), partial(Ladder, kind=Rules)),
-    (("network",), partial(Ladder, kind=Networks)),
-    (("rules", "network"), Remembering),
-    (("rules", "network"), Polishing),
-    (TABLE_METHODS, Tables),
-]
-# Once a student passes, no further offer is taken after this many more steps. Judging a large one
-# takes a good part of them, so each of those that passes starts the count again.
+FAMILIES = {"rules": "rules:Rules", "network": "networks:Networks"}
+# Once a student passes, the search spends this many more steps on smaller ones. Evaluating a large
+# student takes a good part of them, so each large one that passes starts the count again.
 _SHRINKING_STEPS = 500_000
-# Selection cannot tell students of about one size apart by a failure that it never saw.
+# Selection cannot tell students of about the same size apart by a failure that it never saw.
 _GROWTH_AFTER_A_RARE_FAILURE = 2
 
 
 class Search:
-    """Its effort is counted in steps, so the clock changes nothing unless it runs out."""
+    """Finds the student to certify.
+
+    Effort is counted in steps, so the clock changes nothing unless it runs out.
+
+    Attributes:
+        trials: Every evaluation so far, in order.
+    """
 
     def __init__(
         self,
         test_plan: TestPlan,
         teacher: Teacher,
-        request: Request,
+        options: SearchOptions,
         clock: Clock,
         progress: Progress,
     ) -> None:
-        self._judge, self._clock, self._progress = CandidateEvaluator(test_plan), clock, progress
-        self.trials = self._judge.trials
-        workshop = Workshop.of(test_plan, teacher, request)
-        self._standings = Leaderboard(workshop.request.max_bytes)
-        self._bench = bench = Bench(workshop, DaggerDataset(workshop), self._standings)
-        allowed = set(workshop.request.methods)
-        self._families = [family(bench) for methods, family in FAMILIES if allowed & set(methods)]
+        if not test_plan.task.plan.teacher_repeats:
+            # Labelling poor students' episodes could wind up the teacher that the certificate uses.
+            with suppress(Exception):
+                teacher = cloudpickle.loads(cloudpickle.dumps(teacher))
+        self._clock, self._progress = clock, progress
+        self._evaluator = CandidateEvaluator(test_plan, clock.is_late)
+        self._context = SearchContext.of(test_plan, teacher.expert, options)
+        self._leaderboard = self._context.leaderboard
+        self._families = list(_families(self._context, teacher))
+        self.trials = self._evaluator.trials
 
     def run(self) -> Trial:
-        """The best trial, other than those that were rejected."""
-        standings, task = self._standings, self._bench.workshop.task
-        answer, last_step = None, math.inf
-        shrinking = self._bench.paced(_SHRINKING_STEPS) / (2 if standings.trials else 1)
+        """Search on, and return the best trial that has not been rejected."""
+        leaderboard, task = self._leaderboard, self._context.task
+        incumbent, last_step = None, math.inf
+        budget = self._context.step_budget(_SHRINKING_STEPS) / (2 if leaderboard.trials else 1)
         with self._progress.searching(self._clock):
-            while offer := self._cheapest():
-                before, answer = answer, standings.answer
-                if answer and answer is not before and (not before or answer.nbytes > FEW_BYTES):
-                    last_step = task.steps + shrinking
-                if task.steps >= last_step or (standings.trials and self._clock.is_late()):
+            while proposal := self._next_proposal():
+                previous, incumbent = incumbent, leaderboard.incumbent
+                is_new = incumbent is not previous
+                if incumbent and is_new and (not previous or incumbent.nbytes > FEW_BYTES):
+                    last_step = task.steps + budget
+                if task.steps >= last_step or (leaderboard.trials and self._clock.is_late()):
                     break
-                self._progress.show(offer.title, standings.choice())
-                self._try(offer)
-        if (choice := standings.choice()) is None:
-            raise standings.nothing_fits()
-        return choice
+                self._progress.set_status(proposal.description, leaderboard.best())
+                self._build_and_evaluate(proposal)
+        if (best := leaderboard.best()) is None:
+            raise leaderboard.nothing_fits()
+        return best
 
     def reject(self, trial: Trial, test: SequentialTest) -> None:
-        """Train on where it lost its certificate, and look among larger students."""
-        counterexamples = self._judge.regression_suite
-        self._revisit(trial.candidate, counterexamples.learn_from(test))
-        if counterexamples:
-            self._bench.store.include_edges()
-        self._standings.reject(trial, _GROWTH_AFTER_A_RARE_FAILURE if counterexamples else 1)
-        for other in filter(self._standings.stands, self._standings.trials):
-            if counterexamples.counterexamples(other.candidate.policy):
-                self._standings.add(replace(other, accepted=False))
+        """Train on the scenarios that cost the trial its certificate, and require a larger one."""
+        suite, leaderboard = self._evaluator.regression_suite, self._leaderboard
+        self._train_on(suite.learn_from(test), trial.candidate)
+        if suite:
+            self._context.dataset.include_edges()
+        leaderboard.reject(trial, _GROWTH_AFTER_A_RARE_FAILURE if suite else 1)
+        for other in filter(leaderboard.is_eligible, leaderboard.trials):
+            if suite.counterexamples(other.candidate.policy):
+                leaderboard.add(replace(other, accepted=False))
 
     def best(self) -> Trial | None:
-        """The choice so far."""
-        return self._standings.choice()
+        """The best trial so far."""
+        return self._leaderboard.best()
 
     def first(self) -> Candidate:
-        """A candidate chosen without playing, for when there is nothing to choose by."""
-        while offer := self._cheapest():
-            candidate = next(offer.make(), None)
-            if candidate and self._standings.wants(candidate.policy.nbytes):
+        """The first candidate that fits, unevaluated: for when the teacher sets no standard."""
+        while proposal := self._next_proposal():
+            candidate = next(proposal.build(), None)
+            if candidate and self._leaderboard.could_win(candidate.policy.nbytes):
                 return candidate
-        raise self._standings.nothing_fits()
+        raise self._leaderboard.nothing_fits()
 
-    def _cheapest(self) -> Offer | None:
-        offers = (offer for family in self._families if (offer := family.offer()))
-        return min(offers, key=lambda offer: offer.rank, default=None)
+    def _next_proposal(self) -> Proposal | None:
+        return cheapest(family.propose() for family in self._families)
 
-    def _try(self, offer: Offer) -> None:
-        standings, candidate = self._standings, None
-        for candidate in offer.make():  # noqa: B007
+    def _build_and_evaluate(self, proposal: Proposal) -> None:
+        leaderboard, candidate = self._leaderboard, None
+        for candidate in proposal.build():  # noqa: B007
             if self._clock.is_late():
                 break
-        if candidate and standings.wants(candidate.policy.nbytes):
-            if standings.trial_of(candidate):
-                return
-            standings.add(trial := self._judge.judge(candidate, self._clock.is_late))
+        if candidate is None or not leaderboard.could_win(candidate.policy.nbytes):
+            return
+        if leaderboard.trial_of(candidate) is None:
+            leaderboard.add(trial := self._evaluator.evaluate(candidate))
             self._progress.say(str(trial))
-            self._revisit(candidate, trial.counterexamples)
+            self._train_on(trial.counterexamples, candidate)
 
-    def _revisit(self, candidate: Candidate, scenarios: list[Scenario]) -> None:
-        if not self._bench.workshop.request.needs_table and not self._clock.stopped_early:
-            self._bench.store.revisit(candidate.policy, scenarios)
+    def _train_on(self, counterexamples: list[Scenario], candidate: Candidate) -> None:
+        is_useful = not (self._context.options.needs_table or self._clock.stopped_early)
+        if counterexamples and is_useful:
+            self._context.dataset.add_counterexamples(candidate.policy, counterexamples)
+
+
+def _families(context: SearchContext, teacher: Teacher) -> Iterator[Family]:
+    """The families that the options allow. Of two equal proposals, the earlier family's wins."""
+    methods = context.options.methods
+    paths = [FAMILIES[name] for name in methods if name in FAMILIES]
+    classes = [resolve_name(f"fuzzy_gym.compression.students.{path}") for path in paths]
+    yield from (family(context) for family in classes if issubclass(family, Family))
+    if architectures := [family for family in classes if not issubclass(family, Family)]:
+        yield from (SizeSearch(context, architecture) for architecture in architectures)
+        is_stateless = teacher.batched and not teacher.has_memory
+        yield MemorySearch(context, architectures, teacher.expert, is_stateless)
+        yield FineTuning(context)
+    if set(methods) & set(TABLE_METHODS):
+        yield TableSearch(context, teacher)

@@ -27,8 +27,10 @@ def compress(teacher, env=None, **options):
 
 
 def worst_error(small, env):
-    shown = PROBES * env.units
-    return np.abs(small.predict(shown, deterministic=True)[0] - [env.best(x) for x in shown]).max()
+    observed = PROBES * env.units
+    return np.abs(
+        small.predict(observed, deterministic=True)[0] - [env.best(x) for x in observed]
+    ).max()
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +77,9 @@ def test_a_bent_teacher_needs_a_second_rule():
     env = Aim(bend=1.0)
     small = compress(env.best, env)
     assert (small.report["components"], small.report["verdict"]) == (2, "pass")
-    assert not any(one["accepted"] for one in small.report["candidates"] if one["components"] == 1)
+    assert not any(
+        trial["accepted"] for trial in small.report["candidates"] if trial["components"] == 1
+    )
 
 
 def test_units_of_features_and_rewards_change_nothing():
@@ -149,7 +153,7 @@ def test_the_papers_recipe_samples_and_reports_its_pruning():
 def test_a_byte_limit_gives_the_best_that_fits():
     env = Aim(bend=1.0)
     report = compress(env.best, env, max_bytes=16, method="rules").report
-    assert max(one["bytes"] for one in report["candidates"]) <= 16
+    assert max(trial["bytes"] for trial in report["candidates"]) <= 16
     assert report["components"] == 2
     with pytest.raises(FuzzyGymError, match=r"fits in 2 bytes.*at least 5"):
         compress(env.best, env, max_bytes=2)

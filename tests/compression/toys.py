@@ -23,13 +23,13 @@ class Aim(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.shown = self.np_random.uniform(-1, 1, 2) * self.units
-        return self.shown, {}
+        self.observation = self.np_random.uniform(-1, 1, 2) * self.units
+        return self.observation, {}
 
     def step(self, action):
         return (
-            self.shown,
-            self.pay * (self.prize - float((action - self.best(self.shown))[0] ** 2)),
+            self.observation,
+            self.pay * (self.prize - float((action - self.best(self.observation))[0] ** 2)),
             True,
             False,
             {},
@@ -75,20 +75,20 @@ class Mimic(gym.Env):
     def best(self, observation):
         return np.asarray(self.law((observation - self.shift) / self.unit))
 
-    def show(self):
+    def observe(self):
         x = self.np_random.uniform(-1, 1, self.observation_space.shape)
-        self.shown = x * self.unit + self.shift
-        return self.shown
+        self.observation = x * self.unit + self.shift
+        return self.observation
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.time = 0
-        return self.show(), {}
+        return self.observe(), {}
 
     def step(self, action):
-        reward = 1 - float(np.sum((action - self.best(self.shown)) ** 2))
+        reward = 1 - float(np.sum((action - self.best(self.observation)) ** 2))
         self.time += 1
-        return self.show(), reward, False, self.time == 10, {}
+        return self.observe(), reward, False, self.time == 10, {}
 
 
 def folds(x):
@@ -110,13 +110,13 @@ class Switches(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.time, self.shown = 0, np.float32(self.np_random.uniform(-1, 1, 2))
-        return self.shown, {}
+        self.time, self.observation = 0, np.float32(self.np_random.uniform(-1, 1, 2))
+        return self.observation, {}
 
     def step(self, action):
-        reward = -float(np.abs(action - self.best(self.shown)).mean())
-        self.time, self.shown = self.time + 1, np.float32(self.np_random.uniform(-1, 1, 2))
-        return self.shown, 1 + reward, False, self.time == 5, {}
+        reward = -float(np.abs(action - self.best(self.observation)).mean())
+        self.time, self.observation = self.time + 1, np.float32(self.np_random.uniform(-1, 1, 2))
+        return self.observation, 1 + reward, False, self.time == 5, {}
 
 
 class Hazard(gym.Env):
@@ -129,19 +129,21 @@ class Hazard(gym.Env):
     def best(observation):
         return 2 if observation[1] else int(observation[0] > 0)
 
-    def show(self):
-        self.shown = np.float32([self.np_random.uniform(-1, 1), self.is_risky and self.time == 2])
-        return self.shown
+    def observe(self):
+        self.observation = np.float32(
+            [self.np_random.uniform(-1, 1), self.is_risky and self.time == 2]
+        )
+        return self.observation
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.time, self.is_risky = 0, self.np_random.random() < 1 / 150
-        return self.show(), {}
+        return self.observe(), {}
 
     def step(self, action):
-        reward = 1.0 if action == self.best(self.shown) else -5000.0 * self.shown[1]
+        reward = 1.0 if action == self.best(self.observation) else -5000.0 * self.observation[1]
         self.time += 1
-        return self.show(), float(reward), False, self.time == 4, {}
+        return self.observe(), float(reward), False, self.time == 4, {}
 
 
 class Drift(gym.Env):

@@ -1,1 +1,1 @@
-"""Student families: each proposes candidates of growing size."""
+"""The families of students, one to a module, and the training code that they share."""

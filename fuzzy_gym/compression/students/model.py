@@ -1,4 +1,4 @@
-"""A student as it is trained: a few matrices, over standardised features and outputs."""
+"""A student in training: a few matrices that map standardised features to outputs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,15 +12,16 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import Space
 
 Matrices = list[np.ndarray]
-# From the gradient in the outputs to that in each matrix, summed over the states.
+# Maps the loss's gradient in the outputs to its gradient in each matrix, summed over the states.
 Backward = Callable[[np.ndarray], Matrices]
 
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """A point is `(features - mean) * scale`, and the head gets `middle + spread * outputs`.
+    """Converts between the environment's units and the standardised ones of a model.
 
-    The scale is 0 for a feature that has always been the same.
+    A *point* is `(features - mean) * scale`, where `scale` is 0 for a feature that has been
+    constant so far. The head receives `middle + spread * outputs`.
     """
 
     space: Space
@@ -31,17 +32,18 @@ class Frame:
     spread: np.ndarray
 
     def features(self, points: np.ndarray) -> np.ndarray:
+        """The features that these points stand for."""
         return self.mean + points / np.where(self.scale > 0, self.scale, np.inf)
 
-    def noticing(self, features: np.ndarray) -> Self:
-        """With a scale for any feature that varies for the first time, such as a rare flag."""
-        reach = np.abs(features - self.mean).max(axis=0)
-        is_new = (self.scale == 0) & (reach > 1e-6 * np.abs(self.mean))
-        return replace(self, scale=np.divide(4, reach, out=self.scale.copy(), where=is_new))
+    def updated(self, features: np.ndarray) -> Self:
+        """A copy with a scale for each feature that starts to vary, such as a rare flag."""
+        deviation = np.abs(features - self.mean).max(axis=0)
+        is_new = (self.scale == 0) & (deviation > 1e-6 * np.abs(self.mean))
+        return replace(self, scale=np.divide(4, deviation, out=self.scale.copy(), where=is_new))
 
 
 class Rounding(NamedTuple):
-    """How a model is put in one number format.
+    """How a model is quantised to one number format.
 
     Attributes:
         start: Matrices that give the model's outputs, and suit the format.
@@ -58,11 +60,12 @@ class Rounding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Model(ABC):
+    """What `Trainer` needs of a student: outputs, gradients, and a way to become a `Policy`."""
+
     frame: Frame
     matrices: Matrices  # in float32
 
-    # The weight of half the matrices' squares in the loss. Small numbers round better.
-    decay: ClassVar[float]
+    decay: ClassVar[float]  # the L2 weight decay, since small numbers round better
     boldness: ClassVar[float] = 1.0  # a factor on the learning rate
 
     @property
@@ -72,18 +75,22 @@ class Model(ABC):
     @property
     @abstractmethod
     def components(self) -> int:
-        """Its rules, or its hidden units."""
+        """The number of its rules or hidden units."""
 
     @abstractmethod
     def run(self, points: np.ndarray) -> tuple[np.ndarray, Backward]:
-        """Outputs (outputs, n) for points (features + 1, n), whose last row is ones."""
+        """Outputs (outputs, n) and the backward pass, for points (features + 1, n).
+
+        The last row of `points` is all ones.
+        """
 
     @abstractmethod
-    def rounding(self, format: str) -> Rounding: ...
+    def rounding(self, format: str) -> Rounding:
+        """How to quantise it to `format`."""
 
     @abstractmethod
     def within(self, frame: Frame) -> Self:
-        """The same function, in a frame that may have noticed more features."""
+        """The same function under an updated frame, in which more features may have a scale."""
 
     def holding(self, matrices: Matrices) -> Self:
         return replace(self, matrices=[matrix.astype(np.float32) for matrix in matrices])

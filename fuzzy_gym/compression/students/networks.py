@@ -8,37 +8,42 @@ from typing import Self
 
 import numpy as np
 
-from fuzzy_gym.compression.options import Request
 from fuzzy_gym.compression.students.model import Backward, Frame, Matrices, Model, Rounding
 from fuzzy_gym.compression.students.training import Trainer
+from fuzzy_gym.options import SearchOptions
 from fuzzy_gym.runtime.layers import Layers
 from fuzzy_gym.runtime.numbers import WHOLE_FORMATS, Numbers, fitting_exponents, largest_code
 from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
 
-_FIRST_UNITS, _GROWTH, _MOST_BYTES = 4, 1.14, 24_000
-_SURPLUS = 1.4  # times the bytes that are wanted, before pruning
-_LEAST_UNITS_FOR_TWO_LAYERS = 10
+_FIRST_UNITS, _GROWTH, _MAX_BYTES = 4, 1.14, 24_000
+_OVERSIZE = 1.4  # the size before pruning, as a multiple of the size that is wanted
+_MIN_UNITS_FOR_TWO_LAYERS = 10
 _SETTLED_UNITS = 8  # once a second layer of so many has won, one layer is not tried again
 
 
 class Networks:
-    """The sizes are bytes, and pruning decides how to spend them, unless the units are given."""
+    """The family of networks. A size is a number of bytes, and pruning decides how to spend it.
+
+    If the user gives the number of units, there is one size and no pruning.
+    """
 
     method, stride = "network", 2
 
-    def __init__(self, request: Request, n_features: int, n_outputs: int, overhead: int) -> None:
+    def __init__(
+        self, options: SearchOptions, n_features: int, n_outputs: int, overhead: int
+    ) -> None:
         self._n_features, self._n_outputs, self._overhead = n_features, n_outputs, overhead
-        self._is_integer, self._units = request.integer, request.components
+        self._is_integer, self._units = options.integer, options.components
         # Unpacking five bits would more than double the instructions of an integer policy.
-        self.formats = ("int8", "int12") if request.integer else ("int5", "int8", "int12")
+        self.formats = ("int8", "int12") if options.integer else ("int5", "int8", "int12")
         if self._units:
-            self.sizes = [max(self._bytes([n_features, *own]) for own in _layouts(self._units))]
+            self.sizes = [max(self._bytes([n_features, *units]) for units in _layouts(self._units))]
             return
-        least, limit = self._bytes([n_features, _FIRST_UNITS]), request.max_bytes or math.inf
-        count = max(8, math.ceil(math.log(_MOST_BYTES / least, _GROWTH)))
-        self.sizes = [round(least * _GROWTH**rung) for rung in range(count)]
+        smallest, limit = self._bytes([n_features, _FIRST_UNITS]), options.max_bytes or math.inf
+        count = max(8, math.ceil(math.log(_MAX_BYTES / smallest, _GROWTH)))
+        self.sizes = [round(smallest * _GROWTH**index) for index in range(count)]
         if self._bytes([n_features, 1]) <= limit < self.sizes[-1]:
             self.sizes = [*(size for size in self.sizes if size < limit / 1.1), int(limit)]
 
@@ -46,12 +51,12 @@ class Networks:
         return size
 
     def starts(self, size: int, nearest: Model | None, trainer: Trainer, count: int) -> list[Model]:
-        """One of each depth that is worth trying."""
+        """An initial network of each depth that is worth trying."""
         if self._units:
             layouts = _layouts(self._units)
         else:
-            layouts = [self._widest(depth, _SURPLUS * size) for depth in (1, 2)]
-            if sum(layouts[1]) < _LEAST_UNITS_FOR_TWO_LAYERS:
+            layouts = [self._widest(depth, _OVERSIZE * size) for depth in (1, 2)]
+            if sum(layouts[1]) < _MIN_UNITS_FOR_TWO_LAYERS:
                 del layouts[1]
             elif isinstance(nearest, Network) and sum(nearest.widths[2:]) >= _SETTLED_UNITS:
                 del layouts[0]
@@ -69,8 +74,8 @@ class Networks:
 
     def _pruned(self, network: "Network", size: int, trainer: Trainer) -> "Network":
         """Leaving out any feature costs a byte for each of the others, so it may not pay."""
-        options = (network.pruned(size, self._bytes, trainer, own) for own in (False, True))
-        return min(options, key=lambda option: trainer.losses(option).mean())
+        pruned = (network.pruned(size, self._bytes, trainer, flag) for flag in (False, True))
+        return min(pruned, key=trainer.mean_loss)
 
     def _widest(self, depth: int, nbytes: float) -> list[int]:
         units = 2
@@ -79,7 +84,7 @@ class Networks:
         return [units] * depth
 
     def _bytes(self, widths: Sequence[int]) -> int:
-        """At most, in the narrowest format: weights, an exponent a column, and 16-bit biases."""
+        """An upper bound in the narrowest format: weights, column exponents and 16-bit biases."""
         shapes = [*pairwise(widths), (widths[-1] + widths[0], self._n_outputs)]
         bits, per_row = WHOLE_FORMATS[self.formats[0]], 2 + self._is_integer
         layers = sum(
@@ -90,12 +95,18 @@ class Networks:
 
 
 def _layouts(units: int) -> list[list[int]]:
-    return [[units], [units - units // 2, units // 2]][: 1 + (units >= _LEAST_UNITS_FOR_TWO_LAYERS)]
+    """The ways to arrange this many hidden units in layers."""
+    if units < _MIN_UNITS_FOR_TWO_LAYERS:
+        return [[units]]
+    return [[units], [units - units // 2, units // 2]]
 
 
 @dataclass(frozen=True, eq=False)
 class Network(Model):
-    """Each matrix ends in a column of biases. The last reads the last units and then `inputs`."""
+    """A network in training. Each matrix ends in a column of biases.
+
+    The last matrix reads the last hidden layer and then, as a bypass, the input features.
+    """
 
     inputs: np.ndarray  # the positions of the features that it reads
 
@@ -108,7 +119,7 @@ class Network(Model):
 
     @property
     def widths(self) -> list[int]:
-        """The features that it reads, and each layer's units."""
+        """The number of features that it reads, and of units in each layer."""
         return [len(self.inputs), *map(len, self.matrices[:-1])]
 
     @property
@@ -119,8 +130,8 @@ class Network(Model):
         signals = self._signals(points)
 
         def backward(gradient: np.ndarray) -> Matrices:
-            pairs = zip(self._pulls(signals, gradient), signals, strict=True)
-            return [pull.dot(signal.T) for pull, signal in pairs]
+            pairs = zip(self._deltas(signals, gradient), signals, strict=True)
+            return [delta.dot(signal.T) for delta, signal in pairs]
 
         return self.matrices[-1].dot(signals[-1]), backward
 
@@ -128,53 +139,57 @@ class Network(Model):
         """The same function, with every feature and at least these units in each layer."""
         old, n_features = self.within(trainer.examples.frame), len(self.frame.scale)
         widths = [n_features, *np.maximum(units, old.widths[1:])]
-        places = [old.inputs, *map(np.arange, old.widths[1:])]
+        columns = [old.inputs, *map(np.arange, old.widths[1:])]
         matrices = []
         for layer, (before, after) in enumerate(pairwise(widths)):
             matrix = trainer.rng.normal(0, (before + 1) ** -0.5, (after, before + 1))
             kept = matrix[: old.widths[layer + 1]]
             kept[:] = 0
-            kept[:, np.append(places[layer], -1)] = old.matrices[layer]
+            kept[:, np.append(columns[layer], -1)] = old.matrices[layer]
             matrices.append(matrix)
         last = np.zeros((len(old.matrices[-1]), widths[-1] + n_features + 1))
-        last[:, np.hstack([places[-1], widths[-1] + old.inputs, -1])] = old.matrices[-1]
+        last[:, np.hstack([columns[-1], widths[-1] + old.inputs, -1])] = old.matrices[-1]
         return replace(old, inputs=np.arange(n_features)).holding([*matrices, last])
 
     def pruned(
-        self, size: int, nbytes: Callable[[list[int]], int], trainer: Trainer, inputs_too: bool
+        self, size: int, nbytes: Callable[[list[int]], int], trainer: Trainer, prune_inputs: bool
     ) -> "Network":
         """Drop the signals that cost least for their bytes, until `nbytes(widths)` fits `size`.
 
-        As in Optimal Brain Surgeon, whoever read a signal then reads its best linear estimate
-        from the others, and the cost is what that estimate misses, weighted by the loss's pull.
+        A signal is a hidden unit or, with `prune_inputs`, a feature. As in Optimal Brain Surgeon,
+        a dropped signal is replaced by its best linear estimate from the others. Its cost is the
+        error of that estimate, weighted by the loss's gradient.
         """
         signals = self._signals(trainer.points)
         gradient = trainer.examples.loss(self.matrices[-1].dot(signals[-1]), trainer.targets)[1]
-        pulls = self._pulls(signals, gradient)
-        readers = [_Reader(*own) for own in zip(self.matrices, signals, pulls, strict=True)]
+        deltas = self._deltas(signals, gradient)
+        layers = [
+            _PrunedLayer(*parts) for parts in zip(self.matrices, signals, deltas, strict=True)
+        ]
         inputs, widths = self.inputs, self.widths
         while nbytes(widths) > size:
-            costs = [reader.costs()[:width] for reader, width in zip(readers, widths, strict=True)]
-            costs[0] = costs[0] + readers[-1].costs()[widths[-1] : -1]
+            costs = [pruned.costs()[:width] for pruned, width in zip(layers, widths, strict=True)]
+            costs[0] = costs[0] + layers[-1].costs()[widths[-1] : -1]
             prices = {}
-            for layer in range(not inputs_too, len(widths)):
+            for layer in range(not prune_inputs, len(widths)):
                 if widths[layer] > 1:
-                    one, two = (
-                        [w - n * (i == layer) for i, w in enumerate(widths)] for n in (1, 2)
+                    one_fewer, two_fewer = (
+                        nbytes([width - n * (i == layer) for i, width in enumerate(widths)])
+                        for n in (1, 2)
                     )
-                    prices[layer] = costs[layer].min() / max(nbytes(one) - nbytes(two), 1)
+                    prices[layer] = costs[layer].min() / max(one_fewer - two_fewer, 1)
             if not prices:
                 break
             layer = min(prices, key=prices.__getitem__)
             signal = int(costs[layer].argmin())
-            readers[layer].drop_column(signal)
+            layers[layer].drop_column(signal)
             if layer:
-                readers[layer - 1].drop_row(signal)
+                layers[layer - 1].drop_row(signal)
             else:
-                readers[-1].drop_column(widths[-1] + signal)
+                layers[-1].drop_column(widths[-1] + signal)
                 inputs = np.delete(inputs, signal)
             widths[layer] -= 1
-        return replace(self, inputs=inputs).holding([reader.matrix for reader in readers])
+        return replace(self, inputs=inputs).holding([pruned.matrix for pruned in layers])
 
     def within(self, frame: Frame) -> Self:
         matrices = [matrix.copy() for matrix in self.matrices]
@@ -195,7 +210,7 @@ class Network(Model):
             before = self.widths[layer] if layer else 0
             read = self.inputs if layer in (0, len(start) - 1) else self.inputs[:0]
             is_last = layer == len(start) - 1
-            grid = _Grid(
+            grid = _QuantizationGrid(
                 format=format,
                 mean=np.append(np.zeros(before), frame.mean[read]),
                 scale=np.append(np.ones(before), frame.scale[read]),
@@ -220,7 +235,7 @@ class Network(Model):
         return Rounding(start, [grid.coarseness for grid in grids], nearest, policy)
 
     def _signals(self, points: np.ndarray) -> list[np.ndarray]:
-        """What each matrix reads."""
+        """The input of each matrix."""
         if len(self.inputs) < len(points) - 1:
             points = points.take([*self.inputs, -1], 0)
         signals = [points]
@@ -229,29 +244,31 @@ class Network(Model):
             signals.append(np.concatenate([np.maximum(matrix.dot(signals[-1]), 0), rest]))
         return signals
 
-    def _pulls(self, signals: list[np.ndarray], gradient: np.ndarray) -> list[np.ndarray]:
-        """The gradient in each matrix's product with its signals."""
-        pulls = [gradient]
+    def _deltas(self, signals: list[np.ndarray], gradient: np.ndarray) -> list[np.ndarray]:
+        """Backpropagation: the gradient in each layer's pre-activations."""
+        deltas = [gradient]
         for layer in range(len(signals) - 1, 0, -1):
             units = len(self.matrices[layer - 1])
-            pull = self.matrices[layer][:, :units].T.dot(pulls[0])
-            pull *= signals[layer][:units] > 0
-            pulls.insert(0, pull)
-        return pulls
+            delta = self.matrices[layer][:, :units].T.dot(deltas[0])
+            delta *= signals[layer][:units] > 0
+            deltas.insert(0, delta)
+        return deltas
 
 
-class _Reader:
+class _PrunedLayer:
     """A matrix that is being pruned, with the second moments on either side of it."""
 
-    def __init__(self, matrix: np.ndarray, signals: np.ndarray, pulls: np.ndarray) -> None:
+    def __init__(self, matrix: np.ndarray, signals: np.ndarray, deltas: np.ndarray) -> None:
         self.matrix, signals = matrix.astype(np.float64), signals.astype(np.float64)
         moments = signals.dot(signals.T) / signals.shape[1]
         self._precision = np.linalg.inv(moments + np.diag(1e-4 * moments.diagonal() + 1e-8))
-        self._pulls = pulls.dot(pulls.T).astype(np.float64)
+        self._deltas = deltas.dot(deltas.T).astype(np.float64)
 
     def costs(self) -> np.ndarray:
-        """Of dropping each column."""
-        return (self.matrix * self._pulls.dot(self.matrix)).sum(axis=0) / self._precision.diagonal()
+        """The estimated rise in the loss from dropping each column."""
+        return (self.matrix * self._deltas.dot(self.matrix)).sum(
+            axis=0
+        ) / self._precision.diagonal()
 
     def drop_column(self, column: int) -> None:
         precision = self._precision
@@ -260,11 +277,11 @@ class _Reader:
         self._precision = _without(precision - np.outer(precision[column], estimate), column)
 
     def drop_row(self, row: int) -> None:
-        self.matrix, self._pulls = np.delete(self.matrix, row, 0), _without(self._pulls, row)
+        self.matrix, self._deltas = np.delete(self.matrix, row, 0), _without(self._deltas, row)
 
 
-class _Grid:
-    """The values that one layer can take in a whole format, in the task's own units."""
+class _QuantizationGrid:
+    """The values that one layer can take in an integer format, in the environment's units."""
 
     def __init__(
         self,
@@ -282,7 +299,7 @@ class _Grid:
         weights = np.ldexp(matrix[:, :-1] * self._factors, -rows[:, None])
         # Clipping a column's largest weights may cost less than a coarser step for all of them.
         options = fitting_exponents(np.abs(weights).max(axis=0), format) - np.arange(3)[:, None]
-        errors = [Numbers.on_grid(weights, format, own).values - weights for own in options]
+        errors = [Numbers.on_grid(weights, format, option).values - weights for option in options]
         self._columns = np.square(errors).sum(axis=1).argmin(axis=0).choose(options)
         steps = np.ldexp(1.0, self._columns) / np.where(scale > 0, scale, 1)
         self.coarseness = np.broadcast_to(np.append(steps, 0), matrix.shape)
@@ -298,7 +315,7 @@ class _Grid:
         allowed = self._spread * 0.2 / largest_code(self._format)
         shared = fitting_exponents(np.abs(biases).max(keepdims=True), "int8")
         narrow = Numbers.on_grid(biases, "int8", shared), Numbers.of(biases, "float16")
-        fine = (own for own in narrow if np.all(np.abs(own.values - biases) <= allowed))
+        fine = (option for option in narrow if np.all(np.abs(option.values - biases) <= allowed))
         return weights, next(fine, Numbers.of(biases))
 
     def _weights(self, matrix: np.ndarray) -> Numbers:

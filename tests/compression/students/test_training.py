@@ -6,14 +6,13 @@ import torch
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
-from fuzzy_gym.compression.options import Request
-from fuzzy_gym.compression.students.losses import loss_for
 from fuzzy_gym.compression.students.networks import Network, Networks
 from fuzzy_gym.compression.students.rules import Rules, RuleSet
-from fuzzy_gym.compression.students.soap import Soap
+from fuzzy_gym.compression.students.training import Soap, loss_for
+from fuzzy_gym.options import SearchOptions
 from fuzzy_gym.runtime.heads import student_head
 from fuzzy_gym.simulation.spaces import from_gymnasium
-from tests.compression.students.benches import bench_for, trainer_for
+from tests.compression.students.helpers import context_for, trainer_for
 from tests.compression.toys import Mimic, folds
 
 MODELS = {
@@ -30,25 +29,25 @@ def network(trainer, *units):
 
 def shaken(model):
     rng = np.random.default_rng(1)
-    return model.holding([own + rng.normal(0, 0.3, own.shape) for own in model.matrices])
+    return model.holding([matrix + rng.normal(0, 0.3, matrix.shape) for matrix in model.matrices])
 
 
 @pytest.fixture(scope="module")
-def bench():
+def context():
     """Three features that matter and five that do not, in awkward units."""
     env = Mimic(folds, 8, unit=np.geomspace(0.01, 100, 8), shift=np.geomspace(0.02, 50, 8))
-    with bench_for(env.best, env, rollouts=300) as (bench, _):
-        yield bench
+    with context_for(env.best, env, rollouts=300) as context:
+        yield context
 
 
 @pytest.fixture
-def trainer(bench):
-    return trainer_for(bench)
+def trainer(context):
+    return trainer_for(context)
 
 
 @pytest.fixture(scope="module")
-def fitted(bench):
-    trainer = trainer_for(bench)
+def fitted(context):
+    trainer = trainer_for(context)
     return trainer.fit(network(trainer, 12, 12))
 
 
@@ -71,11 +70,11 @@ def test_the_choice_loss_is_cross_entropy_in_each_dimension_among_allowed_values
 
     leaf = torch.tensor(outputs, requires_grad=True)
     scores, expected = leaf.T * torch.tensor(loss.spread), 0
-    for own, theirs in (scores[:, :2], labels[:, :3]), (scores[:, 2:], labels[:, 3:]):
-        logits = torch.nn.functional.pad(own, (1, 0)).masked_fill(
-            torch.tensor(theirs).isinf(), -1e9
+    for student, teacher in (scores[:, :2], labels[:, :3]), (scores[:, 2:], labels[:, 3:]):
+        logits = torch.nn.functional.pad(student, (1, 0)).masked_fill(
+            torch.tensor(teacher).isinf(), -1e9
         )
-        best = torch.tensor(theirs.argmax(1))
+        best = torch.tensor(teacher.argmax(1))
         expected = expected + torch.nn.functional.cross_entropy(logits, best, reduction="none") / 2
     expected.sum().backward()
     assert_allclose(losses, expected.detach(), atol=1e-9)
@@ -94,7 +93,7 @@ def test_overshooting_a_bound_is_free_only_where_the_teacher_sits_at_it():
 @pytest.mark.parametrize("name", MODELS)
 def test_gradients_agree_with_finite_differences(name, trainer):
     model, rng = shaken(MODELS[name](trainer)), np.random.default_rng(2)
-    model.matrices[:] = [own.astype(np.float64) for own in model.matrices]
+    model.matrices[:] = [matrix.astype(np.float64) for matrix in model.matrices]
     points, pull = trainer.points[:, :30].astype(np.float64), rng.normal(size=(2, 30))
     for matrix, gradient in zip(model.matrices, model.run(points)[1](pull), strict=True):
         nudge, before = 1e-7 * rng.normal(size=matrix.shape), np.sum(model.run(points)[0] * pull)
@@ -112,46 +111,50 @@ def test_the_stored_policy_is_the_model_in_the_tasks_units(name, trainer):
     assert_allclose(stored, expected, atol=0.02)
 
 
-def test_a_network_learns_a_teacher_that_it_can_hold(fitted, bench, trainer):
-    assert bench.store.error(trainer.round(fitted, "int8")) < 0.02
+def test_a_network_learns_a_teacher_that_it_can_hold(fitted, context, trainer):
+    assert context.dataset.imitation_error(trainer.round(fitted, "int8")) < 0.02
 
 
 def test_widening_changes_no_output(fitted, trainer):
-    narrow = fitted.pruned(20, sum, trainer, inputs_too=True)
+    narrow = fitted.pruned(20, sum, trainer, prune_inputs=True)
     wide = narrow.widened([14, 15], trainer)
     assert wide.widths == [8, 14, 15]
     assert_allclose(wide.run(trainer.points)[0], narrow.run(trainer.points)[0], atol=1e-4)
 
 
-def test_pruning_keeps_the_features_that_matter(fitted, bench, trainer):
-    pruned = fitted.pruned(12, sum, trainer, inputs_too=True)
+def test_pruning_keeps_the_features_that_matter(fitted, context, trainer):
+    pruned = fitted.pruned(12, sum, trainer, prune_inputs=True)
     assert (pruned.inputs.tolist(), sum(pruned.widths)) == ([0, 1, 2], 12)
     policy = trainer.round(trainer.fit(pruned), "int8")
     assert policy.positions.tolist() == [0, 1, 2]
-    assert bench.store.error(policy) < 0.03
+    assert context.dataset.imitation_error(policy) < 0.03
 
 
-def test_training_while_rounding_loses_less_than_rounding_afterwards(bench):
+def test_training_while_rounding_loses_less_than_rounding_afterwards(context):
     """One network's ratio is anywhere from 0.1 to 1, by its seed and the processor's rounding."""
     inside, afterwards = [], []
     for seed in range(10):
-        trainer = trainer_for(bench, seed)
+        trainer = trainer_for(context, seed)
         fitted = trainer.fit(network(trainer, 12, 12))
         rounding, policy = fitted.rounding("int4"), trainer.round(fitted, "int4")
-        assert {own.format for own in (*policy.layers.weights, policy.table.slopes)} == {"int4"}
-        inside.append(bench.store.error(policy))
-        afterwards.append(bench.store.error(rounding.policy(rounding.start)))
+        assert {array.format for array in (*policy.layers.weights, policy.table.slopes)} == {"int4"}
+        inside.append(context.dataset.imitation_error(policy))
+        afterwards.append(context.dataset.imitation_error(rounding.policy(rounding.start)))
     assert np.mean(inside) < 0.8 * np.mean(afterwards)
 
 
-@pytest.mark.parametrize(("kind", "rungs"), [(Rules, [0, 1, 3, 4]), (Networks, [0, 1, 3])])
-def test_more_capacity_is_no_worse_and_takes_the_bytes_that_were_promised(kind, rungs, trainer):
-    kind, model, losses = kind(Request(), 8, 2, 0), None, []
-    for size in (kind.sizes[rung] for rung in rungs):
-        starts = map(trainer.fit, kind.starts(size, model, trainer, 1))
-        model = min(starts, key=lambda own: trainer.losses(own).mean())
+@pytest.mark.parametrize(
+    ("architecture", "indices"), [(Rules, [0, 1, 3, 4]), (Networks, [0, 1, 3])]
+)
+def test_more_capacity_is_no_worse_and_takes_the_bytes_that_were_promised(
+    architecture, indices, trainer
+):
+    architecture, model, losses = architecture(SearchOptions(), 8, 2, 0), None, []
+    for size in (architecture.sizes[index] for index in indices):
+        starts = map(trainer.fit, architecture.starts(size, model, trainer, 1))
+        model = min(starts, key=trainer.mean_loss)
         losses.append(trainer.losses(model).mean())
-        nbytes = kind.round(model, kind.formats[0], trainer).nbytes
-        assert 0.75 * kind.nbytes(size) <= nbytes <= kind.nbytes(size)
+        nbytes = architecture.round(model, architecture.formats[0], trainer).nbytes
+        assert 0.75 * architecture.nbytes(size) <= nbytes <= architecture.nbytes(size)
     assert np.all(np.diff(losses) < 1e-3)
     assert losses[-1] < 0.1

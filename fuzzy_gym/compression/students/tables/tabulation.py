@@ -1,4 +1,4 @@
-"""Binning a teacher into a table, and pruning it (Mazoure et al., 3.2 and 3.3)."""
+"""A teacher binned into a table, and the pruning of that table (Mazoure et al., 3.2 and 3.3)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,22 +8,21 @@ import numpy as np
 from scipy.special import softmax
 from scipy.stats import rankdata
 
-from fuzzy_gym.compression.options import GridOptions
 from fuzzy_gym.compression.students.tables.bases import project
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.fuzzy.fitting import as_samples, fit_edges
+from fuzzy_gym.options import GridOptions
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.runtime.heads import Choice, Continuous, Head, Probabilities, Scores
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Boxes, Grid, Lattice, require_few_cells
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.runtime.tables import Dense, Sparse, Table
-from fuzzy_gym.runtime.tables.base import require_few_entries
+from fuzzy_gym.runtime.tables import Dense, Sparse, Table, require_few_entries
 
 MAX_TABULATED_CELLS = 2**20
 _DEFAULT_CELLS = 20_000
-_MOST_DEFAULT_BINS = 96
+_MAX_DEFAULT_BINS = 96
 # Pure quantiles crowd where the teacher lingers, and starve the states on its way there.
 _UNIFORM_SHARE = 0.7
 _BATCH_STATES = 4096
@@ -44,7 +43,7 @@ class Tabulation:
 
     @cached_property
     def pruned_rows(self) -> np.ndarray:
-        return np.where(self.kept[:, None], self.rows, self._indifferent)
+        return np.where(self.kept[:, None], self.rows, self._default_row)
 
     def binned(self) -> Policy:
         return self._policy(Dense(Numbers.of(self.rows)))
@@ -52,7 +51,7 @@ class Tabulation:
     def pruned(self, format: str = "float32") -> Policy:
         """Pruned cells are left out of the file where that makes it smaller."""
         cells = np.flatnonzero(self.kept)
-        stored = Numbers.of(np.vstack([self.rows[cells], self._indifferent]), format)
+        stored = Numbers.of(np.vstack([self.rows[cells], self._default_row]), format)
         tables = (
             Dense(Numbers.of(self.pruned_rows, format)),
             Sparse(len(self.rows), Numbers.indices(cells), stored),
@@ -82,8 +81,8 @@ class Tabulation:
         return self._policy(table)
 
     @property
-    def _indifferent(self) -> np.ndarray:
-        """Uniform probabilities, equal scores, or the middle of the action range."""
+    def _default_row(self) -> np.ndarray:
+        """For pruned cells: uniform probabilities, equal scores, or the middle action."""
         n = self.head.n_outputs
         return np.full(n, 1 / n if isinstance(self.head, Probabilities) else 0.0)
 
@@ -93,7 +92,7 @@ class Tabulation:
 
 def default_bins(space: Space) -> int:
     continuous = max(1, int(np.sum(~space.discrete)))
-    return int(np.clip(_DEFAULT_CELLS ** (1 / continuous), 3, _MOST_DEFAULT_BINS))
+    return int(np.clip(_DEFAULT_CELLS ** (1 / continuous), 3, _MAX_DEFAULT_BINS))
 
 
 def planned_counts(space: Space, n_bins: int | None) -> tuple[int, ...]:
@@ -109,14 +108,14 @@ def tabulate(
 
     `masked` says that the policy will be given action masks.
     """
-    space, literal = teacher.observation_space, options.recipe == "paper"
+    space, is_paper = teacher.observation_space, options.recipe == "paper"
     counts = planned_counts(space, options.n_bins)
     require_few_cells(counts, MAX_TABULATED_CELLS)
-    partition = _fit_partition(space, features, counts, 0 if literal else _UNIFORM_SHARE)
+    partition = _fit_partition(space, features, counts, 0 if is_paper else _UNIFORM_SHARE)
     visits = np.bincount(partition.cell(features), minlength=partition.n_cells)
 
     sample = features[:: 1 + len(features) // 5000]
-    target = options.target or (_paper_target(teacher, sample) if literal else "action")
+    target = options.target or (_paper_target(teacher, sample) if is_paper else "action")
     head = _head(teacher, sample, target, options)
     require_few_entries(partition.n_cells * head.n_outputs)
     states = _cell_states(partition, features)
@@ -129,11 +128,11 @@ def tabulate(
         if masked:  # a mask may leave any action the best, so the whole order is kept
             scores = rankdata(scores, axis=1)
         else:  # bounded, so that no coefficient is spent on a lead that is already safe
-            usual_lead = np.ptp(teacher.scores(sample), axis=1).mean() or 1.0
-            scores = softmax(scores / usual_lead, axis=1)
+            mean_gap = np.ptp(teacher.scores(sample), axis=1).mean() or 1.0
+            scores = softmax(scores / mean_gap, axis=1)
         rows = scores[:, 1:] - scores[:, :1]
-    min_visits = int(literal) if options.min_visits is None else options.min_visits
-    return Tabulation(space, partition, head, rows, visits, visits >= min_visits, target, literal)
+    min_visits = int(is_paper) if options.min_visits is None else options.min_visits
+    return Tabulation(space, partition, head, rows, visits, visits >= min_visits, target, is_paper)
 
 
 def teacher_probabilities(
@@ -153,9 +152,9 @@ def teacher_probabilities(
 
 
 def _in_batches(
-    ask: Callable[[np.ndarray], np.ndarray], states: np.ndarray, size: int = _BATCH_STATES
+    function: Callable[[np.ndarray], np.ndarray], states: np.ndarray, size: int = _BATCH_STATES
 ) -> np.ndarray:
-    answers = [ask(states[start : start + size]) for start in range(0, len(states), size)]
+    answers = [function(states[start : start + size]) for start in range(0, len(states), size)]
     return np.concatenate(answers, dtype=np.float64)
 
 
@@ -179,23 +178,18 @@ def _paper_target(teacher: Teacher, sample: np.ndarray) -> str:
 
 
 def _head(teacher: Teacher, sample: np.ndarray, target: str, options: GridOptions) -> Head:
-    space, literal = teacher.action_space, options.recipe == "paper"
-    if target == "action" and not literal:
-        return action_head(space)
+    space, is_paper = teacher.action_space, options.recipe == "paper"
+    if target == "action" and not is_paper:
+        return Continuous(space) if space.kind == "box" else Scores(space, first_is_zero=True)
     if space.kind != "box":
         return Probabilities(space)
     n_bins = options.action_bins or max(3, min(31, int(256 ** (1 / space.size))))
     edges = np.linspace(space.low, space.high, n_bins + 1, axis=1)
-    if literal:
+    if is_paper:
         taken = as_samples(space.flatten(teacher.act(sample)))
-        for own, column in zip(edges, taken.T, strict=True):
-            own[:] = _action_quantiles(column, own[0], own[-1], n_bins)
+        for row, column in zip(edges, taken.T, strict=True):
+            row[:] = _action_quantiles(column, row[0], row[-1], n_bins)
     return Probabilities(space, Numbers.of(edges))
-
-
-def action_head(space: Space) -> Head:
-    """The head that imitates a deterministic action with the fewest outputs."""
-    return Continuous(space) if space.kind == "box" else Scores(space, first_is_zero=True)
 
 
 def _action_quantiles(column: np.ndarray, low: float, high: float, n_bins: int) -> np.ndarray:
@@ -234,7 +228,7 @@ def bin_bounds(partition: Boxes, low: np.ndarray, high: np.ndarray) -> list[np.n
         np.hstack([edges.min(initial=first), edges, edges.max(initial=last)])
         for first, edges, last in zip(low, partition.feature_edges, high, strict=True)
     )
-    return [np.stack([own[:-1], own[1:]], axis=1) for own in ends]
+    return [np.stack([points[:-1], points[1:]], axis=1) for points in ends]
 
 
 def _cell_states(partition: Boxes, features: np.ndarray) -> np.ndarray:

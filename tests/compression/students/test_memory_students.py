@@ -16,13 +16,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 import fuzzy_gym
 from fuzzy_gym.agents import CompressedAgent
 from fuzzy_gym.cli.main import main
-from fuzzy_gym.compression.students.memory import family
+from fuzzy_gym.compression.students import memory
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.simulation.task import Task
 from tests.plants import Servo, pd
-
-pytestmark = pytest.mark.slow
 
 QUICK = {"n_jobs": 1, "max_episodes": 600, "tolerance": 0.05}
 
@@ -106,19 +104,21 @@ def test_vectorised_evaluation_gives_each_episode_its_own_state(small):
     returns, _ = evaluate_policy(small, env, 6, return_episode_rewards=True)
     plain = [Tank() for _ in range(3)]
     expected = [loop(small, plain[i], 5 + i) for i in range(3)]
-    expected += [loop(small, own, None) for own in plain]
+    expected += [loop(small, tank, None) for tank in plain]
     np.testing.assert_allclose(returns, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_its_state_cannot_be_dropped(small):
     level = np.float32([1.0])
-    for call in (small.predict, small.sample, lambda own: small.log_prob(own, level)):
+    for call in (small.predict, small.sample, lambda x: small.log_prob(x, level)):
         with pytest.raises(FuzzyGymError, match="has memory"):
             call(level)
     with pytest.raises(FuzzyGymError, match="has memory"):
-        fuzzy_gym.compress(lambda own: small.predict(own)[0], Tank, **QUICK)
+        fuzzy_gym.compress(lambda x: small.predict(x)[0], Tank, **QUICK)
 
 
+@pytest.mark.slow
 def test_as_a_teacher_and_after_learning_it_keeps_its_memory(small):
     teacher = load_teacher(small)
     with Task(teacher.env) as task:
@@ -127,6 +127,7 @@ def test_as_a_teacher_and_after_learning_it_keeps_its_memory(small):
     assert remembered(learned) == ["integral of level"]
 
 
+@pytest.mark.slow
 def test_its_folder_and_the_commands_that_read_it(small, tmp_path, capsys):
     small.save_folder(folder := tmp_path / "small")
     header, report = (folder / "policy.h").read_text(), (folder / "report.json").read_text()
@@ -137,6 +138,7 @@ def test_its_folder_and_the_commands_that_read_it(small, tmp_path, capsys):
     assert f"{loop(small, Tank(), 4):.2f}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_integers_conditions_and_limits():
     small = fuzzy_gym.compress(
         PI(),
@@ -150,6 +152,7 @@ def test_integers_conditions_and_limits():
     assert small.report["verdict"] == small.report["conditions"]["noisy"]["verdict"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_network_for_a_teacher_that_does_not_declare_its_state():
     angles = [0.0]
 
@@ -174,6 +177,7 @@ def test_a_network_for_a_teacher_that_does_not_declare_its_state():
     assert small.report["score"] > 0.98
 
 
+@pytest.mark.slow
 def test_a_recurrent_ppo_teacher():
     """One cell of its LSTM is set to forget at once and the other never, which makes it a PI."""
     sizes = {"lstm_hidden_size": 2, "net_arch": []}
@@ -195,10 +199,11 @@ def test_a_recurrent_ppo_teacher():
     [(pd, Servo, {}), (PI(), Tank, {"memory": "none", "method": "rules", "time_limit": 2})],
     ids=["not needed", "not wanted"],
 )
+@pytest.mark.slow
 def test_no_memory_is_looked_for(teacher, env, options, monkeypatch):
-    monkeypatch.setattr(family, "Chooser", None)
+    monkeypatch.setattr(memory, "TermSelector", None)
     small = fuzzy_gym.compress(teacher, env, **QUICK | options)
-    assert not any(own["state_bytes"] for own in small.report["candidates"])
+    assert not any(trial["state_bytes"] for trial in small.report["candidates"])
     assert small.predict(env.observation_space.sample())[1] is None
 
 
@@ -213,14 +218,15 @@ class Parts(gym.Env):
 
     def step(self, action):
         self.time += 1
-        shown = {
-            key: self.np_random.random(own.shape, "f")
-            for key, own in self.observation_space.items()
+        observation = {
+            key: self.np_random.random(part.shape, "f")
+            for key, part in self.observation_space.items()
         }
-        return shown, 0.0, False, self.time > 6, {}
+        return observation, 0.0, False, self.time > 6, {}
 
 
 @pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.slow
 def test_frames_are_stacked_as_vec_frame_stack_does(normalized):
     env = DummyVecEnv([Parts])
     env = VecFrameStack(VecNormalize(env) if normalized else env, 3)
@@ -244,6 +250,7 @@ def test_frames_are_stacked_as_vec_frame_stack_does(normalized):
         load_teacher(model, teacher_frames=2)
 
 
+@pytest.mark.slow
 def test_a_teacher_of_stacked_frames_gives_a_student_of_one(tmp_path, capsys):
     env = VecFrameStack(make_vec_env("MemoryBlind-v0"), 3)
     model = PPO("MlpPolicy", env, policy_kwargs={"net_arch": []})

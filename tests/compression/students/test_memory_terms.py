@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from fuzzy_gym.compression.students.memory.choosing import Chooser
-from fuzzy_gym.compression.students.memory.history import History, Sum, memory_of
-from fuzzy_gym.compression.students.memory.signs import window
+from fuzzy_gym.compression.students.memory import memory_window
+from fuzzy_gym.compression.students.memory_terms import History, Sum, TermSelector, memory_of
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.heads import student_head
 from fuzzy_gym.runtime.memory import Change, Earlier, EarlierAction
@@ -75,16 +74,22 @@ def recorded(function, env=Drift):
         return teacher, task.play(teacher, range(20), expert=teacher.expert)
 
 
+def window(teacher, demonstrations):
+    return memory_window(teacher.expert, teacher.observation_space, demonstrations)
+
+
 def chosen(law, env=Drift):
-    teacher, shown = recorded(OfHistory(law), env)
+    teacher, demonstrations = recorded(OfHistory(law), env)
     with Task(env) as task:
-        student = at_random(teacher.action_space, shown.actions)
-        lesson = task.play(student, range(20, 40), expert=teacher.expert)
-    history = History(shown, [lesson], student_head(teacher.action_space), np.random.default_rng(0))
-    return Chooser(history, 0, window(teacher, shown)).choose(0.2)
+        student = at_random(teacher.action_space, demonstrations.actions)
+        visited = task.play(student, range(20, 40), expert=teacher.expert)
+    history = History(
+        demonstrations, [visited], student_head(teacher.action_space), np.random.default_rng(0)
+    )
+    return TermSelector(history, 0, window(teacher, demonstrations)).select(0.2)
 
 
-def spelt(terms):
+def described(terms):
     return sorted(map(repr, terms))
 
 
@@ -104,7 +109,7 @@ def spelt(terms):
     ids=["difference", "product", "earlier", "anti-windup", "setpoint", "PID"],
 )
 def test_it_finds_the_teachers_own_terms_and_no_others(law, terms):
-    assert spelt(chosen(law)) == spelt(terms)
+    assert described(chosen(law)) == described(terms)
 
 
 def test_a_leak_is_learned():
@@ -114,7 +119,7 @@ def test_a_leak_is_learned():
 
 def test_each_dimension_of_a_choice_gets_its_term():
     terms = chosen(lambda x: (x[-1, :2] > ago(x, 1)[:2]).astype(int), Switches)
-    assert spelt(terms) == spelt([Change(0), Change(1)])
+    assert described(terms) == described([Change(0), Change(1)])
 
 
 def test_a_teachers_dice_are_not_mistaken_for_memory():
@@ -123,12 +128,16 @@ def test_a_teachers_dice_are_not_mistaken_for_memory():
 
 
 def test_the_terms_are_those_that_the_runtime_computes():
-    teacher, shown = recorded(OfHistory(lambda x: x[-1, 0]))
+    teacher, demonstrations = recorded(OfHistory(lambda x: x[-1, 0]))
     head = student_head(teacher.action_space)
-    history = History(shown, [], head, np.random.default_rng(0))
+    history = History(demonstrations, [], head, np.random.default_rng(0))
     terms = [Sum(0, 1, 3.0, 0.1, 0.25), Change(1, 2), Earlier(3, 4), EarlierAction(0, 2)]
-    replayed = memory_of(5, terms).replay(shown.features, shown.actions, shown.times, head)
-    rows = [np.flatnonzero((shown.features == own).all(axis=1))[0] for own in history.present]
+    replayed = memory_of(5, terms).replay(
+        demonstrations.features, demonstrations.actions, demonstrations.times, head
+    )
+    rows = [
+        np.flatnonzero((demonstrations.features == row).all(axis=1))[0] for row in history.present
+    ]
     np.testing.assert_allclose(history.columns(terms), replayed[rows, 5:], atol=1e-5)
 
 
@@ -144,6 +153,6 @@ def test_short_episodes_do_not_pass_for_a_short_memory():
 
 def test_a_function_without_state_is_asked_only_a_few_questions():
     asked = []
-    teacher, shown = recorded(lambda observation: asked.append(1) or observation[:1])
+    teacher, demonstrations = recorded(lambda observation: asked.append(1) or observation[:1])
     asked.clear()
-    assert window(teacher, shown) == 1 and len(asked) <= 64
+    assert window(teacher, demonstrations) == 1 and len(asked) <= 64

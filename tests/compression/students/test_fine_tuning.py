@@ -1,3 +1,5 @@
+"""Refinement on return, against optima that are known in closed form."""
+
 from dataclasses import replace
 from itertools import islice
 
@@ -8,12 +10,18 @@ from gymnasium import spaces
 from scipy import linalg, stats
 
 from fuzzy_gym.agents import CompressedAgent
-from fuzzy_gym.compression.students.refinement import Refinement, loop
-from fuzzy_gym.compression.students.refinement.evolution import Evolution
-from fuzzy_gym.compression.students.refinement.gradient import Ascent, Explorer
-from fuzzy_gym.compression.students.refinement.ground import core_inputs
-from fuzzy_gym.compression.students.refinement.search import Outcome
-from fuzzy_gym.compression.students.refinement.shadow import rounded_together, shadow_of, stored
+from fuzzy_gym.compression.students import fine_tuning
+from fuzzy_gym.compression.students.fine_tuning import Refinement
+from fuzzy_gym.compression.students.policy_search import (
+    CmaEs,
+    NaturalGradient,
+    NoisyPolicy,
+    Outcome,
+    core_inputs,
+    float_model,
+    quantize,
+    round_with_compensation,
+)
 from fuzzy_gym.runtime.heads import Continuous, student_head
 from fuzzy_gym.runtime.integer.converting import to_integer
 from fuzzy_gym.runtime.layers import Layers
@@ -27,8 +35,6 @@ from fuzzy_gym.simulation.seeds import Seeds
 from fuzzy_gym.simulation.spaces import from_gymnasium
 from fuzzy_gym.simulation.task import Task
 from tests.compression.toys import Aim, Doors
-
-pytestmark = pytest.mark.slow
 
 POINTS = np.random.default_rng(0).uniform(-1, 1, (500, 2))
 
@@ -62,8 +68,8 @@ class Cliff(Aim):
         self.edge = edge
 
     def step(self, action):
-        shown, reward, *rest = super().step(action)
-        return shown, np.nan if action[0] > self.edge else reward, *rest
+        observed, reward, *rest = super().step(action)
+        return observed, np.nan if action[0] > self.edge else reward, *rest
 
 
 class Tank(gym.Env):
@@ -117,21 +123,22 @@ def refined(policy, env, steps, merit=None, n_jobs=1):
 
 
 def error(policy, env):
-    shown = POINTS * env.units
-    return np.sqrt(np.mean((policy.act(shown) - [env.best(one) for one in shown]) ** 2))
+    observed = POINTS * env.units
+    return np.sqrt(np.mean((policy.act(observed) - [env.best(x) for x in observed]) ** 2))
 
 
-@pytest.fixture(params=[Evolution, Ascent])
-def each_search(request, monkeypatch):
-    monkeypatch.setattr(loop, "suits_gradient", lambda *_: request.param is Ascent)
+@pytest.fixture(params=[CmaEs, NaturalGradient])
+def each_optimizer(request, monkeypatch):
+    monkeypatch.setattr(fine_tuning, "suits_gradient", lambda *_: request.param is NaturalGradient)
 
 
-def test_it_finds_the_riccati_gains(each_search):
+def test_it_finds_the_riccati_gains(each_optimizer):
     best = refined(linear(Regulator(), [-0.4, -1.0]), Regulator(), 25_000)
     np.testing.assert_allclose(best.table.slopes.values[0, 0], Regulator.GAINS, rtol=0.08)
 
 
-def test_units_of_features_and_rewards_change_nothing(each_search):
+@pytest.mark.slow
+def test_units_of_features_and_rewards_change_nothing(each_optimizer):
     actions = []
     for env in (Aim(), Aim(units=(2.0**-12, 2.0**14), pay=2.0**-20)):
         best = refined(linear(env, [0.3, 0.1] / env.units), env, 2200)
@@ -140,7 +147,7 @@ def test_units_of_features_and_rewards_change_nothing(each_search):
     np.testing.assert_allclose(*actions, atol=1e-3)
 
 
-def test_it_is_the_merit_that_rises(each_search):
+def test_it_is_the_merit_that_rises(each_optimizer):
     def merit(played):  # the best action is now 1 lower
         return played.returns - 2 * played.ends[:, 1, 0]
 
@@ -152,18 +159,21 @@ def test_it_is_the_merit_that_rises(each_search):
     assert best.act(POINTS).mean() == pytest.approx(4, abs=0.25)
 
 
-def test_the_best_policy_is_never_replaced(each_search):
+@pytest.mark.slow
+def test_the_best_policy_is_never_replaced(each_optimizer):
     exact = linear(Aim(), [0.6, -0.2])
     assert refined(exact, Aim(), 2500) is exact
 
 
-def test_episodes_that_diverge_are_avoided_and_break_nothing(each_search):
+@pytest.mark.slow
+def test_episodes_that_diverge_are_avoided_and_break_nothing(each_optimizer):
     edge, start = 6, linear(Aim(), [0.0, 0.0], -0.4)
     best = refined(start, Cliff(edge), 2500)
     assert error(best, Aim()) < 0.9 * error(start, Aim())
     assert np.mean(best.act(POINTS) > edge) < 0.1  # a third, for the best actions
 
 
+@pytest.mark.slow
 def test_it_leaves_a_start_from_which_every_episode_diverges():
     with Task(Cliff(5)) as task:
         start = linear(Aim(), [0, 0], 0.01)
@@ -172,26 +182,29 @@ def test_it_leaves_a_start_from_which_every_episode_diverges():
 
 
 @pytest.mark.parametrize("kind", ["int4", "integer", "rules"])
+@pytest.mark.slow
 def test_the_gradient_improves_policies_in_their_stored_form(kind, monkeypatch):
-    monkeypatch.setattr(loop, "suits_gradient", lambda *_: True)
+    monkeypatch.setattr(fine_tuning, "suits_gradient", lambda *_: True)
     env = Aim(bend=1.0)
     start = rules(env) if kind == "rules" else network(env, kind.replace("integer", "int8"))
     start = to_integer(start, POINTS) if kind == "integer" else start
     best = refined(start, env, 4500)
     assert error(best, env) < 0.6 * error(start, env)
     assert best.is_integer == start.is_integer
-    assert [one.format for one in best.tunable().values()] == [
-        one.format for one in start.tunable().values()
+    assert [array.format for array in best.tunable().values()] == [
+        array.format for array in start.tunable().values()
     ]
 
 
 @pytest.mark.parametrize("kind", ["int4", "integer"])
+@pytest.mark.slow
 def test_evolution_improves_policies_in_their_stored_form(kind):
     env = Aim(bend=1.0)
     start = network(env, "int4", 4) if kind == "int4" else to_integer(rules(env), POINTS)
     assert error(refined(start, env, 2500), env) < 0.9 * error(start, env)
 
 
+@pytest.mark.slow
 def test_a_table_learns_the_best_allowed_arm_of_a_bandit():
     class Locked(Doors):
         def action_masks(self):
@@ -211,12 +224,13 @@ def test_a_table_learns_the_best_allowed_arm_of_a_bandit():
 
 def controller(*terms):
     numbers = {"limits": [20.0], "leaks": [0.0], "setpoints": [0.3]}
-    memory = Memory(1, terms, **{name: Numbers.of(own) for name, own in numbers.items()})
+    memory = Memory(1, terms, **{name: Numbers.of(rate) for name, rate in numbers.items()})
     plain = linear(Tank(), [0.0])
     table = Sloped(Numbers.of([[0.0]]), Numbers.of([[[0, -0.8, *[0.1] * (len(terms) - 1)]]]))
     return replace(plain, memory=memory, partition=Whole(memory.n_outputs), table=table)
 
 
+@pytest.mark.slow
 def test_a_controller_with_the_wrong_set_point_reaches_the_right_level():
     best = refined(controller(Integral(0)), Tank(), 8000)
     with Task(Tank()) as task:
@@ -227,31 +241,31 @@ def test_a_controller_with_the_wrong_set_point_reaches_the_right_level():
 
 def test_the_noise_that_is_recovered_is_the_noise_that_was_played():
     policy = controller(Integral(0), EarlierAction(0))
-    explorer, mirror = Explorer(policy, np.array([0.01])), Explorer(policy, np.array([-0.01]))
+    noisy, mirror = NoisyPolicy(policy, np.array([0.01])), NoisyPolicy(policy, np.array([-0.01]))
     with Task(Tank()) as task:
         played = task.play(mirror, [3, 4], record=True)
     inputs = core_inputs(policy, played)
-    noise = explorer.noise(played, inputs, -np.ones(2))
+    noise = noisy.noise(played, inputs, -np.ones(2))
     np.testing.assert_allclose(
         policy.core.outputs(inputs) + 0.01 * noise, played.actions, atol=1e-6
     )
 
 
 def test_clipped_noise_is_replaced_by_its_mean():
-    explorer = Explorer(linear(Aim(), [0, 0], 0.95), np.array([0.1]))
+    noisy = NoisyPolicy(linear(Aim(), [0, 0], 0.95), np.array([0.1]))
     with Task(Aim()) as task:
-        played = task.play(explorer, range(40), record=True)
-    clipped = explorer.noise(played, played.features, np.ones(40))[played.actions == 10]
+        played = task.play(noisy, range(40), record=True)
+    clipped = noisy.noise(played, played.features, np.ones(40))[played.actions == 10]
     assert len(clipped) > 5
     assert clipped == pytest.approx(stats.truncnorm(0.5, np.inf).mean(), rel=1e-5)
 
 
 @pytest.mark.parametrize("make", [rules, network, lambda env: network(env, "int4")])
-def test_a_shadow_computes_what_its_policy_does_and_rounds_back_to_it(make):
+def test_a_float_model_computes_what_its_policy_does_and_rounds_back_to_it(make):
     policy = make(Aim())
-    shadow = shadow_of(policy)
-    np.testing.assert_allclose(shadow(POINTS), policy.outputs(POINTS), atol=1e-6)
-    assert np.array_equal(stored(shadow, policy, POINTS).outputs(POINTS), policy.outputs(POINTS))
+    model = float_model(policy)
+    np.testing.assert_allclose(model(POINTS), policy.outputs(POINTS), atol=1e-6)
+    assert np.array_equal(quantize(model, policy, POINTS).outputs(POINTS), policy.outputs(POINTS))
 
 
 def test_rounding_together_keeps_the_sums_closer_than_rounding_alone():
@@ -259,7 +273,7 @@ def test_rounding_together_keeps_the_sums_closer_than_rounding_alone():
     inputs = rng.normal(size=(1000, 4)) @ rng.normal(size=(4, 20)) + rng.normal(0, 0.1, (1000, 20))
     weights = rng.normal(size=(8, 20))
     grid = Numbers.of(weights, "int5")
-    together = rounded_together(weights, grid, inputs)
+    together = round_with_compensation(weights, grid, inputs)
     assert np.array_equal(grid.holding(together, keep_exponents=True).values, together)
     assert np.std(inputs @ (together - weights).T) < 0.5 * np.std(
         inputs @ (grid.values - weights).T
@@ -271,35 +285,43 @@ def test_the_outcome_agrees_with_scipys_t_test(shift):
     gains = stats.zscore(np.random.default_rng(0).normal(size=12)) + shift
     is_sure = stats.ttest_1samp(gains, 0).pvalue < 0.1
     expected = [[Outcome.BEHIND, Outcome.WORSE], [Outcome.AHEAD, Outcome.BETTER]]
-    assert loop.outcome_of(gains) is expected[shift > 0][int(is_sure)]
+    assert fine_tuning.outcome_of(gains) is expected[shift > 0][int(is_sure)]
 
 
 @pytest.mark.parametrize(
     ("format", "units", "kind"),
-    [("int8", 4, Evolution), ("int8", 20, Ascent), ("int4", 20, Evolution), ("int4", 80, Ascent)],
+    [
+        ("int8", 4, CmaEs),
+        ("int8", 20, NaturalGradient),
+        ("int4", 20, CmaEs),
+        ("int4", 80, NaturalGradient),
+    ],
 )
-def test_the_search_is_chosen_by_the_count_and_format_of_the_numbers(format, units, kind):
+def test_the_optimizer_is_chosen_by_the_count_and_format_of_the_numbers(format, units, kind):
     with Task(Aim()) as task:
         refinement = Refinement(
             network(Aim(), format, units), task, None, Seeds("refinement", 0), 0
         )
-    assert type(refinement.search) is kind
+    assert type(refinement.optimizer) is kind
 
 
-def test_workers_change_nothing(each_search):
+@pytest.mark.slow
+def test_workers_change_nothing(each_optimizer):
     start = network(Aim(), "int8")
     alone, shared = (refined(start, Aim(), 2200, n_jobs=n_jobs) for n_jobs in (1, 2))
     assert alone is not start
     assert np.array_equal(alone.outputs(POINTS), shared.outputs(POINTS))
 
 
-def test_a_task_that_pays_nothing_goes_on_without_end(each_search):
+@pytest.mark.slow
+def test_a_task_that_pays_nothing_goes_on_without_end(each_optimizer):
     start = linear(Aim(), [0.3, 0.1])
     with Task(Aim(pay=0.0)) as task:
         found = iter(Refinement(start, task, None, Seeds("refinement", 0), 0))
         assert all(best is start for best in islice(found, 30))
 
 
+@pytest.mark.slow
 def test_an_agent_learns_with_a_network_and_tests_what_its_last_steps_found():
     start = network(Aim(), "int8")
     agent = CompressedAgent(start, Aim(), seed=0).learn(1500)
