@@ -13,7 +13,7 @@ import pytest
 
 import fuzzy_gym
 from fuzzy_gym.agents import load_agent
-from fuzzy_gym.compression import pipeline
+from fuzzy_gym.certification.sequential import SequentialTest
 from fuzzy_gym.compression.readable import rule_table
 from fuzzy_gym.reports import charts
 from fuzzy_gym.reports.page import render_report
@@ -148,11 +148,10 @@ def test_learning_takes_the_evidence_away(agent):
 
 @pytest.mark.slow
 def test_an_interrupted_run(monkeypatch):
-    def interrupted(test_plan, search, *_):
-        search.run()
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(pipeline, "_find", interrupted)
+    monkeypatch.setattr(SequentialTest, "findings", interrupt)
     with pytest.raises(KeyboardInterrupt) as raised:
         fuzzy_gym.compress(drain, ID, **QUICK)
     page = Page.of(raised.value.student)
