@@ -204,9 +204,9 @@ class PolicyAgent(BaseAlgorithm):
             tree, name = copy.deepcopy(load_path_or_dict), "the parameters"
         else:
             tree, name = self._read(load_path_or_dict), str(load_path_or_dict)
-        policy, own = self._own_policy_in(tree, name), self.policy
-        require_same_layout("observations", policy.observation_space, own.observation_space)
-        require_same_layout("actions", policy.action_space, own.action_space)
+        policy, current = self._own_policy_in(tree, name), self.policy
+        require_same_layout("observations", policy.observation_space, current.observation_space)
+        require_same_layout("actions", policy.action_space, current.action_space)
         with malformed_as_error(name):
             self._set_contents(policy, tree["agent"])
 
@@ -282,7 +282,7 @@ class PolicyAgent(BaseAlgorithm):
         from_id = isinstance(env, str)
         env = maybe_make_env(env, self.verbose)
         self._made_env = env.unwrapped if from_id else None
-        # Before Stable-Baselines3 meets these spaces, for a message that says what to do.
+        # Check the spaces before Stable-Baselines3 does, to give a message that says what to do.
         Head(from_gymnasium(env.action_space))
         require(
             not any(part.parts for part in from_gymnasium(env.observation_space).parts),
@@ -293,9 +293,9 @@ class PolicyAgent(BaseAlgorithm):
 
     @contextmanager
     def _without_rendering(self) -> Iterator[None]:
-        """Stable-Baselines3 makes an environment from its id ready to render, which can cost.
+        """Turn off the render mode that Stable-Baselines3 sets on an environment made from an id.
 
-        LunarLander then simulates its exhaust, and steps up to ten times slower.
+        With it, LunarLander simulates its exhaust, and steps up to ten times slower.
         """
         env = self._made_env
         if env is None:

@@ -1,5 +1,6 @@
-"""An agent that learns return distributions for a list of actions, and takes the best."""
+"""The base of the agents that learn a return distribution for each action, and act greedily."""
 
+import math
 from abc import abstractmethod
 from typing import Any, ClassVar
 
@@ -8,9 +9,10 @@ from numpy.typing import ArrayLike
 
 from fuzzy_gym.agents.base import Tree, flat_masks, saved_array
 from fuzzy_gym.agents.online import OnlineAgent
-from fuzzy_gym.agents.settings import Settings
+from fuzzy_gym.agents.settings import ValueSettings
 from fuzzy_gym.distributional.choice import new_random_state
 from fuzzy_gym.runtime.heads import Scores
+from fuzzy_gym.runtime.partitions import Lattice
 from fuzzy_gym.runtime.spaces import Space
 
 
@@ -22,7 +24,7 @@ class LearningAgent(OnlineAgent):
         exploration_rate: The present chance of a random action.
     """
 
-    settings_class: ClassVar[type[Settings]] = Settings
+    settings_class: ClassVar[type[ValueSettings]] = ValueSettings
     usual_steps = 200_000
     head: Scores
 
@@ -86,11 +88,11 @@ class LearningAgent(OnlineAgent):
         self.n_actions = head.n_actions
         return head
 
-    def _follow_schedules(self) -> None:
-        super()._follow_schedules()
+    def _update_schedules(self) -> None:
+        super()._update_schedules()
         self.exploration_rate = self.settings.exploration_rate(self._exploration_remaining)
 
-    def _take_generator(self, rng: np.random.Generator) -> None:
+    def _set_generator(self, rng: np.random.Generator) -> None:
         self.rng, self.random_state = rng, new_random_state(rng)
 
     def _restore_generator(self, contents: Tree) -> None:
@@ -104,3 +106,14 @@ class LearningAgent(OnlineAgent):
         flat = features.reshape(-1, self.n_features).astype(np.float64, order="C")
         atoms, probabilities = self._distributions(flat)
         return atoms, probabilities.reshape(*features.shape[:-1], self.n_actions, len(atoms))
+
+
+def value_counts(space: Space) -> list[float]:
+    """The number of values that each feature can take, which is infinite unless it is discrete."""
+    features = zip(space.low, space.high, space.discrete, strict=True)
+    return [int(high - low + 1) if discrete else math.inf for low, high, discrete in features]
+
+
+def lattice_of(space: Space) -> Lattice:
+    """One cell for each state of a discrete space."""
+    return Lattice(tuple(map(int, value_counts(space))), tuple(map(int, space.low)))

@@ -64,14 +64,14 @@ class Progress:
         self.anneals = self.steps == 0 or n_steps >= _UPDATES_TO_ANNEAL * steps_per_update
 
     def of_call(self) -> float:
-        """For the step size."""
+        """The remaining progress of the present call, which the step size follows."""
         if not self.anneals:
             return self.peak / 2
         length = self.end - self.start
         return self.peak * max(1.0 - (self.steps - self.start) / length, 0.0) if length > 0 else 1.0
 
     def of_run(self, usual_steps: int) -> float:
-        """For what happens once in a run. After the first call `usual_steps` is its length."""
+        """The remaining progress of the run, taken to last `usual_steps` after the first call."""
         if self.start == 0:
             return self.of_call()
         return min(max(1.0 - self.steps / usual_steps, 0.0), self.peak)
@@ -93,7 +93,7 @@ class Progress:
 
 
 class OnlineAgent(PolicyAgent):
-    """Steps the environments and keeps the books; a subclass acts and learns.
+    """Runs the training loop, schedules, logs and files. A subclass acts and learns.
 
     Args:
         policy: The class's `policy_name`.
@@ -103,7 +103,7 @@ class OnlineAgent(PolicyAgent):
     """
 
     settings_class: ClassVar[type[BaseSettings]]
-    usual_steps: ClassVar[int]  # of a run: what exploration is paced for if there are several calls
+    usual_steps: ClassVar[int]  # the assumed length of a run that is split over several calls
     buffer_name: ClassVar[str | None] = None  # what `save` calls the remembered steps, if any
     settings: Any
     head: Any
@@ -126,7 +126,7 @@ class OnlineAgent(PolicyAgent):
         self._was_loaded = False
         self._policy: Policy | None = None
         self._saved_statistics: np.ndarray | None = None
-        self._take_generator(np.random.default_rng())
+        self._set_generator(np.random.default_rng())
         self.set_random_seed(self.seed)
         if _init_setup_model:
             require(env is not None, "a new agent needs an environment; `load` works without one")
@@ -135,11 +135,11 @@ class OnlineAgent(PolicyAgent):
 
     @abstractmethod
     def _head_for(self, actions: Space) -> Head:
-        """What turns the policy's outputs into these actions. Refuse those that do not suit."""
+        """The head that turns the policy's outputs into these actions. Refuse unsuitable ones."""
 
     @abstractmethod
     def _act(self, features: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        """For each environment an action's number, or a continuous head's outputs. It explores."""
+        """Explore: for each environment, an action's index or a continuous head's outputs."""
 
     @abstractmethod
     def _observe(self, step: Step) -> None:
@@ -235,7 +235,7 @@ class OnlineAgent(PolicyAgent):
                 self._last_obs = new_obs
                 self.num_timesteps += self.n_envs
                 self._progress.steps += self.n_envs
-                self._follow_schedules()
+                self._update_schedules()
                 if ended := sum(dones.tolist()):
                     self._update_info_buffer(infos, dones)
                     self._episode_num += ended
@@ -264,8 +264,8 @@ class OnlineAgent(PolicyAgent):
         seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
         record = self.logger.record
         if self.ep_info_buffer:
-            record("rollout/ep_rew_mean", safe_mean([one["r"] for one in self.ep_info_buffer]))
-            record("rollout/ep_len_mean", safe_mean([one["l"] for one in self.ep_info_buffer]))
+            record("rollout/ep_rew_mean", safe_mean([info["r"] for info in self.ep_info_buffer]))
+            record("rollout/ep_len_mean", safe_mean([info["l"] for info in self.ep_info_buffer]))
         if self.ep_success_buffer:
             record("rollout/success_rate", safe_mean(self.ep_success_buffer))
         record("time/episodes", self._episode_num, exclude="tensorboard")
@@ -281,9 +281,9 @@ class OnlineAgent(PolicyAgent):
         super().set_random_seed(seed)
         if seed is not None:
             # A stream of its own: the environment's generator gets the bare seed.
-            self._take_generator(np.random.default_rng(seed).spawn(1)[0])
+            self._set_generator(np.random.default_rng(seed).spawn(1)[0])
 
-    def _take_generator(self, rng: np.random.Generator) -> None:
+    def _set_generator(self, rng: np.random.Generator) -> None:
         self.rng = rng
 
     def _describe_spaces(self) -> None:
@@ -293,13 +293,13 @@ class OnlineAgent(PolicyAgent):
 
     def _adopt_settings(self) -> None:
         self.learning_rate, self.lr_schedule = self.settings.learning_rate, self.settings.schedule()
-        self._follow_schedules()
+        self._update_schedules()
 
     def _begin_call(self, n_steps: int, restart: bool) -> None:
         self._progress.begin_call(n_steps, restart, max(self._steps_per_update(), self.n_envs))
-        self._follow_schedules()
+        self._update_schedules()
 
-    def _follow_schedules(self) -> None:
+    def _update_schedules(self) -> None:
         progress = self._progress
         remaining = self._current_progress_remaining = progress.of_call()
         self._run_remaining = progress.of_run(self.usual_steps)
@@ -383,7 +383,7 @@ class OnlineAgent(PolicyAgent):
         agent.num_timesteps, agent._total_timesteps, agent._episode_num = progress
         one_call = {"steps": agent.num_timesteps, "end": agent._total_timesteps}
         agent._progress = Progress.from_tree(contents.get("schedules", one_call))
-        agent._follow_schedules()
+        agent._update_schedules()
         agent.uses_masks, agent._was_loaded = bool(contents["uses_masks"]), True
         if contents["normalization"] is not None:
             statistics = contents["normalization"]

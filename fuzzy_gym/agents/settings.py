@@ -101,21 +101,21 @@ class BaseSettings(ABC):
             raise FuzzyGymError(f"{name} must be a finite number{bounds}, not {value!r}")
         object.__setattr__(self, name, float(value))
 
-    def _check_count(self, name: str, least: int) -> None:
+    def _check_count(self, name: str, minimum: int) -> None:
         """Require a whole number, which may be written 1e4, and store it as an int."""
         value = getattr(self, name)
-        if not (_is_finite(value) and value == int(value) >= least):
-            raise FuzzyGymError(f"{name} must be a whole number from {least} up, not {value!r}")
+        if not (_is_finite(value) and value == int(value) >= minimum):
+            raise FuzzyGymError(f"{name} must be a whole number from {minimum} up, not {value!r}")
         object.__setattr__(self, name, int(value))
 
     def _check_limits(self, limits: Mapping[str, int]) -> None:
-        for name, most in limits.items():
+        for name, limit in limits.items():
             value = getattr(self, name) or 0
-            require(value <= most, f"{name}={value:,} is past the limit of {most:,}")
+            require(value <= limit, f"{name}={value:,} is past the limit of {limit:,}")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Settings(BaseSettings):
+class ValueSettings(BaseSettings):
     """What the agents that learn action values share."""
 
     gamma: float = 0.99

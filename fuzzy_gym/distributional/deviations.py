@@ -14,17 +14,17 @@ from typing import NamedTuple
 import numpy as np
 
 from fuzzy_gym.distributional.compiling import REORDER, kernel
-from fuzzy_gym.distributional.nearest import States
-from fuzzy_gym.distributional.replay import NOTHING, Replay, random_row, row_before
-from fuzzy_gym.distributional.residual import STRETCH, Means, Rule, appraise
+from fuzzy_gym.distributional.q_learning import SEGMENT_LENGTH, QTable, UpdateRule, evaluate_actions
+from fuzzy_gym.distributional.reading import LocatedStates
+from fuzzy_gym.distributional.replay import NOTHING, ReplayBuffer, random_row, row_before
 from fuzzy_gym.distributional.support import regrid, shift_to_mean
 
 MIDDLE = 31
-# Atoms crowd around 0, so that one support serves both sure and risky states.
+# Atoms are densest around 0, so that one support serves states of both low and high variance.
 UNIT_ATOMS = np.linspace(-1, 1, 2 * MIDDLE + 1) * np.abs(np.linspace(-1, 1, 2 * MIDDLE + 1))
 # A cell's n-th target counts as n ** (FORGETTING - 1), so those of earlier policies fade.
 FORGETTING = 6.0
-_MOST_ON_THE_ENDS = 0.01
+_MAX_END_MASS = 0.01
 _PER_GAP = 1 / np.diff(UNIT_ATOMS)
 
 
@@ -55,17 +55,20 @@ def project(probabilities: np.ndarray, shift: float, factor: float, out: np.ndar
 
 
 @kernel(fastmath=REORDER, _nrt=False)
-def blend(deviations: Deviations, states: States, row: int, action: int, out: np.ndarray) -> None:
+def blend(
+    deviations: Deviations, states: LocatedStates, row: int, action: int, out: np.ndarray
+) -> None:
     out[:] = 0
     for k in range(states.cells.shape[1]):
-        weight, own = states.weights[row, k], deviations.probabilities[states.cells[row, k], action]
+        weight = states.weights[row, k]
+        probabilities = deviations.probabilities[states.cells[row, k], action]
         for atom in range(len(out)):
-            out[atom] += weight * own[atom]
+            out[atom] += weight * probabilities[atom]
 
 
 @kernel(fastmath=REORDER, _nrt=False)
 def _mix_in(
-    deviations: Deviations, states: States, row: int, action: int, target: np.ndarray
+    deviations: Deviations, states: LocatedStates, row: int, action: int, target: np.ndarray
 ) -> None:
     """Malle's Eq. 4.4, with a step that falls as a cell gathers targets."""
     for k in range(states.cells.shape[1]):
@@ -74,65 +77,67 @@ def _mix_in(
             FORGETTING * weight / (deviations.counts[cell, action] + FORGETTING * weight)
         )
         deviations.counts[cell, action] += weight
-        own = deviations.probabilities[cell, action]
-        for atom in range(len(own)):
+        probabilities = deviations.probabilities[cell, action]
+        for atom in range(len(probabilities)):
             # The floor keeps fading mass out of the subnormal numbers, which are slow.
-            own[atom] = max(own[atom] + step * (target[atom] - own[atom]), np.float32(1e-20))
+            mixed = probabilities[atom] + step * (target[atom] - probabilities[atom])
+            probabilities[atom] = max(mixed, np.float32(1e-20))
 
 
 @kernel
 def _widen(deviations: Deviations, reach: float, pending: np.ndarray) -> None:
     """Move every distribution, and the `pending` one, to atoms that reach further."""
     factor, deviations.reach[0] = deviations.reach[0] / reach, reach
-    for own in deviations.probabilities.reshape(-1, len(UNIT_ATOMS)):
-        project(own.copy(), 0.0, factor, own)
+    for probabilities in deviations.probabilities.reshape(-1, len(UNIT_ATOMS)):
+        project(probabilities.copy(), 0.0, factor, probabilities)
     project(pending.copy(), 0.0, factor, pending)
 
 
 @kernel
 def learn_deviations(
     deviations: Deviations,
-    means: Means,
-    replay: Replay,
-    n_stretches: int,
-    rule: Rule,
+    q_table: QTable,
+    replay: ReplayBuffer,
+    n_segments: int,
+    rule: UpdateRule,
     random_state: np.ndarray,
 ) -> None:
-    """Back distributions up along replayed stretches.
+    """Back distributions up along replayed segments.
 
     A backup spans as many steps as were greedy, so it is exact for the greedy policy, and the
     blur of projecting and of mixing cells enters once and not at every step.
     """
-    q = np.empty(means.table.shape[1])
+    q = np.empty(q_table.table.shape[1])
     tail, target = np.empty((2, len(UNIT_ATOMS)), np.float32)
-    for _ in range(n_stretches):
+    for _ in range(n_segments):
         row = random_row(replay, rule.recency, random_state)
-        best, on_policy = appraise(means, replay, row, q), False
-        for _ in range(STRETCH):
-            arrival = replay.arrivals[row]
-            if not on_policy:  # from here the return is `ahead + discount * tail`
-                ahead, discount = q[best], 0.0 if arrival["terminated"] else 1.0
+        best, on_policy = evaluate_actions(q_table, replay, row, q), False
+        for _ in range(SEGMENT_LENGTH):
+            transition = replay.transitions[row]
+            if not on_policy:  # from here the return is `next_return + discount * tail`
+                next_return, discount = q[best], 0.0 if transition["terminated"] else 1.0
                 blend(deviations, replay.states, row, best, tail)
-            row, action = row_before(replay, row), arrival["action"]
+            row, action = row_before(replay, row), transition["action"]
             if row == NOTHING:
                 break
-            best, on_policy = appraise(means, replay, row, q), False
+            best, on_policy = evaluate_actions(q_table, replay, row, q), False
             if action == NOTHING:
                 continue
-            ahead, discount = arrival["reward"] + rule.gamma * ahead, rule.gamma * discount
-            shift, on_policy = ahead - q[action], q[action] >= q[best]
+            next_return = transition["reward"] + rule.gamma * next_return
+            discount *= rule.gamma
+            shift, on_policy = next_return - q[action], q[action] >= q[best]
             if not math.isfinite(shift):
                 break
             if 2 * abs(shift) > deviations.reach[0]:
                 _widen(deviations, 4 * abs(shift), tail)
             project(tail, shift / deviations.reach[0], discount, target)
             _mix_in(deviations, replay.states, row, action, target)
-            if target[0] + target[-1] > _MOST_ON_THE_ENDS:
+            if target[0] + target[-1] > _MAX_END_MASS:
                 _widen(deviations, 2 * deviations.reach[0], tail)
 
 
 @kernel
-def interpolate(deviations: Deviations, states: States) -> np.ndarray:
+def interpolate(deviations: Deviations, states: LocatedStates) -> np.ndarray:
     """Probabilities (n, actions, atoms) of the deviations at `states`."""
     shapes = np.empty((len(states.inputs), *deviations.probabilities.shape[1:]), np.float32)
     for row in range(len(shapes)):
@@ -142,7 +147,9 @@ def interpolate(deviations: Deviations, states: States) -> np.ndarray:
 
 
 @kernel
-def place(shapes: np.ndarray, reach: float, q: np.ndarray, atoms: np.ndarray) -> np.ndarray:
+def to_return_distributions(
+    shapes: np.ndarray, reach: float, q: np.ndarray, atoms: np.ndarray
+) -> np.ndarray:
     """Distributions of the return on even `atoms`, with these shapes and exactly the means `q`."""
     out, placed = np.empty((*q.shape, len(atoms))), np.empty(len(atoms))
     for row, action in np.ndindex(q.shape):

@@ -1,7 +1,6 @@
 """Natural policy gradient for small policies, on plain arrays of transitions."""
 
-from fuzzy_gym.policy_gradient.advantages import Transitions, generalized_advantages
-from fuzzy_gym.policy_gradient.critic import Critic
+from fuzzy_gym.policy_gradient.critic import Critic, Transitions, generalized_advantages
 from fuzzy_gym.policy_gradient.gaussian import Gaussian, natural_step, pooled_noise
 from fuzzy_gym.policy_gradient.means import Mean, Network, Rules
 

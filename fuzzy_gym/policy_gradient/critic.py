@@ -1,18 +1,73 @@
-"""State values by least squares on random features: one linear solve, and no step size."""
+"""Transitions, generalised advantages, and a critic that is fitted by one linear solve."""
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.linalg.lapack import dtbtrs
 
-from fuzzy_gym.policy_gradient.advantages import Transitions, generalized_advantages, sums_behind
 from fuzzy_gym.policy_gradient.fisher import inverse_spread
 
 _RIDGE = 1e-5
 _KEPT_SHARE = 0.6  # of the units, when a critic is renewed
 # Standardised features are clipped here, so that a rare state cannot get a wild value.
-_MOST_DEVIATIONS = 6.0
+_MAX_DEVIATIONS = 6.0
+
+
+class Transitions(NamedTuple):
+    """n steps, in segments of consecutive ones. A segment may begin or end within an episode."""
+
+    features: np.ndarray  # (n, d)
+    rewards: np.ndarray  # (n,)
+    next_features: np.ndarray  # (n, d): at an episode's end, its last observation
+    terminated: np.ndarray  # (n,) bool: nothing follows. False where time merely ran out
+    last: np.ndarray  # (n,) bool: the next row does not continue this one
+
+    @property
+    def ends(self) -> np.ndarray:
+        """The rows (n,) whose next state is not the next row's state."""
+        return np.append((self.last | self.terminated)[:-1], True)
+
+    def discounts(self, discount: float) -> np.ndarray:
+        """What each next state's value counts for, (n,)."""
+        return np.where(self.terminated, 0.0, discount)
+
+    def links(self, decay: float) -> np.ndarray:
+        """`decay` between a row and the next one of its segment, and otherwise 0, (n - 1,)."""
+        return np.where(self.ends, 0.0, decay)[:-1]
+
+
+def sums_ahead(terms: np.ndarray, links: np.ndarray) -> np.ndarray:
+    """y[t] = terms[t] + links[t] y[t + 1], for terms (n,) or (n, k) and links (n - 1,)."""
+    return _unrolled(terms, links, "N")
+
+
+def sums_behind(terms: np.ndarray, links: np.ndarray) -> np.ndarray:
+    """y[t] = terms[t] + links[t - 1] y[t - 1]: eligibility traces."""
+    return _unrolled(terms, links, "T")
+
+
+def _unrolled(terms: np.ndarray, links: np.ndarray, transposition: str) -> np.ndarray:
+    """Such a recurrence is a triangular system of two bands."""
+    bands = np.stack([np.append(0.0, -links), np.ones(len(terms))])
+    return dtbtrs(bands, terms, trans=transposition, diag="U")[0]
+
+
+def generalized_advantages(
+    steps: Transitions,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    discount: float,
+    lambda_: float,
+) -> np.ndarray:
+    """A[t] = sum over l of (discount lambda)^l delta[t + l], to the end of t's segment.
+
+    Schulman et al. 2016, "High-Dimensional Continuous Control Using Generalized Advantage
+    Estimation". `values`, `next_values` and the result have shape (n,).
+    """
+    deltas = steps.rewards + steps.discounts(discount) * next_values - values
+    return sums_ahead(deltas, steps.links(discount * lambda_))
 
 
 def lstd_system(
@@ -21,7 +76,7 @@ def lstd_system(
     """A = sum of z (phi - discount phi')^T and b = sum of z r, z being the trace of phi.
 
     The values are phi . w, where A w = b. Boyan 2002, "Technical Update: Least-Squares Temporal
-    Difference Learning". `basis` is phi, (n, k), and phi' is its next row, or 0 where a stretch
+    Difference Learning". `basis` is phi, (n, k), and phi' is its next row, or 0 where a segment
     ends. A is (k, k), b (k,).
     """
     traces, differences = sums_behind(basis, steps.links(discount * lambda_)), np.zeros_like(basis)
@@ -68,7 +123,7 @@ class Critic:
     def update(self, steps: Transitions) -> None:
         """Refit to these transitions and what is remembered of the earlier ones.
 
-        Where a stretch is cut short, what follows is valued by the fit before this one. Solving
+        Where a segment is cut short, what follows is valued by the fit before this one. Solving
         for that too would be off-policy LSTD, whose answer can have any size and sign.
         """
         if not self._count:
@@ -110,16 +165,16 @@ class Critic:
             order = (rng.random(shape) + (self._scale == 0)[:, None]).argsort(0).argsort(0)
             self._directions *= order <= rng.integers(self._fan_in, size=n_units)
             self._directions /= np.linalg.norm(self._directions, axis=0)
-        # Each unit bends at a state that was seen.
-        bends = self._standardise(rng.choice(features, n_units))
-        self._thresholds = np.vecdot(bends, self._directions.T)
+        # Each unit has its hinge at a state that was seen.
+        hinges = self._standardise(rng.choice(features, n_units))
+        self._thresholds = np.vecdot(hinges, self._directions.T)
         size = 1 + 2 * width + n_units
         self._matrix, self._vector, self._count = np.zeros((size, size)), np.zeros(size), 0.0
         self._weights = np.zeros(size)
 
     def _add(self, steps: Transitions, values: Callable[[np.ndarray], np.ndarray]) -> None:
-        cut, rewards = steps.ends & ~steps.terminated, steps.rewards.astype(np.float64)
-        rewards[cut] += self.discount * values(steps.next_features[cut])
+        is_cut, rewards = steps.ends & ~steps.terminated, steps.rewards.astype(np.float64)
+        rewards[is_cut] += self.discount * values(steps.next_features[is_cut])
         steps, basis = steps._replace(rewards=rewards), self._basis(steps.features)
         matrix, vector = lstd_system(steps, basis, self.discount, self.lambda_)
         self._matrix = self.memory * self._matrix + matrix
@@ -135,7 +190,7 @@ class Critic:
         self._weights = np.linalg.solve(self._system(), self._vector)
 
     def _standardise(self, features: np.ndarray) -> np.ndarray:
-        return ((features - self._center) * self._scale).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        return ((features - self._center) * self._scale).clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
 
     def _basis(self, features: np.ndarray) -> np.ndarray:
         """(n, k), column by column as LAPACK takes it. Fresh memory costs more than the sums."""

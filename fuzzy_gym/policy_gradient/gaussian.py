@@ -8,7 +8,7 @@ from scipy.special import erfcx
 from fuzzy_gym.policy_gradient.fisher import natural_gradient
 from fuzzy_gym.policy_gradient.means import Mean
 
-_MOST_RESCALINGS = 8
+_MAX_RESCALINGS = 8
 _KL_PRECISION = 0.05
 _FULL_PULL = 2.0  # deviations past a limit. The pull grows no further, so high gains stay possible
 
@@ -20,7 +20,9 @@ class Gaussian:
     mean: Mean
     deviation: np.ndarray  # (outputs,), positive
 
-    def straying(self, features: np.ndarray, noise: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    def squared_perturbations(
+        self, features: np.ndarray, noise: np.ndarray, limits: np.ndarray
+    ) -> np.ndarray:
         """The squared distances (n,) by which noise moves actions that are clipped to `limits`."""
         means = self.mean(features)
         moves = (means + self.deviation * noise).clip(*limits) - means.clip(*limits)
@@ -87,24 +89,24 @@ def natural_step(
     advantages = (advantages - advantages.mean()) / advantages.std()
     mean, deviation = policy.mean, policy.deviation
     means = mean(features)
-    felt, excess = noise, 0
+    pooled, excess = noise, 0
     if limits is not None:
-        felt = pooled_noise(noise, *(limits[:, None] - means) / deviation)
+        pooled = pooled_noise(noise, *(limits[:, None] - means) / deviation)
         excess = ((means - means.clip(*limits)) / deviation).clip(-_FULL_PULL, _FULL_PULL)
     blocks, slopes = (
-        mean.blocks(features, own / deviation, deviation)
-        for own in (felt, advantages[:, None] * felt - pull * excess)
+        mean.blocks(features, scores / deviation, deviation)
+        for scores in (pooled, advantages[:, None] * pooled - pull * excess)
     )
     *hidden, last = (
-        natural_gradient(block, own.deltas, damping)
-        for block, own in zip(blocks, slopes, strict=True)
+        natural_gradient(block, slope.deltas, damping)
+        for block, slope in zip(blocks, slopes, strict=True)
     )
     changes = [*(hidden_gain * change for change in hidden), last]
     # A log-deviation's score is noise^2 - 1, and its Fisher information 2.
     widening = deviation_gain * advantages @ (noise**2 - 1) / (2 * len(noise))
 
     size = np.sqrt(kl)
-    for _ in range(_MOST_RESCALINGS):
+    for _ in range(_MAX_RESCALINGS):
         moved = Gaussian(mean.moved(changes, size), deviation * np.exp(size * widening))
         reached = gaussian_kl(means, deviation, moved.mean(features), moved.deviation)
         if reached <= 0 or abs(reached / kl - 1) < _KL_PRECISION:

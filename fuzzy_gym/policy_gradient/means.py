@@ -10,6 +10,7 @@ import numpy as np
 
 from fuzzy_gym.policy_gradient.fisher import Block
 from fuzzy_gym.runtime.partitions import TINY_DISTANCE, memberships
+from fuzzy_gym.runtime.tables import blend
 
 
 def affine(matrix: np.ndarray, inputs: np.ndarray) -> np.ndarray:
@@ -117,27 +118,27 @@ class Rules(Mean):
         return self.matrices[-1][:, 0]
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        _, _, weights, answers = self._read(features)
-        return np.vecmat(weights, answers)
+        _, _, weights, outputs = self._forward(features)
+        return blend(weights, outputs)
 
     def blocks(self, features: np.ndarray, deltas: np.ndarray, units: np.ndarray) -> list[Block]:
-        offsets, squared, weights, answers = self._read(features)
-        by_answer = weights.T[..., None] * deltas  # (rules, n, outputs)
-        gains = np.matvec(answers, deltas)
+        offsets, squared, weights, outputs = self._forward(features)
+        by_output = weights.T[..., None] * deltas  # (rules, n, outputs)
+        gains = np.matvec(outputs, deltas)
         by_logit = weights * (gains - np.vecdot(weights, gains)[:, None])
         by_squared = -by_logit / ((self.fuzzifier - 1) * (squared + TINY_DISTANCE))
         pulls = 2 * by_squared.T[..., None] * offsets * self.scale  # (rules, n, d)
-        by_center = np.hstack(-pulls * self.scale - by_answer @ self.slopes)
-        nothing = features[:, :0]
+        by_center = np.hstack(-pulls * self.scale - by_output @ self.slopes)
+        no_inputs = features[:, :0]
         return [
-            *(Block(*own, units) for own in zip(offsets, by_answer, strict=True)),
-            Block(nothing, by_center, np.tile(features.std(axis=0), len(offsets))),
-            Block(nothing, (pulls * offsets).sum(axis=0), np.abs(self.scale)),
+            *(Block(*pair, units) for pair in zip(offsets, by_output, strict=True)),
+            Block(no_inputs, by_center, np.tile(features.std(axis=0), len(offsets))),
+            Block(no_inputs, (pulls * offsets).sum(axis=0), np.abs(self.scale)),
         ]
 
-    def _read(self, features: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _forward(self, features: np.ndarray) -> tuple[np.ndarray, ...]:
         """Offsets (rules, n, d), squared distances and weights (n, rules), and rules' outputs."""
         offsets = features - self.centers[:, None]
         squared = (np.square(offsets) @ np.square(self.scale)).T
-        answers = np.stack(list(map(affine, self.matrices[:-2], offsets)), axis=1)
-        return offsets, squared, memberships(squared, self.fuzzifier), answers
+        outputs = np.stack(list(map(affine, self.matrices[:-2], offsets)), axis=1)
+        return offsets, squared, memberships(squared, self.fuzzifier), outputs

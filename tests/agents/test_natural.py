@@ -11,9 +11,14 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.agents import NaturalActorCritic, load_agent
-from fuzzy_gym.agents.natural.experience import settled, stretches
-from fuzzy_gym.agents.natural.horizon import Longest, share_of_step
-from fuzzy_gym.agents.natural.survival import SurvivalBonus, is_noise_too_dear
+from fuzzy_gym.agents.natural.experience import bootstrap_truncations
+from fuzzy_gym.agents.natural.rollout import (
+    EpisodeLengths,
+    SurvivalBonus,
+    is_noise_too_costly,
+    kl_factor,
+    to_transitions,
+)
 from fuzzy_gym.agents.stepping import Step
 from fuzzy_gym.policy_gradient import Transitions
 from fuzzy_gym.reports.overview import plot
@@ -113,31 +118,31 @@ def test_short_calls_add_up_to_one_long_call():
     assert_array_equal(pieces.policy.outputs(STATES), whole.learn(600).policy.outputs(STATES))
 
 
-def test_stretches_follow_each_environment_and_its_clock():
+def test_transitions_follow_each_environment_and_its_clock():
     def row(features, terminated, truncated, known=(True, True)):
         features = np.array(features, float)[:, None]
         flags = np.array(terminated, bool), np.array(truncated, bool), np.array(known)[:, None]
         return Step(features, features, features[:, 0], features + 0.5, *flags)
 
-    times, longest = np.array([4, 0]), Longest()
+    times, lengths = np.array([4, 0]), EpisodeLengths()
     rows = [
         row([1, 11], [0, 0], [1, 0], [False, True]),
         row([2, 12], [0, 0], [0, 0]),
         row([3, 13], [0, 1], [0, 0]),
     ]
-    steps, truncated = stretches(rows, times, longest)
+    steps, truncated = to_transitions(rows, times, lengths)
     assert truncated.tolist() == [1, 0, 0, 0, 0, 0]
     assert steps.features.T.tolist() == [[1, 2, 3, 11, 12, 13], [4, 0, 1, 0, 1, 2]]
     assert steps.next_features[:, 0].tolist() == [1, 2.5, 3.5, 11.5, 12.5, 13.5]
     assert steps.last.tolist() == [1, 0, 1, 0, 0, 1]
-    assert (times.tolist(), longest.time_limit) == ([2, 0], 5)
+    assert (times.tolist(), lengths.time_limit) == ([2, 0], 5)
 
 
 def test_falls_of_many_lengths_are_no_time_limit():
-    longest = Longest()
+    lengths = EpisodeLengths()
     for length in (9, 9, 9, 12, 9, 12):
-        longest.note(length, terminated=True)
-    assert longest.time_limit is None
+        lengths.record(length, terminated=True)
+    assert lengths.time_limit is None
 
 
 @pytest.mark.parametrize(
@@ -153,10 +158,10 @@ def test_falls_of_many_lengths_are_no_time_limit():
     ],
 )
 def test_it_looks_further_ahead_only_where_falls_come_late(falls, time_outs, discount):
-    longest = Longest()
+    lengths = EpisodeLengths()
     for length in falls + time_outs:
-        longest.note(length, terminated=length in falls)
-    assert longest.discount == pytest.approx(discount)
+        lengths.record(length, terminated=length in falls)
+    assert lengths.discount == pytest.approx(discount)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +179,7 @@ def test_a_step_follows_the_outcomes_in_its_batch(length, longest, discount, n_a
     clock = np.arange(1000)[:, None] % length
     ends = clock[:, 0] == length - 1
     steps = Transitions(clock, np.zeros(1000), clock + 1, ends, ends)
-    assert share_of_step(steps, discount, longest, n_actions) == pytest.approx(share)
+    assert kl_factor(steps, discount, longest, n_actions) == pytest.approx(share)
 
 
 def steps_paying(rewards, terminated=(), last=()):
@@ -200,7 +205,7 @@ def test_a_goal_is_paid_the_bonuses_that_it_cuts_short_and_a_fall_is_not():
 def test_what_follows_a_truncation_is_held_to_the_latest_rewards(value, credible):
     """Weights of 1 to 16 give a mean of 33/17 and a deviation of 4/17; the horizon is 2 steps."""
     steps = steps_paying([9, 9, 1, 2, 7, 7], terminated=[1], last=[1, 3, 5])
-    found = settled(steps, np.arange(6) == 3, np.array([value]), 0.5)
+    found = bootstrap_truncations(steps, np.arange(6) == 3, np.array([value]), 0.5)
     assert found.rewards == pytest.approx([9, 9, 1, 2 + 0.5 * credible, 7, 7])
     assert np.flatnonzero(found.terminated).tolist() == [1, 3]
 
@@ -237,14 +242,16 @@ def test_it_does_not_chase_values_that_it_imagines_past_the_time_limit():
 
 
 @pytest.mark.parametrize(
-    ("pay", "price", "scatter", "is_too_dear"),
+    ("pay", "price", "scatter", "is_too_costly"),
     [(1, 0.2, 0.1, True), (1, 0.1, 0.1, False), (-1, 0.2, 0.1, False), (1, 0.2, 30, False)],
 )
-def test_noise_is_too_dear_where_it_surely_takes_most_of_the_pay(pay, price, scatter, is_too_dear):
+def test_noise_is_too_dear_where_it_surely_takes_most_of_the_pay(
+    pay, price, scatter, is_too_costly
+):
     rng = np.random.default_rng(0)
-    straying = rng.chisquare(4, 1000)
-    rewards = rng.normal(pay - price * straying, scatter)
-    assert is_noise_too_dear(rewards, straying) is is_too_dear
+    perturbations = rng.chisquare(4, 1000)
+    rewards = rng.normal(pay - price * perturbations, scatter)
+    assert is_noise_too_costly(rewards, perturbations) is is_too_costly
 
 
 class Stand(gym.Env):

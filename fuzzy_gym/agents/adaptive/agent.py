@@ -11,12 +11,12 @@ from fuzzy_gym.agents.adaptive.model import Model, refit
 from fuzzy_gym.agents.adaptive.settings import TABULAR_DEFAULTS, AdaptiveSettings
 from fuzzy_gym.agents.base import Tree, malformed_as_error, saved_array
 from fuzzy_gym.agents.keywords import arguments, checked
-from fuzzy_gym.agents.learning import LearningAgent
+from fuzzy_gym.agents.learning import LearningAgent, lattice_of, value_counts
 from fuzzy_gym.agents.settings import Schedule
 from fuzzy_gym.agents.stepping import Step
-from fuzzy_gym.distributional import acting, deviations, residual
-from fuzzy_gym.distributional.replay import NOTHING, Replay
-from fuzzy_gym.distributional.residual import STRETCH
+from fuzzy_gym.distributional import deviations, q_learning
+from fuzzy_gym.distributional.q_learning import SEGMENT_LENGTH
+from fuzzy_gym.distributional.replay import NOTHING, ReplayBuffer
 from fuzzy_gym.runtime.archive import File, read_archive, write_archive
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Lattice, NearestFew
@@ -30,8 +30,9 @@ MAX_PAIRS = 2**18  # cells x actions: 80 MiB
 # Past this many combinations of discrete features, generalising beats visiting each.
 MAX_COMBINATIONS = 10_000
 REFIT_GROWTH = 1.6
-# Means are replayed this many times as often as distributions, which cost less in a single cell.
-UPDATES_PER_SHAPE = {"fuzzy": 16, "tabular": 4}
+_SEGMENTS_PER_BATCH = 32  # targets are computed once for each batch, so a larger one goes stale
+# Distributions are updated less often than Q-values. They cost less with one cell for each state.
+Q_UPDATES_PER_DISTRIBUTION_UPDATE = {"fuzzy": 16, "tabular": 4}
 
 
 class AdaptiveFCDRL(LearningAgent):
@@ -88,7 +89,7 @@ class AdaptiveFCDRL(LearningAgent):
     settings_class = AdaptiveSettings
     buffer_name = "replay_buffer"
     settings: AdaptiveSettings
-    replay_buffer: Replay
+    replay_buffer: ReplayBuffer
     _reward_range: np.ndarray
     _feature_range: np.ndarray
 
@@ -126,8 +127,8 @@ class AdaptiveFCDRL(LearningAgent):
         _init_setup_model: bool = True,
     ) -> None:
         given = arguments(locals())
-        self._left_open = {name for name in TABULAR_DEFAULTS if given[name] is None}
-        super().__init__(**{name: given[name] for name in given.keys() - self._left_open})
+        self._unset = {name for name in TABULAR_DEFAULTS if given[name] is None}
+        super().__init__(**{name: given[name] for name in given.keys() - self._unset})
 
     def save_replay_buffer(self, path: File) -> None:
         """Write the remembered states, atomically and without pickle."""
@@ -154,35 +155,36 @@ class AdaptiveFCDRL(LearningAgent):
 
     def _setup_model(self) -> None:
         settings, space = self.settings, self.space
-        counts = tuple(int(count) for count in (space.high - space.low + 1)[space.discrete])
-        n_states = math.prod(counts) if space.discrete.all() else math.inf
+        n_states = math.prod(value_counts(space))
         self._tabular = n_states * self.n_actions <= MAX_PAIRS and (
             self.n_features == 1 or n_states <= MAX_COMBINATIONS
         )
-        self._refuse_what_is_too_large()
-        suited = TABULAR_DEFAULTS if self._tabular else {}
+        self._require_within_limits()
+        defaults = TABULAR_DEFAULTS if self._tabular else {}
         self.settings = replace(
-            settings, **{name: suited[name] for name in suited.keys() & self._left_open}
+            settings, **{name: defaults[name] for name in defaults.keys() & self._unset}
         )
         self._adopt_settings()
         if self._tabular:
-            partition = Lattice(counts, tuple(map(int, space.low)))
+            partition = lattice_of(space)
         else:  # one cell, until there are states to choose representatives from
             partition = Lattice((1,) * self.n_features, (0,) * self.n_features)
         self._model = Model.blank(partition, self.n_actions)
-        self.replay_buffer = Replay.empty(settings.buffer_size, self.n_actions, self._model.finder)
-        self._reward_range = np.zeros((2, 2))  # as `residual.value_limits` takes it
+        self.replay_buffer = ReplayBuffer.empty(
+            settings.buffer_size, self.n_actions, self._model.index
+        )
+        self._reward_range = np.zeros((2, 2))  # as `q_learning.value_limits` takes it
         self._feature_range = np.tile([FEATURE_LIMIT, -FEATURE_LIMIT], (self.n_features, 1))
         self._n_states_before = 0  # seen in earlier runs, and missing from this buffer
         self._n_fitted = 0  # the states that the buffer had taken at the last fit
-        self._steps_waiting, self._updates_owed, self._shapes_owed = 0, 0.0, 0.0
-        self._error = 0.0
+        self._steps_waiting, self._pending_updates, self._pending_segments = 0, 0.0, 0.0
+        self._td_error = 0.0
 
     def _refill(self, saved: Tree) -> None:
-        replay = self.replay_buffer.refilled(saved, self._model.finder)
-        arrivals = replay.arrivals[: replay.size()]
+        replay = self.replay_buffer.refilled(saved, self._model.index)
+        transitions = replay.transitions[: replay.size()]
         for terminated, seen in enumerate(self._reward_range):
-            rewards = arrivals["reward"][arrivals["terminated"] == terminated]
+            rewards = transitions["reward"][transitions["terminated"] == terminated]
             seen[:] = rewards.min(initial=seen[0]), rewards.max(initial=seen[1])
         self._n_states_before = max(self._n_states() - replay.size(), 0)
         features = replay.states.inputs[: replay.size(), self._model.slope_slots]
@@ -191,7 +193,7 @@ class AdaptiveFCDRL(LearningAgent):
         self.replay_buffer = replay
         self._start_episodes()
 
-    def _refuse_what_is_too_large(self) -> None:
+    def _require_within_limits(self) -> None:
         settings = self.settings
         require(
             self.n_features <= MAX_FEATURES,
@@ -203,36 +205,36 @@ class AdaptiveFCDRL(LearningAgent):
             f"{self.n_actions:,} joint actions are past AdaptiveFCDRL's limit of {MAX_ACTIONS}. "
             "Lower n_action_levels, or train SAC or PPO and compress it",
         )
-        most = min(MAX_CLUSTERS, MAX_PAIRS // self.n_actions)
+        limit = min(MAX_CLUSTERS, MAX_PAIRS // self.n_actions)
         require(
-            settings.n_clusters <= most,
-            f"n_clusters={settings.n_clusters:,} is past the limit of {most:,} for "
+            settings.n_clusters <= limit,
+            f"n_clusters={settings.n_clusters:,} is past the limit of {limit:,} for "
             f"{self.n_actions} actions",
         )
 
     def _start_episodes(self) -> None:
-        self._actors, self._awaits_start = acting.new_actors(self.n_envs), True
+        self._actor_state, self._awaits_start = q_learning.new_actor_state(self.n_envs), True
         never = np.zeros(self.n_envs, bool)
         self._no_step = np.full(self.n_envs, NOTHING), np.zeros(self.n_envs), never, never
 
     def _act(self, features: np.ndarray, masks: np.ndarray) -> np.ndarray:
         if self._awaits_start:  # otherwise the actions were chosen as these states were stored
-            self._arrive(features, masks, *self._no_step)
-        return self._actors[acting.ACTION].copy()
+            self._store_and_act(features, masks, *self._no_step)
+        return self._actor_state[q_learning.ACTION].copy()
 
     def _observe(self, step: Step) -> None:
         _, actions, rewards, next_features, terminated, truncated, next_masks = step
-        self._arrive(next_features, next_masks, actions, rewards, terminated, truncated)
+        self._store_and_act(next_features, next_masks, actions, rewards, terminated, truncated)
         self._steps_waiting += len(actions)
-        if self._steps_waiting >= STRETCH and not self._is_warming_up():
+        if self._steps_waiting >= SEGMENT_LENGTH and not self._is_warming_up():
             if self._is_refit_due():
                 self._refit()
             self._replay(self.step_size)
 
-    def _arrive(self, features: np.ndarray, masks: np.ndarray, *step: np.ndarray) -> None:
-        self._awaits_start = acting.arrive(
-            acting.as_parts(self._model.finder, self._model.means, self.replay_buffer),
-            self._actors,
+    def _store_and_act(self, features: np.ndarray, masks: np.ndarray, *step: np.ndarray) -> None:
+        self._awaits_start = q_learning.store_and_act(
+            q_learning.as_plain_tuples(self._model.index, self._model.q_table, self.replay_buffer),
+            self._actor_state,
             self._reward_range,
             self._feature_range,
             features,
@@ -250,7 +252,7 @@ class AdaptiveFCDRL(LearningAgent):
             self._replay(float(self.lr_schedule(1.0)))
 
     def _steps_per_update(self) -> int:
-        return STRETCH
+        return SEGMENT_LENGTH
 
     def _n_states(self) -> int:
         return self._n_states_before + int(self.replay_buffer.n_added[0])
@@ -273,41 +275,41 @@ class AdaptiveFCDRL(LearningAgent):
 
     def _replay(self, step: float) -> None:
         model, replay = self._model, self.replay_buffer
-        rule = self.settings.rule(len(model.used), self._error)
+        rule = self.settings.rule(len(model.used), self._td_error)
         # After a resume without the buffer, the few new states get only their share of the
         # updates. Given them all, they would overwrite what the lost ones taught.
         share = replay.size() / min(self._n_states(), self.settings.buffer_size)
         updates = self._steps_waiting * self.settings.updates_per_step * share
-        n_means, self._updates_owed = divmod(self._updates_owed + updates, STRETCH)
-        per_shape = UPDATES_PER_SHAPE["tabular" if self._tabular else "fuzzy"]
-        n_shapes, self._shapes_owed = divmod(self._shapes_owed + n_means, per_shape)
+        n_segments, self._pending_updates = divmod(self._pending_updates + updates, SEGMENT_LENGTH)
+        ratio = Q_UPDATES_PER_DISTRIBUTION_UPDATE["tabular" if self._tabular else "fuzzy"]
+        n_backups, self._pending_segments = divmod(self._pending_segments + n_segments, ratio)
         self._steps_waiting = 0
         if self._tabular:  # an exact table can average its noise away as each entry gathers data
             step /= math.sqrt(1 + self._n_states() / model.deviations.counts.size)
-        for done in range(0, int(n_means), STRETCH):  # in batches, so that targets stay fresh
-            self._error = residual.learn_means(
-                model.means,
+        for done in range(0, int(n_segments), _SEGMENTS_PER_BATCH):
+            self._td_error = q_learning.learn_q_values(
+                model.q_table,
                 replay,
-                min(int(n_means) - done, STRETCH),
+                min(int(n_segments) - done, _SEGMENTS_PER_BATCH),
                 rule,
                 step,
                 self._reward_range,
                 self.random_state,
             )
         deviations.learn_deviations(
-            model.deviations, model.means, replay, int(n_shapes), rule, self.random_state
+            model.deviations, model.q_table, replay, int(n_backups), rule, self.random_state
         )
 
     def _diagnostics(self) -> dict[str, float]:
         return {
-            "td_error": self._error,
+            "td_error": self._td_error,
             "n_cells": self._model.partition.n_cells,
             "n_features": len(self._model.used),
         }
 
     def _distributions(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         q = np.ascontiguousarray(self.policy.outputs(features), np.float64)
-        model, limits = self._model, residual.value_limits(self._reward_range, self.gamma)
+        model, limits = self._model, q_learning.value_limits(self._reward_range, self.gamma)
         low, high = np.clip(model.return_range(), *limits)
         low, high = q.min(initial=low), q.max(initial=high)
         if high - low <= 1e-6 * abs(high):  # every return is the same
@@ -316,7 +318,9 @@ class AdaptiveFCDRL(LearningAgent):
         if isinstance(model.partition, NearestFew):
             features = features.clip(*self._feature_range.T)
         shapes = deviations.interpolate(model.deviations, model.locate(features))
-        return atoms, deviations.place(shapes, model.deviations.reach[0], q, atoms)
+        return atoms, deviations.to_return_distributions(
+            shapes, model.deviations.reach[0], q, atoms
+        )
 
     def _state(self) -> Tree:
         return {
@@ -337,7 +341,7 @@ class AdaptiveFCDRL(LearningAgent):
         feature_range = saved_array(state["feature_range"], np.float64, self.n_features, 2)
         n_added = int(self.replay_buffer.n_added[0])
         n_before, n_fitted = max(int(state["n_states"]) - n_added, 0), int(state["n_fitted"])
-        self._model, self.replay_buffer = model, self.replay_buffer.relocated(model.finder)
+        self._model, self.replay_buffer = model, self.replay_buffer.relocated(model.index)
         self._reward_range, self._n_states_before, self._n_fitted = reward_range, n_before, n_fitted
         self._feature_range = feature_range
         if "replay" in state:

@@ -7,22 +7,22 @@ from typing import Self
 
 import numpy as np
 
-from fuzzy_gym.agents.adaptive.features import feature_weights
+from fuzzy_gym.agents.adaptive.feature_selection import feature_weights
 from fuzzy_gym.agents.adaptive.settings import MAX_NEIGHBORS, AdaptiveSettings
 from fuzzy_gym.agents.base import Tree, saved_array
-from fuzzy_gym.distributional import deviations, residual
+from fuzzy_gym.distributional import deviations, q_learning
 from fuzzy_gym.distributional.deviations import UNIT_ATOMS, Deviations
-from fuzzy_gym.distributional.lanes import padded_zeros
-from fuzzy_gym.distributional.nearest import (
-    Finder,
-    States,
+from fuzzy_gym.distributional.q_learning import QTable
+from fuzzy_gym.distributional.reading import (
+    LocatedStates,
+    NeighborIndex,
     as_inputs,
-    finder_for,
-    located,
-    spread_out,
+    build_index,
+    kmeans_plus_plus,
+    locate_all,
 )
-from fuzzy_gym.distributional.replay import Replay
-from fuzzy_gym.distributional.residual import Means
+from fuzzy_gym.distributional.replay import ReplayBuffer
+from fuzzy_gym.distributional.simd import padded_zeros
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.layers import Layers
@@ -33,21 +33,21 @@ from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.runtime.tables import Dense, Sloped
 
 # A rare flag has a tiny deviation, and would otherwise swamp every other feature.
-LEAST_SHARE_OF_RANGE = 0.03
+MIN_SHARE_OF_RANGE = 0.03
 CANDIDATES_PER_CELL = 16
-IMITATIONS_PER_CELL = 20
+TRANSFER_SAMPLES_PER_CELL = 20
 RELEVANCE_SAMPLES = 500
-LEAST_RELEVANCE = 0.05  # a feature that is ignored altogether could never prove its worth
+MIN_RELEVANCE = 0.05  # a feature that is ignored altogether could never show an effect
 TAIL = 1e-3  # the probability that the atoms may leave out on each side of a cell's returns
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A partition with the means and deviations of its cells, which kernels change in place."""
+    """A partition with the Q-values and deviations of its cells, which kernels change in place."""
 
     partition: Lattice | NearestFew
-    finder: Finder
-    means: Means
+    index: NeighborIndex
+    q_table: QTable
     deviations: Deviations
 
     @classmethod
@@ -57,8 +57,10 @@ class Model:
         gains[:, 0] = 1
         if isinstance(partition, NearestFew):
             centers[:, 1:slots] = partition.centers.values
-        means = Means(padded_zeros(n_cells, n_actions, slots), centers, gains)
-        return cls(partition, finder_for(partition), means, Deviations.certain(n_cells, n_actions))
+        q_table = QTable(padded_zeros(n_cells, n_actions, slots), centers, gains)
+        return cls(
+            partition, build_index(partition), q_table, Deviations.certain(n_cells, n_actions)
+        )
 
     @property
     def slope_slots(self) -> slice:
@@ -72,27 +74,27 @@ class Model:
         return np.flatnonzero(self.partition.scale.values)
 
     def policy(self, space: Space, head: Scores, feature_range: np.ndarray) -> Policy:
-        """It reads the `used` features alone. `feature_range` may have grown since the fit."""
+        """The runtime policy. It reads only the `used` features, clamped to `feature_range`."""
         partition, used = self.partition, self.used
-        values = Numbers.of(self.means.table[..., 0].copy())
+        values = Numbers.of(self.q_table.table[..., 0].copy())
         if isinstance(partition, Lattice):
             return Policy(space, partition, Dense(values), head)
         columns = partition.centers.values, partition.scale.values, *feature_range.T
-        centers, scale, low, high = (Numbers.of(own.take(used, -1)) for own in columns)
+        centers, scale, low, high = (Numbers.of(column.take(used, -1)) for column in columns)
         partition = NearestFew(centers, scale, low, high, partition.n_neighbors)
-        table = Sloped(values, Numbers.of(self.means.table.take(1 + used, -1)))
-        picks = Layers(space.size, (), (), True, Numbers.indices(used))
-        return Policy(space, partition, table, head, picks if len(used) < space.size else None)
+        table = Sloped(values, Numbers.of(self.q_table.table.take(1 + used, -1)))
+        selection = Layers(space.size, (), (), True, Numbers.indices(used))
+        return Policy(space, partition, table, head, selection if len(used) < space.size else None)
 
-    def locate(self, features: np.ndarray) -> States:
-        return located(self.finder, as_inputs(features))
+    def locate(self, features: np.ndarray) -> LocatedStates:
+        return locate_all(self.index, as_inputs(features))
 
     def q_values(self, features: np.ndarray) -> np.ndarray:
-        return residual.q_values(self.means, self.locate(features))
+        return q_learning.q_values(self.q_table, self.locate(features))
 
     def return_range(self) -> tuple[float, float]:
-        """Nearly all the returns that the cells expect."""
-        probabilities, values = self.deviations.probabilities, self.means.table[..., 0]
+        """The interval that holds all but the `TAIL` of each cell's return distribution."""
+        probabilities, values = self.deviations.probabilities, self.q_table.table[..., 0]
         atoms, below = self.deviations.reach * UNIT_ATOMS, probabilities.cumsum(axis=-1)
         offsets = values - probabilities @ atoms
         lowest, highest = ((below >= level).argmax(axis=-1) for level in (TAIL, 1 - TAIL))
@@ -102,8 +104,8 @@ class Model:
         slots = self.slope_slots.stop
         return {
             "partition": self.partition.to_tree(),
-            "table": self.means.table[..., :slots],
-            "gains": self.means.gains[:, self.slope_slots],
+            "table": self.q_table.table[..., :slots],
+            "gains": self.q_table.gains[:, self.slope_slots],
             **self.deviations._asdict(),
         }
 
@@ -127,47 +129,47 @@ class Model:
             "the saved return distributions are malformed",
         )
         model = cls.blank(partition, n_actions)
-        table, _, gains = model.means
+        table, _, gains = model.q_table
         table[..., : 1 + n_features] = saved_array(
             tree["table"], np.float32, *shape, 1 + n_features
         )
         gains[:, model.slope_slots] = saved_array(tree["gains"], np.float32, shape[0], n_features)
-        return cls(partition, model.finder, model.means, saved)
+        return cls(partition, model.index, model.q_table, saved)
 
 
 def refit(
-    old: Model, replay: Replay, settings: AdaptiveSettings, rng: np.random.Generator
-) -> tuple[Model, Replay]:
-    """Representatives for the states that the agent now visits, holding what it has learned."""
+    old: Model, replay: ReplayBuffer, settings: AdaptiveSettings, rng: np.random.Generator
+) -> tuple[Model, ReplayBuffer]:
+    """Move the model to representatives of the states that the agent now visits."""
     partition = _choose_partition(old, replay, settings, rng)
     if partition is None:
         return old, replay
-    model = Model.blank(partition, old.means.table.shape[1])
-    moved = replay.relocated(model.finder)
-    rows = replay.sample_rows(IMITATIONS_PER_CELL * partition.n_cells, 1.0, rng)
+    model = Model.blank(partition, old.q_table.table.shape[1])
+    moved = replay.relocated(model.index)
+    rows = replay.sample_rows(TRANSFER_SAMPLES_PER_CELL * partition.n_cells, 1.0, rng)
     samples = moved.states.select(rows)
-    model.means.gains[:, model.slope_slots] = _gains(partition, samples, settings.slope_gain)
+    model.q_table.gains[:, model.slope_slots] = _gains(partition, samples, settings.slope_gain)
     if isinstance(old.partition, NearestFew):
         _transfer(old, model, replay.states.select(rows), samples)
     return model, moved
 
 
-def _transfer(old: Model, new: Model, old_samples: States, samples: States) -> None:
+def _transfer(old: Model, new: Model, old_samples: LocatedStates, samples: LocatedStates) -> None:
     """Interpolate the old table at the new centres, then correct it on sample states."""
     before, after, slots = old.partition, new.partition, new.slope_slots
     assert isinstance(before, NearestFew) and isinstance(after, NearestFew)
     # Old slopes mean nothing far beyond the range that they were learned on.
-    old_extent, extent = (one.high.values - one.low.values for one in (before, after))
+    old_extent, extent = (cells.high.values - cells.low.values for cells in (before, after))
     trusted = before.low.values - old_extent, before.high.values + old_extent
     at_centers = old.locate(after.centers.values.clip(*trusted))
     old_samples.inputs[:, slots] = old_samples.inputs[:, slots].clip(*trusted)
 
-    table = new.means.table
+    table = new.q_table.table
     for cells, weights in zip(at_centers.cells.T, at_centers.weights.T, strict=True):
-        table += weights[:, None, None] * old.means.table[cells]
+        table += weights[:, None, None] * old.q_table.table[cells]
     table[..., slots] *= (extent <= 3 * old_extent) & (after.scale.values > 0)
-    table[..., 0] = residual.q_values(old.means, at_centers)
-    residual.imitate(new.means, samples, residual.q_values(old.means, old_samples))
+    table[..., 0] = q_learning.q_values(old.q_table, at_centers)
+    q_learning.fit_values(new.q_table, samples, q_learning.q_values(old.q_table, old_samples))
 
     new.deviations.probabilities[:] = deviations.interpolate(old.deviations, at_centers)
     new.deviations.counts[:] = deviations.FORGETTING
@@ -175,13 +177,13 @@ def _transfer(old: Model, new: Model, old_samples: States, samples: States) -> N
 
 
 def _choose_partition(
-    old: Model, replay: Replay, settings: AdaptiveSettings, rng: np.random.Generator
+    old: Model, replay: ReplayBuffer, settings: AdaptiveSettings, rng: np.random.Generator
 ) -> NearestFew | None:
-    """None while every state is the same."""
+    """Choose representatives from replay by k-means++. None while every state is the same."""
     features = replay.states.inputs[: replay.size(), old.slope_slots]
     low, high = features.min(axis=0), features.max(axis=0)
     spread = np.array([column.std(dtype=np.float64) for column in features.T])
-    spread = np.maximum(spread, LEAST_SHARE_OF_RANGE * (high - low))
+    spread = np.maximum(spread, MIN_SHARE_OF_RANGE * (high - low))
     scale = np.divide(1, spread, out=np.zeros_like(spread), where=high - low > 1e-30)
     scale *= feature_weights(replay, len(scale))
     n_candidates = CANDIDATES_PER_CELL * settings.n_clusters
@@ -195,7 +197,7 @@ def _choose_partition(
         # A flag may matter only once the policy is good, and then only if cells tell it apart.
         tried &= ((low < candidates) & (candidates < high)).any(axis=0)
         scale[tried] *= _relevance(old, probes, rng)[tried] ** settings.relevance
-    chosen = spread_out(
+    chosen = kmeans_plus_plus(
         np.ascontiguousarray(candidates.T),
         scale.astype(np.float32),
         rng.random(settings.n_clusters),
@@ -226,15 +228,13 @@ def _relevance(model: Model, features: np.ndarray, rng: np.random.Generator) -> 
         effects[feature] = common.std(), (change - common).std()
     largest = effects.max(axis=0)
     shares = np.divide(effects, largest, out=np.zeros_like(effects), where=largest > 0)
-    return (
-        np.maximum(shares.max(axis=1), LEAST_RELEVANCE) if largest.any() else np.ones(len(shares))
-    )
+    return np.maximum(shares.max(axis=1), MIN_RELEVANCE) if largest.any() else np.ones(len(shares))
 
 
-def _gains(partition: NearestFew, states: States, slope_gain: float) -> np.ndarray:
-    """With these, a cell's slopes together learn `slope_gain` times as fast as its value."""
+def _gains(partition: NearestFew, states: LocatedStates, slope_gain: float) -> np.ndarray:
+    """Factors that make a cell's slopes learn `slope_gain` times as fast as its value."""
     scale = partition.scale.values
-    squares, weights = residual.cell_variances(partition.centers.values, states)
+    squares, weights = q_learning.cell_variances(partition.centers.values, states)
     # A part of the average over cells, so that one with few states does not get a huge gain.
     variances = squares / (weights[:, None] + 1e-9) + 0.25 * squares.sum(axis=0) / weights.sum()
     share = math.sqrt(slope_gain / np.count_nonzero(scale))

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fuzzy_gym.agents.settings import Settings
+from fuzzy_gym.agents.settings import ValueSettings
 from fuzzy_gym.distributional.choice import LONGEST_HOLD
-from fuzzy_gym.distributional.residual import Rule
+from fuzzy_gym.distributional.q_learning import UpdateRule
 
 MAX_NEIGHBORS = 64
 _LIMITS = {
@@ -14,13 +14,13 @@ _LIMITS = {
     "n_atoms": 10_001,
     "longest_hold": LONGEST_HOLD,
 }
-# Long traces, sharing and recent replay steady a coarse approximation at the price of bias. With
-# few features there is less to steady, and with a cell for each state there is nothing.
-_TRACE_PER_FEATURE, _LONGEST_TRACE = 1 / 8, 0.9
-# In usual errors. A crash that a random action caused would otherwise be charged to the states
-# before it, and a lander would learn that the ground is deadly. With much less, a balancer keeps no
-# margin from a fall.
-_MOST_BLAME = 5.0
+# Long traces, sharing and recent replay stabilise a coarse approximation at the price of bias. They
+# are needed less with few features, and not at all with a cell for each state.
+_TRACE_PER_FEATURE, _MAX_TRACE = 1 / 8, 0.9
+# A multiple of the mean TD error. Without this limit, a crash that a random action caused is traced
+# back to the states before it, and a lander learns to avoid the ground. With a much lower limit, a
+# balancing policy keeps no margin from a fall.
+_MAX_TRACED_LOSS = 5.0
 TABULAR_DEFAULTS: dict[str, Any] = {
     "off_policy_trace": 0.0,
     "sharing": 0.0,
@@ -32,8 +32,8 @@ TABULAR_DEFAULTS: dict[str, Any] = {
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class AdaptiveSettings(Settings):
-    """`TABULAR_DEFAULTS` take the place of some where each state has a cell."""
+class AdaptiveSettings(ValueSettings):
+    """`TABULAR_DEFAULTS` replace some of these defaults where each state has its own cell."""
 
     exploration_final_eps: float = 0.01
     exploration_fraction: float = 0.33
@@ -71,13 +71,15 @@ class AdaptiveSettings(Settings):
         self._check_count("n_atoms", 2)
         self._check_limits(_LIMITS)
 
-    def rule(self, n_features: int, usual_error: float) -> Rule:
-        """The update's constants, for a model that uses so many features and errs by so much."""
+    def rule(self, n_features: int, mean_td_error: float) -> UpdateRule:
+        """The update's constants, given the number of used features and the mean TD error."""
         trace = self.off_policy_trace
         if trace is None:
-            trace = min(_TRACE_PER_FEATURE * n_features, _LONGEST_TRACE)
-        blame = _MOST_BLAME * usual_error
-        return Rule(self.gamma, self.trace_decay, trace, self.sharing, self.recency, blame)
+            trace = min(_TRACE_PER_FEATURE * n_features, _MAX_TRACE)
+        max_traced_loss = _MAX_TRACED_LOSS * mean_td_error
+        return UpdateRule(
+            self.gamma, self.trace_decay, trace, self.sharing, self.recency, max_traced_loss
+        )
 
     @staticmethod
     def suggest(trial: Any) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""`NaturalActorCritic`: when it acts, and how a batch becomes a step."""
+"""`NaturalActorCritic`: its settings, how it acts, and how a batch becomes an update."""
 
 from collections import deque
-from dataclasses import astuple, replace
-from typing import Any
+from dataclasses import astuple, dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,13 +11,17 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from fuzzy_gym.agents.base import Tree, saved_array
 from fuzzy_gym.agents.keywords import arguments, checked
-from fuzzy_gym.agents.natural.experience import KEPT_BATCHES, Experience, stretches
-from fuzzy_gym.agents.natural.horizon import Longest, share_of_step
-from fuzzy_gym.agents.natural.rollout import Rollout
-from fuzzy_gym.agents.natural.settings import NaturalSettings
-from fuzzy_gym.agents.natural.survival import SurvivalBonus, is_noise_too_dear
+from fuzzy_gym.agents.natural.experience import KEPT_BATCHES, Experience
+from fuzzy_gym.agents.natural.rollout import (
+    EpisodeLengths,
+    Rollout,
+    SurvivalBonus,
+    is_noise_too_costly,
+    kl_factor,
+    to_transitions,
+)
 from fuzzy_gym.agents.online import OnlineAgent
-from fuzzy_gym.agents.settings import Schedule
+from fuzzy_gym.agents.settings import BaseSettings, Schedule
 from fuzzy_gym.agents.stepping import Step
 from fuzzy_gym.distributional.compiling import REORDER, kernel
 from fuzzy_gym.policy_gradient import Gaussian, Network, natural_step
@@ -28,16 +32,74 @@ from fuzzy_gym.runtime.layers import Layers
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.runtime.spaces import NO_BOUND, Space
+from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.runtime.tables import Sloped
 
+_LIMITS = {"n_units": 512, "batch_size": 100_000}
+_MIN_SHARE_OF_DEVIATION = 0.1  # with less noise, the critic's errors hide an action's effect
+
 MAX_ACTIONS = 256
-# Units that move faster than the weights that read them find their places sooner.
+# Hidden units converge sooner if they move faster than the output weights.
 HIDDEN_GAIN = 2.5
 # Beside hundreds of noisy weights, the few deviations would get little of each step.
 DEVIATION_GAIN = 3.5
-# Without it most of a robot's means drift far past their limits, and its gait stops improving.
-PULL = 0.03
+# Without this penalty, a robot's means drift far past their limits and its gait stops improving.
+LIMIT_PENALTY = 0.03
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class NaturalSettings(BaseSettings):
+    """The keywords of `NaturalActorCritic`, which documents them."""
+
+    gamma: float | None = None
+    learning_rate: float | str | Schedule = "lin_0.02"
+    gae_lambda: float | None = None
+    n_units: int = 24
+    batch_size: int = 1000
+    initial_deviation: float = 1.0
+    final_deviation: float = 0.25
+    damping: float = 0.06
+
+    structural: ClassVar[tuple[str, ...]] = ("n_units",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("gamma", "gae_lambda"):
+            if getattr(self, name) is not None:
+                self._check_number(name, 0, 1)
+        for name in ("initial_deviation", "final_deviation", "damping"):
+            self._check_number(name, 1e-6, 1e6)
+        self._check_count("n_units", 0)
+        self._check_count("batch_size", 16)
+        self._check_limits(_LIMITS)
+
+    def trace_decay(self, discount: float) -> float:
+        """By default, measured rewards fill a fifth of the horizon and the critic the rest."""
+        return discount**4 if self.gae_lambda is None else self.gae_lambda
+
+    def max_deviation(self, remaining: float) -> float:
+        """The noise's ceiling. It falls over the second half of a run, to wean the mean off it."""
+        fall = self.initial_deviation - self.final_deviation
+        return self.final_deviation + fall * min(2 * remaining, 1)
+
+    def allowed_deviation(self, learned: np.ndarray, remaining: float, halved: bool) -> np.ndarray:
+        """Clip the learned noise to its range. If `halved`, halve it down to `final_deviation`."""
+        if halved:
+            learned = np.minimum(learned, np.maximum(learned / 2, self.final_deviation))
+        ceiling = self.max_deviation(remaining)
+        return learned.clip(_MIN_SHARE_OF_DEVIATION * ceiling, ceiling)
+
+    @staticmethod
+    def suggest(trial: Any) -> dict[str, Any]:
+        rates = ["lin_0.005", "lin_0.01", "lin_0.02", "lin_0.05", "lin_0.1"]
+        return {
+            "gamma": trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.99, 0.995, 0.998]),
+            "learning_rate": trial.suggest_categorical("learning_rate", rates),
+            "n_units": trial.suggest_categorical("n_units", [0, 8, 16, 24, 48]),
+            "batch_size": trial.suggest_categorical("batch_size", [500, 1000, 2000, 4000]),
+            "initial_deviation": trial.suggest_float("initial_deviation", 0.25, 1.0),
+            "damping": trial.suggest_float("damping", 0.01, 1.0, log=True),
+        }
 
 
 @kernel(fastmath=REORDER)
@@ -133,7 +195,7 @@ class NaturalActorCritic(OnlineAgent):
     @property
     def gamma(self) -> float:
         """The discount in use."""
-        return self._longest.discount if self.settings.gamma is None else self.settings.gamma
+        return self._lengths.discount if self.settings.gamma is None else self.settings.gamma
 
     def predict(
         self,
@@ -177,25 +239,25 @@ class NaturalActorCritic(OnlineAgent):
             actions.size <= MAX_ACTIONS,
             f"{actions.size:,} actions are past NaturalActorCritic's limit of {MAX_ACTIONS}",
         )
-        return Continuous(actions, bool(np.abs([actions.low, actions.high]).max() < NO_BOUND))
+        return Continuous(actions, actions.bounded)
 
     def _setup_model(self) -> None:
         settings, n_outputs = self.settings, self.head.n_outputs
         hidden = [settings.n_units] if settings.n_units else []
         network = Network.initial(self.n_features, hidden, n_outputs, self.rng)
         self._start_from(Gaussian(network, np.full(n_outputs, settings.initial_deviation)))
-        self._longest, self._n_updates = Longest(), 0
+        self._lengths, self._n_updates = EpisodeLengths(), 0
         self._start_episodes()
 
     def _start_from(self, policy: Gaussian) -> None:
         self._gaussian, self._experience, self._bonus = policy, Experience(), SurvivalBonus()
         self._fallbacks: deque[Gaussian] = deque(maxlen=KEPT_BATCHES)
         self._rows: list[Step] = []
-        self._earlier = self._no_steps()  # the batch's steps from before a reset
+        self._before_reset = self._no_steps()  # the batch's steps from before a reset
 
     def _start_episodes(self) -> None:
         if self._rows:
-            self._earlier, self._rows = self._rollout(self._times, self._longest), []
+            self._before_reset, self._rows = self._rollout(self._times, self._lengths), []
         self._times: np.ndarray = np.zeros(self.n_envs, np.int64)
 
     def _steps_per_update(self) -> int:
@@ -205,17 +267,17 @@ class NaturalActorCritic(OnlineAgent):
         return Rollout.empty(self.n_features, self.head.n_outputs)
 
     def _begin_call(self, n_steps: int, restart: bool) -> None:
-        """Where the noise's ceiling rises again, so does the noise that it had pressed down."""
-        before = self.settings.most_deviation(self._run_remaining)
+        """If the noise's ceiling rises for this call, scale the noise up with it."""
+        before = self.settings.max_deviation(self._run_remaining)
         super()._begin_call(n_steps, restart)
-        most = self.settings.most_deviation(self._run_remaining)
-        if most > before:
-            deviation = np.minimum(self._gaussian.deviation * most / before, most)
+        ceiling = self.settings.max_deviation(self._run_remaining)
+        if ceiling > before:
+            deviation = np.minimum(self._gaussian.deviation * ceiling / before, ceiling)
             self._gaussian = replace(self._gaussian, deviation=deviation)
 
     def _act(self, features: np.ndarray, masks: np.ndarray) -> np.ndarray:
         if not self._rows:
-            n_missing = max(self.settings.batch_size - len(self._earlier.noise), 1)
+            n_missing = max(self.settings.batch_size - len(self._before_reset.noise), 1)
             n_rows = -(-n_missing // self.n_envs)
             self._noise = self.rng.standard_normal((n_rows, self.n_envs, self.head.n_outputs))
             self._kl = self.step_size
@@ -227,20 +289,24 @@ class NaturalActorCritic(OnlineAgent):
         if len(self._rows) == len(self._noise):
             self._update()
 
-    def _rollout(self, times: np.ndarray, longest: Longest) -> Rollout:
-        """The batch so far. `times` and `longest` are brought up to date."""
+    def _rollout(self, times: np.ndarray, lengths: EpisodeLengths) -> Rollout:
+        """The batch so far. `times` and `lengths` are brought up to date."""
         if not self._rows:
-            return self._earlier
+            return self._before_reset
         noise = np.concatenate(self._noise[: len(self._rows)].swapaxes(0, 1))
-        return self._earlier.joined(Rollout(*stretches(self._rows, times, longest), noise))
+        return self._before_reset.joined(
+            Rollout(*to_transitions(self._rows, times, lengths), noise)
+        )
 
     def _update(self) -> None:
-        steps, truncated, noise = self._rollout(self._times, self._longest)
-        self._rows, self._earlier = [], self._no_steps()
-        is_too_dear = False
-        if self._longest.latest_end:
-            straying = self._gaussian.straying(steps.features[:, :-1], noise, self.head.limits)
-            is_too_dear = is_noise_too_dear(steps.rewards, straying)
+        steps, truncated, noise = self._rollout(self._times, self._lengths)
+        self._rows, self._before_reset = [], self._no_steps()
+        is_too_costly = False
+        if self._lengths.latest_fall:
+            perturbations = self._gaussian.squared_perturbations(
+                steps.features[:, :-1], noise, self.head.limits
+            )
+            is_too_costly = is_noise_too_costly(steps.rewards, perturbations)
             steps = self._bonus.added(steps, self.gamma, self._run_remaining)
         if self._fallbacks and self._experience.is_runaway(steps):
             # Noise has no visible effect on states so large, so no gradient would lead back.
@@ -249,17 +315,17 @@ class NaturalActorCritic(OnlineAgent):
         else:
             self._step(Rollout(steps, truncated, noise))
         deviation = self.settings.allowed_deviation(
-            self._gaussian.deviation, self._exploration_remaining, is_too_dear
+            self._gaussian.deviation, self._exploration_remaining, is_too_costly
         )
         self._gaussian = replace(self._gaussian, deviation=deviation)
 
     def _step(self, rollout: Rollout) -> None:
         steps, _, noise = rollout
-        settings, discount, timed = self.settings, self.gamma, self._longest.ends_on_time
+        settings, discount, timed = self.settings, self.gamma, self._lengths.ends_on_time
         trace_decay = settings.trace_decay(discount)
         advantages = self._experience.advantages(rollout, discount, trace_decay, timed, self.rng)
         features = steps.features[:, :-1]
-        policy = self._gaussian if self._n_updates else self._placed_among(features)
+        policy = self._gaussian if self._n_updates else self._with_scaled_units(features)
         # A batch may be one episode. Earlier states, with no advantage, hold the policy in place
         # where that episode did not go.
         earlier = self._experience.recent_features()
@@ -268,17 +334,17 @@ class NaturalActorCritic(OnlineAgent):
             np.vstack([features, earlier]),
             np.vstack([noise, self.rng.standard_normal((len(earlier), noise.shape[1]))]),
             np.append(advantages - advantages.mean(), np.zeros(len(earlier))),
-            kl=self._kl * share_of_step(steps, discount, self._longest.length, noise.shape[1]),
+            kl=self._kl * kl_factor(steps, discount, self._lengths.longest, noise.shape[1]),
             damping=settings.damping,
             limits=self.head.limits,
-            pull=PULL,
+            pull=LIMIT_PENALTY,
             deviation_gain=DEVIATION_GAIN,
             hidden_gain=HIDDEN_GAIN,
         )
         self._fallbacks.append(policy)
         self._n_updates += 1
 
-    def _placed_among(self, features: np.ndarray) -> Gaussian:
+    def _with_scaled_units(self, features: np.ndarray) -> Gaussian:
         """The first policy, with each unit in the features' own units and bent at a seen state.
 
         Nothing reads the units yet, so its actions are unchanged.
@@ -286,8 +352,8 @@ class NaturalActorCritic(OnlineAgent):
         *hidden, last = self._gaussian.mean.matrices
         for index, matrix in enumerate(hidden):
             weights = matrix[:, :-1] * inverse_spread(features)
-            bends = self.rng.choice(features, len(weights))
-            hidden[index] = np.c_[weights, -np.vecdot(weights, bends)]
+            hinges = self.rng.choice(features, len(weights))
+            hidden[index] = np.c_[weights, -np.vecdot(weights, hinges)]
         return replace(self._gaussian, mean=replace(self._gaussian.mean, matrices=(*hidden, last)))
 
     def _diagnostics(self) -> dict[str, float]:
@@ -296,16 +362,16 @@ class NaturalActorCritic(OnlineAgent):
 
     def _state(self) -> Tree:
         return _gaussian_tree(self._gaussian) | {
-            "longest": list(astuple(self._longest)),
+            "longest": list(astuple(self._lengths)),
             "n_updates": self._n_updates,
             "usual_reward": self._bonus.usual_reward,
         }
 
     def _buffer_state(self) -> Tree:
-        longest = replace(self._longest)  # saving must not change the agent
-        unfinished = self._rollout(self._times.copy(), longest)
+        lengths = replace(self._lengths)  # saving must not change the agent
+        unfinished = self._rollout(self._times.copy(), lengths)
         return {
-            "longest": list(astuple(longest)),
+            "longest": list(astuple(lengths)),
             "unfinished": unfinished.columns(),
             "batches": [rollout.columns() for rollout in self._experience.rollouts],
             "fallbacks": [_gaussian_tree(policy) for policy in self._fallbacks],
@@ -320,19 +386,19 @@ class NaturalActorCritic(OnlineAgent):
                 *state.get("batches", ()),
             ]
         )
-        longest, n_updates = Longest(*map(int, state["longest"])), int(state["n_updates"])
+        lengths, n_updates = EpisodeLengths(*map(int, state["longest"])), int(state["n_updates"])
         usual_reward = float(state.get("usual_reward", 0))
         require(
-            longest.length >= 0
+            lengths.longest >= 0
             and 0 <= usual_reward < np.inf
             and len(fallbacks) <= len(batches)
             and all(len(batch.noise) for batch in batches),
             "the saved experience is malformed",
         )
         self._start_from(policy)
-        self._longest, self._n_updates = longest, n_updates
+        self._lengths, self._n_updates = lengths, n_updates
         self._experience, self._bonus = Experience(batches), SurvivalBonus(usual_reward)
-        self._earlier = unfinished
+        self._before_reset = unfinished
         self._fallbacks.extend(fallbacks)
 
     def _saved_gaussian(self, tree: Tree) -> Gaussian:

@@ -6,56 +6,28 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fuzzy_gym.agents.natural.horizon import Longest, horizon
-from fuzzy_gym.agents.natural.rollout import Rollout
-from fuzzy_gym.agents.stepping import Step
+from fuzzy_gym.agents.natural.rollout import Rollout, horizon
 from fuzzy_gym.policy_gradient import Critic, Transitions
-from fuzzy_gym.policy_gradient.advantages import sums_behind
+from fuzzy_gym.policy_gradient.critic import sums_behind
 
-KEPT_BATCHES = 8  # that a critic is renewed on
+KEPT_BATCHES = 8  # the batches on which a critic is renewed
 _EARLY_RENEWALS, _RENEWAL_INTERVAL = (3, 8), 20  # counted in batches
 _CRITIC: dict[str, Any] = {"n_units": 300, "memory": 0.9, "ridge": 1e-4, "fan_in": 4}
-# Least squares heeds the largest errors, so a batch whose rewards spread this many times wider
-# would drown the newest. Under a quadratic cost, those of a worse policy soon do.
-_DROWNING = 2.0
+# The largest errors dominate least squares, so the critic drops a batch whose rewards spread this
+# many times wider than the newest one's. Under a quadratic cost, a worse policy's soon do.
+_MAX_SPREAD_RATIO = 2.0
 _RUNAWAY = 10.0  # times the range of a feature
 _RECENCY = 4  # an episode's latest rewards span a horizon divided by this
 
 
-def stretches(
-    rows: list[Step], times: np.ndarray, longest: Longest
-) -> tuple[Transitions, np.ndarray]:
-    """One environment after another, and flags for the truncated steps.
-
-    Each step's time in its episode is a last feature.
-
-    A row is one step of every environment: features, rewards, next features, terminated,
-    truncated, and whether the next features are known. `times` (environments,) and `longest` are
-    brought up to date.
-    """
-    features, _, rewards, following, terminated, truncated, known = (
-        np.array(column).swapaxes(0, 1) for column in zip(*rows, strict=True)
-    )
-    following, last = np.where(known, following, features), terminated | truncated
-    clock = times[:, None] + np.arange(len(rows))
-    for env, step in zip(*np.nonzero(last), strict=True):
-        length = int(clock[env, step]) + 1
-        longest.note(length, bool(terminated[env, step]))
-        clock[env, step + 1 :] -= length
-    times[:] = np.where(last[:, -1], 0, clock[:, -1] + 1)
-    last[:, -1] = True
-    columns = np.dstack([features, clock]), rewards, np.dstack([following, clock + 1])
-    return Transitions(*map(np.concatenate, (*columns, terminated, last))), truncated.ravel()
-
-
-def settled(
+def bootstrap_truncations(
     steps: Transitions, truncated: np.ndarray, values: np.ndarray, discount: float
 ) -> Transitions:
-    """With each truncated episode ending in its next state's value, as far as that is credible.
+    """Turn each truncation into a termination that pays the next state's value, within limits.
 
-    No step shows what follows a truncation, so a critic can believe anything of states that only
-    drift away, and the policy would chase that belief. Each of `values` is therefore held to what
-    its episode's latest rewards, give or take their deviation, would add up to if they went on.
+    No step shows what follows a truncation, so the critic's value of a state that only drifts away
+    is arbitrary, and the policy would exploit it. Each of `values` is therefore clipped to what its
+    episode's latest rewards, give or take their deviation, would add up to if they continued.
     """
     powers = steps.rewards[:, None] ** np.arange(3)
     weight, total, squares = sums_behind(powers, steps.links(discount**_RECENCY))[truncated].T
@@ -75,13 +47,13 @@ class _Batch(NamedTuple):
     def of(cls, rollout: Rollout) -> Self:
         return cls(rollout, float(np.ptp(np.quantile(rollout.steps.rewards, (0.05, 0.95)))))
 
-    def lesson(self, critic: Critic, timed: bool) -> Transitions:
-        seen, truncated = _as_seen(self.rollout.steps, timed), self.rollout.truncated
-        values = critic(seen.next_features[truncated])
-        return settled(seen, truncated, values, critic.discount)
+    def critic_transitions(self, critic: Critic, timed: bool) -> Transitions:
+        steps, truncated = _critic_inputs(self.rollout.steps, timed), self.rollout.truncated
+        values = critic(steps.next_features[truncated])
+        return bootstrap_truncations(steps, truncated, values, critic.discount)
 
 
-def _as_seen(steps: Transitions, timed: bool) -> Transitions:
+def _critic_inputs(steps: Transitions, timed: bool) -> Transitions:
     if timed:
         return steps
     features, following = steps.features[:, :-1], steps.next_features[:, :-1]
@@ -89,7 +61,7 @@ def _as_seen(steps: Transitions, timed: bool) -> Transitions:
 
 
 class Experience:
-    """The latest batches from `stretches`, and a critic that follows the states in them."""
+    """The latest batches from `to_transitions`, and a critic that follows the states in them."""
 
     def __init__(self, rollouts: Iterable[Rollout] = ()) -> None:
         self._batches = deque(map(_Batch.of, rollouts), maxlen=KEPT_BATCHES)
@@ -109,25 +81,31 @@ class Experience:
         timed: bool,
         rng: np.random.Generator,
     ) -> np.ndarray:
-        """Those (n,) of a new batch. If `timed`, the critic is told the time in the episode."""
+        """Refit the critic and return a new batch's advantages. If `timed`, it reads the time."""
         self._batches.append(_Batch.of(rollout))
         spread = self._batches[-1].spread
         self._count += 1
-        critic, seen = self._critic, _as_seen(rollout.steps, timed)
+        critic, steps = self._critic, _critic_inputs(rollout.steps, timed)
         is_due = self._count in _EARLY_RENEWALS or self._count % _RENEWAL_INTERVAL == 0
         if critic is None or (critic.discount, self._timed) != (discount, timed):
-            critic = Critic(seen.features, rng, discount=discount, **_CRITIC)
-            critic.update(seen)
+            critic = Critic(steps.features, rng, discount=discount, **_CRITIC)
+            critic.update(steps)
             self._timed, is_due = timed, True
         self._widest = max(self._widest, spread)
-        if is_due or self._widest > _DROWNING * spread > 0:
-            alike = [one for one in self._batches if not one.spread > _DROWNING * spread > 0]
-            critic = critic.renewed([one.lesson(critic, timed) for one in alike], rng)
-            self._widest = max(one.spread for one in alike)
+        if is_due or self._widest > _MAX_SPREAD_RATIO * spread > 0:
+            alike = [
+                batch
+                for batch in self._batches
+                if not batch.spread > _MAX_SPREAD_RATIO * spread > 0
+            ]
+            critic = critic.renewed(
+                [batch.critic_transitions(critic, timed) for batch in alike], rng
+            )
+            self._widest = max(batch.spread for batch in alike)
         else:
-            critic.update(self._batches[-1].lesson(critic, timed))
+            critic.update(self._batches[-1].critic_transitions(critic, timed))
         self._critic = critic
-        return critic.advantages(seen, trace_decay)
+        return critic.advantages(steps, trace_decay)
 
     def is_runaway(self, steps: Transitions) -> bool:
         """Whether a new batch is far outside the latest, and on average below their worst step."""

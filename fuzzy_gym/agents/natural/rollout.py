@@ -1,15 +1,92 @@
-"""The steps of one batch, which may come from several calls of `learn`."""
+"""The steps of one batch, and what the lengths and endings of its episodes imply for learning.
 
+A *fall* is a termination before the time limit.
+"""
+
+import math
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+import scipy  # loads its slow `stats` only when that is used
 
 from fuzzy_gym.agents.base import saved_array
+from fuzzy_gym.agents.stepping import Step
 from fuzzy_gym.policy_gradient import Transitions
+
+_USUAL_HORIZON, _LONG_HORIZON = 100, 200
+_TIES_THAT_SHOW_A_LIMIT = 3
+_ENOUGH_OUTCOMES, _ENOUGH_FALLS, _MAX_KL_FACTOR = 10, 4, 4
+
+_BONUS, _BONUS_UNTIL = 1.5, 0.2  # in usual rewards, and as a share of the run
+_GOAL_RATIO = 2.0  # times the largest reward of a step that went on
+_SIGNIFICANCE = 4.0  # standard errors
+_MAX_NOISE_COST = 0.5  # of what a step would pay without noise
+
+
+@dataclass
+class EpisodeLengths:
+    """Infers the time limit from the episodes so far.
+
+    An environment's declared limit would not do: many report theirs as a termination.
+    """
+
+    longest: int = 0  # the length of the longest episodes, which the next two fields count
+    n_truncated: int = 0
+    n_terminated: int = 0
+    latest_fall: int = 0  # the length of the longest of the shorter episodes that terminated
+
+    def record(self, length: int, terminated: bool) -> None:
+        if length > self.longest:
+            self.latest_fall = self.longest if self.n_terminated else self.latest_fall
+            self.longest, self.n_truncated, self.n_terminated = length, 0, 0
+        if length == self.longest:
+            self.n_terminated += terminated
+            self.n_truncated += not terminated
+        elif terminated:
+            self.latest_fall = max(self.latest_fall, length)
+
+    @property
+    def ends_on_time(self) -> bool:
+        return self.n_terminated >= _TIES_THAT_SHOW_A_LIMIT and not self.n_truncated
+
+    @property
+    def time_limit(self) -> int | None:
+        return self.longest if self.n_truncated or self.ends_on_time else None
+
+    @property
+    def discount(self) -> float:
+        """The default discount, whose horizon covers the falls but not much past the time limit.
+
+        A fall beyond the horizon costs nothing, so a robot would dive for speed. Values that reach
+        far past the time limit depend on states that no episode shows.
+        """
+        farthest = 1 - 1 / (_LONG_HORIZON if self.latest_fall > _LONG_HORIZON else _USUAL_HORIZON)
+        limit = self.time_limit
+        return min(farthest, limit / (limit + 2)) if limit else farthest
+
+
+def horizon(discount: float, max_steps: int) -> float:
+    """The steps that a value reaches over. `max_steps` stands in where there is no discount."""
+    return 1 / (1 - discount) if discount < 1 else max_steps
+
+
+def kl_factor(steps: Transitions, discount: float, longest: int, n_actions: int) -> float:
+    """A factor on the KL divergence, for a batch from `to_transitions`.
+
+    A batch that spans few horizons holds few independent outcomes, so it gets a smaller step. Many
+    falls allow a larger step if the action has one dimension. With several, large steps settle on
+    a poor gait, and without falls they make a regulator unstable in its rare states.
+    """
+    count = len(steps.rewards)
+    n_falls = int(np.sum(steps.next_features[steps.terminated, -1] < longest))
+    n_outcomes = max(count * (1 - discount), count / (longest or count), n_falls)
+    boost = min(max(n_falls / _ENOUGH_FALLS, 1), _MAX_KL_FACTOR) if n_actions == 1 else 1
+    return math.sqrt(min(n_outcomes / _ENOUGH_OUTCOMES, 1)) * boost
 
 
 class Rollout(NamedTuple):
-    """What `stretches` returns, and the standard normal draws (n, outputs) behind the actions."""
+    """A batch from `to_transitions`, with the standard normal draws (n, outputs) of its actions."""
 
     steps: Transitions
     truncated: np.ndarray
@@ -43,3 +120,61 @@ class Rollout(NamedTuple):
     def _of(cls, columns: list[np.ndarray]) -> Self:
         *steps, truncated, noise = columns
         return cls(Transitions(*steps), truncated, noise)
+
+
+def to_transitions(
+    rows: list[Step], times: np.ndarray, lengths: EpisodeLengths
+) -> tuple[Transitions, np.ndarray]:
+    """The steps of one environment after another, and flags for those that were truncated.
+
+    Each step's time within its episode is appended as a last feature. `times`, which holds the
+    present time of each environment, and `lengths` are updated in place.
+    """
+    features, _, rewards, following, terminated, truncated, known = (
+        np.array(column).swapaxes(0, 1) for column in zip(*rows, strict=True)
+    )
+    following, last = np.where(known, following, features), terminated | truncated
+    clock = times[:, None] + np.arange(len(rows))
+    for env, step in zip(*np.nonzero(last), strict=True):
+        length = int(clock[env, step]) + 1
+        lengths.record(length, bool(terminated[env, step]))
+        clock[env, step + 1 :] -= length
+    times[:] = np.where(last[:, -1], 0, clock[:, -1] + 1)
+    last[:, -1] = True
+    columns = np.dstack([features, clock]), rewards, np.dstack([following, clock + 1])
+    return Transitions(*map(np.concatenate, (*columns, terminated, last))), truncated.ravel()
+
+
+class SurvivalBonus:
+    """An extra reward for each step early in a run, so that the policy does not learn to fall.
+
+    A robot learns to dive sooner than to stand, and no small change leads from a dive to a gait.
+    """
+
+    def __init__(self, usual_reward: float = 0.0) -> None:
+        self.usual_reward = usual_reward
+
+    def added(self, steps: Transitions, discount: float, remaining: float) -> Transitions:
+        self.usual_reward = self.usual_reward or max(float(np.median(steps.rewards)), 0)
+        bonus = _BONUS * max(1 - (1 - remaining) / _BONUS_UNTIL, 0) * self.usual_reward
+        # A goal gets the bonuses that it cuts short, or they would teach the policy to avoid it.
+        largest = steps.rewards[~steps.terminated].max(initial=0)
+        is_goal = steps.terminated & (steps.rewards > _GOAL_RATIO * largest)
+        counts = np.where(is_goal, horizon(discount, len(is_goal)), 1)
+        return steps._replace(rewards=steps.rewards + bonus * counts)
+
+
+def is_noise_too_costly(rewards: np.ndarray, perturbations: np.ndarray) -> bool:
+    """Whether the reward would be significantly positive without noise, which costs most of it.
+
+    A robot that is charged for effort would then rather fall than explore. `perturbations` (n,) are
+    the squared distances of the actions from those without noise.
+    """
+    if not (np.ptp(perturbations) and np.ptp(rewards)):
+        return False
+    line = scipy.stats.linregress(perturbations, rewards)
+    is_sure = (
+        line.slope < -_SIGNIFICANCE * line.stderr
+        and line.intercept > _SIGNIFICANCE * line.intercept_stderr
+    )
+    return bool(is_sure and -line.slope * perturbations.mean() > _MAX_NOISE_COST * line.intercept)

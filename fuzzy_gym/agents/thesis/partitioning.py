@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from fuzzy_gym.agents.learning import lattice_of, value_counts
 from fuzzy_gym.agents.thesis.settings import (
     DEFAULT_CLUSTERS,
     CellSettings,
@@ -27,29 +28,26 @@ from fuzzy_gym.runtime.spaces import Space
 
 MAX_TABLE_ENTRIES = 2**25  # cells x actions x atoms: 256 MiB
 DEFAULT_BINS = 10
-# Declared bounds this many times wider than what was seen are a formality, not a range.
+# Declared bounds this many times wider than what was seen are ignored.
 LOOSE_BOUNDS = 20
 
 
 class Partitioner:
-    """Decides from the settings and the space, and refuses at once what would be too large."""
+    """Chooses the kind of partition and fits it. It refuses at once one that would be too large."""
 
     def __init__(self, settings: ThesisSettings, space: Space, n_actions: int) -> None:
         self._settings, self._space = settings, space
-        self._most_cells = MAX_TABLE_ENTRIES // (n_actions * settings.n_atoms)
-        self._hard = isinstance(settings, CellSettings)
+        self._max_cells = MAX_TABLE_ENTRIES // (n_actions * settings.n_atoms)
+        self._is_hard = isinstance(settings, CellSettings)
         self._n_bins = getattr(settings, "n_bins", None) or DEFAULT_BINS
-        self._values = [
-            int(high - low + 1) if discrete else math.inf
-            for low, high, discrete in zip(space.low, space.high, space.discrete, strict=True)
-        ]
+        self._value_counts = value_counts(space)
         self.kind = self._choose_kind()
         self.n_cells = self._count_cells()
 
     @property
     def needs_samples(self) -> bool:
         if self.kind == "uniform" and self._settings.learning_starts == 0:
-            return not np.isfinite([self._space.low, self._space.high]).all()
+            return not self._space.bounded
         return self.kind != "discrete" and self._settings.centers is None
 
     def without_samples(self) -> Partition:
@@ -58,10 +56,10 @@ class Partitioner:
         if self.needs_samples:
             return Grid.from_edges([np.empty(0)] * space.size)
         if self.kind == "discrete":
-            return Lattice(tuple(map(int, self._values)), tuple(map(int, space.low)))
+            return lattice_of(space)
         if self.kind == "uniform":
             return self._uniform(np.stack([space.low, space.high]))
-        return self._around(self._settings.centers, self._scale(self._settings.centers))
+        return self._from_centers(self._settings.centers, self._scale(self._settings.centers))
 
     def fit(self, samples: np.ndarray, seed: int, final: bool) -> Partition:
         """A fit that is not `final` makes do with the samples that there are."""
@@ -72,7 +70,7 @@ class Partitioner:
         scale, n_clusters = self._scale(samples), self.n_cells
         if self._settings.n_clusters is None or not final:
             n_clusters = min(n_clusters, len(np.unique(samples * scale, axis=0)))
-        return self._around(fit_centers(samples, n_clusters, scale, seed), scale)
+        return self._from_centers(fit_centers(samples, n_clusters, scale, seed), scale)
 
     def _choose_kind(self) -> str:
         settings = self._settings
@@ -84,7 +82,7 @@ class Partitioner:
         asks_for_centers = settings.n_clusters is not None or settings.centers is not None
         # A discrete state is its own representative, so every agent is then tabular.
         # A lone state number has no geometry to cluster, however many states there are.
-        fits = self._space.kind == "discrete" or math.prod(self._values) <= self._most_cells
+        fits = self._space.kind == "discrete" or math.prod(self._value_counts) <= self._max_cells
         return "discrete" if fits and not asks_for_centers else "kmeans"
 
     def _count_cells(self) -> int:
@@ -100,8 +98,8 @@ class Partitioner:
             given = None if settings.centers is None else len(settings.centers)
             n_cells = given or settings.n_clusters or DEFAULT_CLUSTERS
             require(
-                n_cells <= self._most_cells,
-                f"{n_cells:,} representatives are past the limit of {self._most_cells:,} for this "
+                n_cells <= self._max_cells,
+                f"{n_cells:,} representatives are past the limit of {self._max_cells:,} for this "
                 "many actions and atoms. Use fewer of one of the three",
             )
             if isinstance(settings, SlopeSettings):
@@ -109,22 +107,22 @@ class Partitioner:
             return n_cells
         if self.kind == "discrete":
             require(space.discrete.all(), "partition='discrete' needs discrete observations")
-        most = math.inf if self.kind == "discrete" else self._n_bins
-        counts = tuple(int(min(values, most)) for values in self._values)
-        require_few_cells(counts, self._most_cells)
+        limit = math.inf if self.kind == "discrete" else self._n_bins
+        counts = tuple(int(min(values, limit)) for values in self._value_counts)
+        require_few_cells(counts, self._max_cells)
         return math.prod(counts)
 
     def _scale(self, samples: np.ndarray) -> np.ndarray:
         given = self._settings.feature_scale
         return feature_scale(samples) if given is None else given
 
-    def _around(self, centers: np.ndarray, scale: np.ndarray) -> Partition:
+    def _from_centers(self, centers: np.ndarray, scale: np.ndarray) -> Partition:
         stored = Numbers.of(centers), Numbers.of(scale)
         require(
             len(np.unique(stored[0].values * stored[1].values, axis=0)) == len(centers),
             "two centers coincide; remove one, or ask for fewer clusters",
         )
-        if self._hard:
+        if self._is_hard:
             return Voronoi(*stored)
         fuzzifier = getattr(self._settings, "fuzzifier", None) or default_fuzzifier(len(scale))
         return Memberships(*stored, Numbers.of(fuzzifier))
@@ -134,7 +132,7 @@ class Partitioner:
         edges = []
         for feature, column in enumerate(samples.T):
             low, high = self._space.low[feature], self._space.high[feature]
-            n_bins = int(min(self._values[feature], self._n_bins))
+            n_bins = int(min(self._value_counts[feature], self._n_bins))
             if self._space.discrete[feature]:
                 low, high = low - 0.5, high + 0.5
             elif not high - low <= LOOSE_BOUNDS * np.ptp(column):
@@ -168,9 +166,9 @@ def reader_for(partition: Partition, settings: ThesisSettings) -> Reader:
 
 
 def _require_few_slopes(n_cells: int, n_features: int) -> None:
-    most = math.isqrt(MAX_TABLE_ENTRIES // 4 // n_features)
+    limit = math.isqrt(MAX_TABLE_ENTRIES // 4 // n_features)
     require(
-        n_cells <= most,
+        n_cells <= limit,
         f"GFCDRL relates every pair of representatives, so with {n_features} features it takes at "
-        f"most {most:,}, not {n_cells:,}. Use fewer, or AdaptiveFCDRL, which learns its slopes",
+        f"most {limit:,}, not {n_cells:,}. Use fewer, or AdaptiveFCDRL, which learns its slopes",
     )

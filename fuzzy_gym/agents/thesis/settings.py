@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fuzzy_gym.agents.settings import Settings
+from fuzzy_gym.agents.settings import ValueSettings
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 
 PARTITIONS = ("auto", "uniform", "quantile", "kmeans", "discrete")
@@ -15,7 +15,7 @@ UNSAVED = "not saved"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ThesisSettings(Settings):
+class ThesisSettings(ValueSettings):
     """What the four agents share."""
 
     n_clusters: int | None = None
@@ -28,16 +28,16 @@ class ThesisSettings(Settings):
     evaluated_policy: Any = None
 
     structural: ClassVar[tuple[str, ...]] = (
-        *Settings.structural,
+        *ValueSettings.structural,
         *("n_clusters", "centers", "feature_scale", "n_atoms", "v_min", "v_max"),
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_count("n_atoms", 2)
-        for name, least in (("n_clusters", 1), ("learning_starts", 0)):
+        for name, minimum in (("n_clusters", 1), ("learning_starts", 0)):
             if getattr(self, name) is not None:
-                self._check_count(name, least)
+                self._check_count(name, minimum)
         self._check_array("centers", 2)
         self._check_array("feature_scale", 1)
         if self.centers is not None:
@@ -83,7 +83,7 @@ class ThesisSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CellSettings(ThesisSettings):
-    """`CDRL`'s."""
+    """The settings of `CDRL`."""
 
     partition: str = "auto"
     n_bins: int | None = None
@@ -109,7 +109,7 @@ class CellSettings(ThesisSettings):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FuzzySettings(ThesisSettings):
-    """`FCDRL`'s and `FastFCDRL`'s."""
+    """The settings of `FCDRL` and `FastFCDRL`."""
 
     fuzzifier: float | None = None
 
@@ -127,12 +127,12 @@ class FuzzySettings(ThesisSettings):
     @staticmethod
     def suggest(trial: Any) -> dict[str, Any]:
         fuzzifier = trial.suggest_float("fuzzifier", 1.05, 1.75)
-        return Settings.suggest(trial) | {"fuzzifier": fuzzifier}
+        return ValueSettings.suggest(trial) | {"fuzzifier": fuzzifier}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SlopeSettings(FuzzySettings):
-    """`GFCDRL`'s."""
+    """The settings of `GFCDRL`."""
 
     corrected_slopes: bool = True
 

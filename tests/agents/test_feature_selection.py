@@ -6,7 +6,11 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym.agents import AdaptiveFCDRL
-from fuzzy_gym.agents.adaptive.features import feature_weights
+from fuzzy_gym.agents.adaptive.feature_selection import (
+    correlation_score,
+    effective_blocks,
+    feature_weights,
+)
 from fuzzy_gym.export import check_header, render_header
 
 
@@ -158,3 +162,21 @@ def test_the_policy_follows_a_set_point_and_reads_nothing_idle(tmp_path):
     agent.save(tmp_path / "agent.zip")
     resumed = AdaptiveFCDRL.load(tmp_path / "agent.zip", Rail("set point", 0))
     assert resumed.learn(100, reset_num_timesteps=False).used_features == [0, 1]
+
+
+def test_evidence_counts_blocks_and_not_steps():
+    # Three blocks of 8 with sums 8, 8 and -4: 12 / sqrt(64 + 64 + 16).
+    errors = np.repeat([1.0, 1.0, -0.5], 8)[:, None]
+    assert correlation_score(np.ones((24, 1)), errors) == pytest.approx(1)
+
+
+def test_a_sure_but_negligible_effect_is_no_evidence():
+    probe = np.ones((800, 1))
+    assert correlation_score(probe, 0.1 * probe) == pytest.approx(10)
+    assert correlation_score(probe, 0.01 * probe) == 0
+
+
+def test_occasions_are_the_blocks_with_a_miss():
+    errors = np.zeros((100, 3))
+    errors[:8, 0] = errors[[0, 30, 60, 99], 1] = 2
+    assert effective_blocks(errors) == pytest.approx([1, 4, 0])

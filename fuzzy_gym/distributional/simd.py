@@ -1,9 +1,9 @@
 """Eight float32 values that a kernel adds and multiplies as one.
 
 A row of the adaptive table is a value and a few slopes. LLVM leaves loops that short scalar, so
-the kernels name their vectors themselves. LLVM splits them to fit a CPU with narrower registers;
+the kernels use explicit SIMD vectors. LLVM splits them to fit a CPU with narrower registers;
 wider ones would have an Intel core slow everything else down, the environment included.
-Each function's body is its meaning, and what runs under NUMBA_DISABLE_JIT.
+Each function's Python body defines what it does, and is what runs under NUMBA_DISABLE_JIT.
 """
 
 import math
