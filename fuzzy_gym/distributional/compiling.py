@@ -22,9 +22,10 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     """
     if function is None:
         return partial(kernel, **options)
-    # Numba would keep a stale copy of a callee from another file. It names its cache files
-    # after the function, so a name that changes with the callees prevents that.
-    function.__qualname__ += _callee_digest(function)
+    # Numba would keep a stale copy of a callee from another file, and it fails on a stale cache
+    # that names a class which has since moved. It names its cache files after the function, so
+    # both are prevented by a name that changes with the source.
+    function.__qualname__ += f"_{_source_digest(function)}"
     compiled = numba.njit(function, **{"error_model": "numpy", **options})
     if is_jitted(compiled):  # not so under NUMBA_DISABLE_JIT
         with suppress(RuntimeError):  # no writable folder: compile in each process
@@ -32,10 +33,11 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     return compiled
 
 
-def _callee_digest(function: Callable[..., Any]) -> str:
-    named = (function.__globals__.get(name) for name in function.__code__.co_names)
-    callees = [callee.py_func for callee in named if callee is not None and is_jitted(callee)]
-    digest = hashlib.sha256()
-    for callee in callees:
-        digest.update(callee.__qualname__.encode() + Path(inspect.getfile(callee)).read_bytes())
-    return f"_{digest.hexdigest()[:8]}" if callees else ""
+def _source_digest(function: Callable[..., Any]) -> str:
+    """A hash of the function's file and of the names of its callees, which hold their hashes."""
+    digest = hashlib.sha256(Path(inspect.getfile(function)).read_bytes())
+    for name in function.__code__.co_names:
+        callee: Any = function.__globals__.get(name)
+        if is_jitted(callee):
+            digest.update(callee.py_func.__qualname__.encode())
+    return digest.hexdigest()[:8]
