@@ -9,6 +9,7 @@ from scipy.linalg.lapack import dtbtrs
 
 from fuzzy_gym.policy_gradient.fisher import inverse_spread
 
+_LSTD_LAMBDA = 0.9  # 0 would fit one-step targets, and 1 whole returns
 _RIDGE = 1e-5
 _KEPT_SHARE = 0.6  # of the units, when a critic is renewed
 # Standardised features are clipped here, so that a rare state cannot get a wild value.
@@ -93,7 +94,6 @@ class Critic:
             different states, use `renewed`.
         rng: Draws the units.
         discount: The discount of the values.
-        lambda_: 0 fits one-step targets, and 1 whole returns.
         n_units: The number of random units.
         memory: What the earlier batches still count for at each `update`.
         ridge: The penalty on the weights' squares, for each transition.
@@ -106,13 +106,12 @@ class Critic:
         rng: np.random.Generator,
         *,
         discount: float,
-        lambda_: float = 0.9,
         n_units: int = 200,
         memory: float = 0.8,
         ridge: float = _RIDGE,
         fan_in: int | None = None,
     ) -> None:
-        self.discount, self.lambda_, self.memory = discount, lambda_, memory
+        self.discount, self.memory = discount, memory
         self._n_units, self._ridge, self._fan_in = n_units, ridge, fan_in
         self._draw_units(features, rng)
 
@@ -176,7 +175,7 @@ class Critic:
         is_cut, rewards = steps.ends & ~steps.terminated, steps.rewards.astype(np.float64)
         rewards[is_cut] += self.discount * values(steps.next_features[is_cut])
         steps, basis = steps._replace(rewards=rewards), self._basis(steps.features)
-        matrix, vector = lstd_system(steps, basis, self.discount, self.lambda_)
+        matrix, vector = lstd_system(steps, basis, self.discount, _LSTD_LAMBDA)
         self._matrix = self.memory * self._matrix + matrix
         self._vector = self.memory * self._vector + vector
         self._count = self.memory * self._count + len(steps.rewards)

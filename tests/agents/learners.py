@@ -8,12 +8,12 @@ from fuzzy_gym.agents.online import OnlineAgent
 from fuzzy_gym.agents.thesis import ThesisAgent
 
 
-def every(kind):
+def for_each_agent(kind):
     agents = [agent for agent in ALGORITHMS.values() if issubclass(agent, kind)]
     return pytest.mark.parametrize("agent", agents, ids=lambda agent: agent.__name__)
 
 
-every_learner, every_value_agent = every(OnlineAgent), every(LearningAgent)
+every_learner, every_value_agent = for_each_agent(OnlineAgent), for_each_agent(LearningAgent)
 
 
 def small(agent, env, **settings):

@@ -153,8 +153,8 @@ def test_under_vec_normalize_only_predict_takes_normalised_observations(agent, t
     model.save(tmp_path / "agent")
     expected = load_policy(tmp_path / "agent").predict(PROBES)[0]
     assert expected[3] > 0 > expected[6]
-    for one in (model, agent.load(tmp_path / "agent")):
-        found = one.predict(env.normalize_obs(PROBES), deterministic=True)[0]
+    for reader in (model, agent.load(tmp_path / "agent")):
+        found = reader.predict(env.normalize_obs(PROBES), deterministic=True)[0]
         assert_allclose(found, expected, atol=1e-4)
 
 
@@ -191,12 +191,12 @@ def test_resuming_carries_on_the_count_and_if_asked_the_episode(agent, force_res
     small(agent, env).learn(150).save(tmp_path / "agent")
     loaded = agent.load(tmp_path / "agent", env, force_reset=force_reset)
     assert loaded.learn(60, reset_num_timesteps=False).num_timesteps == 210
-    assert [one["l"] for one in loaded.ep_info_buffer] == ([] if force_reset else [200])
+    assert [info["l"] for info in loaded.ep_info_buffer] == ([] if force_reset else [200])
 
 
 def test_the_commands_take_it(agent, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    [algo] = [name for name, own in ALGORITHMS.items() if own is agent]
+    [algo] = [name for name, known in ALGORITHMS.items() if known is agent]
     run = f"logs/{algo}/Pendulum-v1_"
     quiet = ["-n", "1100", "--eval-freq", "-1", "--verbose", "0"]
     assert main(["train", "--algo", algo, "--env", "Pendulum-v1", *quiet]) == 0

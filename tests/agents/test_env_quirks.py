@@ -47,7 +47,7 @@ def test_a_state_that_a_worker_lost_is_not_learned_from(copies, recwarn):
     model = small(CDRL, env, gamma=0.5).learn(1000)
     env.close()
     assert model.q_values([0.0]) == pytest.approx(3 if copies else 0, abs=0.1)
-    assert any("reuse its observation" in str(one.message) for one in recwarn) != copies
+    assert any("reuse its observation" in str(warning.message) for warning in recwarn) != copies
 
 
 class Tank(gym.Env):

@@ -1,5 +1,7 @@
 """Which features AdaptiveFCDRL keeps, on tasks where the answer is known."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from fuzzy_gym.agents.adaptive.feature_selection import (
     feature_weights,
 )
 from fuzzy_gym.export import check_header, render_header
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 class Rail(gym.Env):
@@ -90,13 +94,13 @@ def kept(env, steps, seed):
     return np.flatnonzero(weights(env, steps, seed)).tolist()
 
 
-@pytest.mark.parametrize("persistence", [0, 0.99, 1])
+@pytest.mark.parametrize("persistence", [slow(0), 0.99, slow(1)])
 @pytest.mark.parametrize("use", ["none", "set point", "size", "wind"])
 def test_a_signal_is_kept_if_and_only_if_it_has_a_part(use, persistence):
     needed = {0} if use == "none" else {0, 1}
     found = [set(kept(Rail(use, persistence), 3000, seed)) for seed in range(3)]
     assert set.intersection(*found) == needed
-    assert sum(len(own - needed) for own in found) <= 4  # false alarms, out of 18 or 21
+    assert sum(len(features - needed) for features in found) <= 4  # false alarms, out of 18 or 21
     # There the fit's own error is constant in each of only 60 episodes, as the idle features are.
     if (use, persistence) != ("size", 1):
         assert found[0] == needed
@@ -108,7 +112,10 @@ def test_a_goal_that_is_seldom_reached_is_kept():
 
 @pytest.mark.parametrize(
     "habit",
-    ["a fine for crashing", "dear effort", "paid inside a disc", "headings", "a product"],
+    [
+        "a fine for crashing",
+        *map(slow, ["dear effort", "paid inside a disc", "headings", "a product"]),
+    ],
 )
 def test_a_goal_is_told_from_idle_features_however_it_is_paid(habit):
     found = kept(Puck(habit), 15_000, 0)

@@ -286,7 +286,7 @@ def test_a_resumed_agent_goes_on_from_its_policy(tmp_path):
     model.save(tmp_path / "agent")
     resumed = NaturalActorCritic.load(tmp_path / "agent", Cart(), learning_rate=1e-4)
     resumed.learn(500, reset_num_timesteps=False)
-    before, after = (one.policy.outputs(STATES / 2) for one in (model, resumed))
+    before, after = (agent.policy.outputs(STATES / 2) for agent in (model, resumed))
     assert not np.array_equal(before, after)
     assert_allclose(after, before, atol=0.03)
     assert plot(resumed, tmp_path / "agent.png", Cart, episodes=2) == []

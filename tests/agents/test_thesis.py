@@ -295,3 +295,10 @@ def test_a_huge_grid_is_refused_with_its_size_and_an_alternative():
     env.observation_space = spaces.Discrete(10**6)
     with pytest.raises(FuzzyGymError, match="1,000,000 cells"):
         FCDRL("TablePolicy", env)
+
+
+@pytest.mark.filterwarnings("ignore:Number of distinct clusters")
+@pytest.mark.parametrize("seed", [2, 3])
+def test_states_that_differ_only_by_rounding_still_give_an_agent(seed):
+    centers = CDRL("TablePolicy", Line(), seed=seed).learn(40).policy.partition.centers.values
+    assert len(np.unique(centers, axis=0)) == len(centers) > 5

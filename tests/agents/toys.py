@@ -30,7 +30,7 @@ class Quiz(gym.Env):
         self.answers = answers
         observation_space.seed(0)
         self.questions = [observation_space.sample() for _ in range(12)]
-        firsts = [spaces.flatten(observation_space, one)[0] for one in self.questions]
+        firsts = [spaces.flatten(observation_space, state)[0] for state in self.questions]
         self.upper = [int(first > (min(firsts) + max(firsts)) / 2) for first in firsts]
 
     def reset(self, *, seed=None, options=None):

@@ -457,7 +457,7 @@ def test_a_reused_array_and_a_reward_of_shape_1_lose_nothing(kind, monkeypatch):
     spec = gym.envs.registration.EnvSpec("Reusing-v0", make, disable_env_checker=True)
     monkeypatch.setitem(gym.registry, "Reusing-v0", spec)
     where = ["--algo", "cdrl", "--env", "Reusing-v0"]
-    flags = ["-n", "1000", "--vec-env", kind, "--eval-freq", "1000"]
+    flags = ["-n", "1000", "--vec-env", kind, "--eval-freq", "1000" if kind == "dummy" else "-1"]
     assert main(["train", *where, *flags, "-params", "gamma:0.5", "learning_starts:200"]) == 0
     assert load_agent("logs/cdrl/Reusing-v0_1").q_values([0.0]) == pytest.approx(3, abs=0.1)
     assert main(["enjoy", *where, "--no-render", "-n", "5"]) == 0

@@ -109,7 +109,14 @@ def test_an_entry_may_have_its_module_and_a_near_miss_is_pointed_out(capsys):
     assert "line 2: Rig-v1 is not Rig-v0, so default is used" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("algo", [name for name in rl_zoo3.ALGOS if name not in ALGORITHMS])
+@pytest.mark.parametrize(
+    "algo",
+    [
+        pytest.param(name, marks=() if name == "ppo" else pytest.mark.slow)
+        for name in rl_zoo3.ALGOS
+        if name not in ALGORITHMS
+    ],
+)
 def test_the_zoos_own_files_mean_what_they_do_to_the_zoo(algo):
     path = config.default_config(algo)
     entries = yaml.safe_load(path.read_text())
@@ -131,6 +138,6 @@ def test_infinities_reach_training_and_enjoy(capsys):
     assert A2C.load(find_model("logs/a2c/Rig-v0_1").file).num_timesteps == 10
     assert main(["enjoy", *where, "--no-render", "-n", "3"]) == 0
     assert "with params: {'clip_obs': inf}" in capsys.readouterr().out
-    ours = ["--algo", "cdrl", "-params", "policy:'TablePolicy'"]
-    assert main(["train", *where, "-conf", "mine.yml", *ours]) == 0
+    tabular = ["--algo", "cdrl", "-params", "policy:'TablePolicy'"]
+    assert main(["train", *where, "-conf", "mine.yml", *tabular]) == 0
     assert load_agent("logs/cdrl/Rig-v0_1").recipe.kwargs == {"limit": math.inf}

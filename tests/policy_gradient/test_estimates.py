@@ -51,9 +51,8 @@ def test_lstd_of_lambda_one_is_regression_on_whole_returns():
     np.testing.assert_allclose(weights, np.linalg.lstsq(basis[:-1], returns)[0])
 
 
-@pytest.mark.parametrize("lambda_", [0, 0.9])
 @pytest.mark.parametrize(("unit", "origin", "pay"), [(1, 0, 1), (1e-4, 5e3, 1e6)])
-def test_the_critic_finds_a_chains_exact_values_in_any_units(lambda_, unit, origin, pay):
+def test_the_critic_finds_a_chains_exact_values_in_any_units(unit, origin, pay):
     rng = np.random.default_rng(0)
     steps = random_walk(20_000, rng)
     steps = steps._replace(
@@ -61,7 +60,7 @@ def test_the_critic_finds_a_chains_exact_values_in_any_units(lambda_, unit, orig
         next_features=origin + unit * steps.next_features,
         rewards=pay * steps.rewards,
     )
-    critic = Critic(steps.features, rng, discount=0.9, lambda_=lambda_, n_units=10, memory=0)
+    critic = Critic(steps.features, rng, discount=0.9, n_units=10, memory=0)
     for _ in range(5):  # what lies past a time limit is learned from one fit to the next
         critic.update(steps)
     values = critic(origin + unit * np.arange(5.0)[:, None]) / pay

@@ -53,7 +53,8 @@ def test_a_step_has_the_kl_asked_for_and_favours_the_better_actions(kind):
     new = natural_step(old, features, noise, advantages, kl=0.02)
     actions = old.mean(features) + old.deviation * noise
     before, after = (
-        stats.norm(one.mean(features), one.deviation).logpdf(actions).sum(1) for one in (old, new)
+        stats.norm(policy.mean(features), policy.deviation).logpdf(actions).sum(1)
+        for policy in (old, new)
     )
     reached = gaussian_kl(old.mean(features), old.deviation, new.mean(features), new.deviation)
     assert reached == pytest.approx(0.02, rel=0.05)

@@ -68,9 +68,13 @@ class Partitioner:
         if self.kind == "quantile":
             return fit_grid(samples, self._n_bins)
         scale, n_clusters = self._scale(samples), self.n_cells
-        if self._settings.n_clusters is None or not final:
-            n_clusters = min(n_clusters, len(np.unique(samples * scale, axis=0)))
-        return self._from_centers(fit_centers(samples, n_clusters, scale, seed), scale)
+        if self._settings.n_clusters is not None and final:
+            return self._from_centers(fit_centers(samples, n_clusters, scale, seed), scale)
+        n_clusters = min(n_clusters, len(np.unique(samples * scale, axis=0)))
+        centers = fit_centers(samples, n_clusters, scale, seed)
+        # Samples that differ only by rounding error can give k-means the same centre twice.
+        _, first_rows = np.unique(centers.astype(np.float32), axis=0, return_index=True)
+        return self._from_centers(centers[np.sort(first_rows)], scale)
 
     def _choose_kind(self) -> str:
         settings = self._settings
