@@ -15,6 +15,7 @@ from stable_baselines3.common.utils import safe_mean
 from fuzzy_gym.agents.base import PolicyAgent, Tree, saved_array
 from fuzzy_gym.agents.settings import BaseSettings
 from fuzzy_gym.agents.stepping import Step, batch_features, make_stepper, normalization_statistics
+from fuzzy_gym.agents.vec_env import safe_monitors
 from fuzzy_gym.runtime.archive import File, read_archive
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Head
@@ -225,7 +226,11 @@ class OnlineAgent(PolicyAgent):
         self._begin_call(total_timesteps - self.num_timesteps, reset_num_timesteps)
         callback.on_training_start(locals(), globals())
         callback.on_rollout_start()
-        with self._without_rendering(), deferred_interrupt() as interrupted:
+        with (
+            self._without_rendering(),
+            safe_monitors(self.env),
+            deferred_interrupt() as interrupted,
+        ):
             while self.num_timesteps < total_timesteps and not interrupted:
                 chosen = self._act(stepper.features, stepper.masks)
                 self._last_obs = None

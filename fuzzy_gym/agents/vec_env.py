@@ -1,21 +1,22 @@
-"""Subclasses of Stable-Baselines3's `DummyVecEnv` and `Monitor`, which the agents step.
+"""Working around three shortcomings of Stable-Baselines3's `DummyVecEnv` and `Monitor`.
 
-The originals have three shortcomings. `DummyVecEnv` deep-copies every result, which takes longer
-than a small environment's step. It also resets an environment before it copies the final
-observation, which is lost if the environment reuses one array. And `Monitor` fails on a reward of
-shape (1,).
+`DummyVecEnv` deep-copies every result, which takes longer than a small environment's step. A VecEnv
+also resets an environment before it copies the final observation, which is lost if the environment
+reuses one array. And `Monitor` fails on a reward of shape (1,).
 """
 
 import copy
-import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common import monitor
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 
 from fuzzy_gym.simulation.spaces import as_reward
+from fuzzy_gym.simulation.wrapper_stack import Env, layers_of
 
 EnvResult = tuple[Any, Any, bool, bool, dict[str, Any]]  # what `gym.Env.step` returns
 VecResult = tuple[Any, np.ndarray, np.ndarray, Any]  # what `VecEnv.step` returns
@@ -24,14 +25,47 @@ _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.float32,
 _NUMBERS = (float, int, np.generic)
 
 
-class Monitor(monitor.Monitor[Any, Any]):
-    """Takes over from a `Monitor` that `make_vec_env` has built, with its records and its file."""
+class SafeStep(gym.Wrapper[Any, Any, Any, Any]):
+    """Gives the reward as one number, and a copy of an episode's final observation."""
 
-    def __init__(self, original: gym.Env[Any, Any]) -> None:
-        self.__dict__ = original.__dict__
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        """The environment's own, since this wrapper is no part of the user's task."""
+        return self.env.spec
 
     def step(self, action: Any) -> EnvResult:
-        return _step_and_record(self, action)
+        result = _with_scalar_reward(self.env.step(action))
+        return (copy.deepcopy(result[0]), *result[1:]) if result[2] or result[3] else result
+
+    def __getattr__(self, name: str) -> Any:
+        """Code that reaches beneath a `Monitor` expects the environment that was there."""
+        return getattr(object.__getattribute__(self, "env"), name)
+
+
+def with_safe_steps(env: Env) -> Env:
+    """For an environment of our own making: with a `SafeStep` wherever its steps are read."""
+    for monitor in _unsafe_monitors(env):
+        monitor.env = SafeStep(monitor.env)
+    return env if isinstance(env, Monitor) else SafeStep(env)
+
+
+@contextmanager
+def safe_monitors(env: VecEnv) -> Iterator[None]:
+    """For a while, put a `SafeStep` beneath each `Monitor` that is in this process.
+
+    The VecEnv's `envs` stay as they are, since callbacks may reach into them.
+    """
+    with ExitStack() as undo:
+        for member in getattr(env.unwrapped, "envs", []):
+            for monitor in _unsafe_monitors(member):
+                undo.callback(setattr, monitor, "env", monitor.env)
+                monitor.env = SafeStep(monitor.env)
+        yield
+
+
+def _unsafe_monitors(env: Env) -> list[Monitor[Any, Any]]:
+    monitors = (layer for layer in layers_of(env) if isinstance(layer, Monitor))
+    return [monitor for monitor in monitors if not isinstance(monitor.env, SafeStep)]
 
 
 class FastVecEnv(DummyVecEnv):
@@ -49,14 +83,7 @@ class FastVecEnv(DummyVecEnv):
         return self.results()
 
     def step_env(self, index: int, action: Any) -> EnvResult:
-        """Step one environment. The reward is returned as a single number."""
-        env = self.envs[index]
-        if type(env) is monitor.Monitor:
-            return _step_and_record(env, action)
-        observation, reward, terminated, truncated, info = env.step(action)
-        if not isinstance(reward, _NUMBERS):
-            reward = as_reward(reward)
-        return observation, reward, terminated, truncated, info
+        return _with_scalar_reward(self.envs[index].step(action))
 
     def store(self, index: int, result: EnvResult) -> None:
         """Put one environment's step in the buffers, and reset it if its episode has ended."""
@@ -96,25 +123,7 @@ def copy_info(info: dict[str, Any], timed_out: bool) -> dict[str, Any]:
     return copied
 
 
-def _step_and_record(env: monitor.Monitor[Any, Any], action: Any) -> EnvResult:
-    """`Monitor.step`, which has no hook between the environment's step and `float(reward)`."""
-    if env.needs_reset:
-        raise RuntimeError("Tried to step environment that needs reset")
-    observation, reward, terminated, truncated, info = env.env.step(action)
-    if not isinstance(reward, _NUMBERS):
-        reward = as_reward(reward)
-    env.rewards.append(float(reward))
-    env.total_steps += 1
-    if terminated or truncated:
-        env.needs_reset = True
-        total, length, seconds = sum(env.rewards), len(env.rewards), time.time() - env.t_start
-        env.episode_returns.append(total)
-        env.episode_lengths.append(length)
-        env.episode_times.append(seconds)
-        episode = {"r": round(total, 6), "l": length, "t": round(seconds, 6)}
-        episode |= {key: info[key] for key in env.info_keywords} | env.current_reset_info
-        if env.results_writer:
-            env.results_writer.write_row(episode)
-        info["episode"] = episode
-        observation = copy.deepcopy(observation)  # a worker process resets before it sends this
-    return observation, reward, terminated, truncated, info
+def _with_scalar_reward(result: Any) -> EnvResult:
+    if isinstance(result[1], _NUMBERS):
+        return result
+    return result[0], as_reward(result[1]), *result[2:]

@@ -15,6 +15,7 @@ Env = gym.Env[Any, Any]
 WATCHERS = frozenset(
     [
         "Monitor",
+        "SafeStep",
         "RecordEpisodeStatistics",
         "RecordVideo",
         "HumanRendering",

@@ -39,7 +39,7 @@ from tqdm import trange
 
 from fuzzy_gym.agents import ALGORITHMS, load_agent
 from fuzzy_gym.agents.base import PolicyAgent
-from fuzzy_gym.agents.vec_env import Monitor
+from fuzzy_gym.agents.vec_env import with_safe_steps
 from fuzzy_gym.compression.teachers.zoo import ZooRun, read_run
 from fuzzy_gym.runtime.archive import is_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
@@ -306,7 +306,7 @@ def _make_vec_env(
         options.n_envs,
         options.seed,
         monitor_dir=options.reward_log,
-        wrapper_class=Monitor,
+        wrapper_class=with_safe_steps,
         vec_env_cls=SubprocVecEnv if options.n_envs > 1 else None,
     )
     wrap: Any = get_wrapper_class(wrappers, "vec_env_wrapper")

@@ -30,7 +30,7 @@ from stable_baselines3.common.callbacks import CallbackList, CheckpointCallback,
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from fuzzy_gym.agents.vec_env import Monitor
+from fuzzy_gym.agents.vec_env import with_safe_steps
 from fuzzy_gym.compression.teachers.zoo import read_run
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.interrupts import deferred_interrupt
@@ -144,7 +144,7 @@ class Manager(ExperimentManager):
         users_wrapper = self.env_wrapper
 
         def wrap(monitored: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
-            return users_wrapper(Monitor(monitored)) if users_wrapper else Monitor(monitored)
+            return with_safe_steps(users_wrapper(monitored) if users_wrapper else monitored)
 
         self._is_making_envs = True
         self.env_wrapper = wrap if self.algo in registry.LEARNERS else users_wrapper

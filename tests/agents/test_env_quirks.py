@@ -8,6 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from fuzzy_gym import FuzzyGymError
@@ -32,6 +33,7 @@ class ReusingWrapper(gym.ObservationWrapper):
     [
         Reusing,
         lambda: DummyVecEnv([Reusing]),
+        lambda: type("UsersVecEnv", (DummyVecEnv,), {})([lambda: Monitor(Reusing())]),
         lambda: VecNormalize(make_vec_env(Reusing, 2)),
         lambda: make_vec_env(partial(Reusing, copies=True), wrapper_class=ReusingWrapper),
     ],
@@ -75,6 +77,15 @@ def box(*shape):
 
 def values(agent, env):
     return small(agent, env, gamma=0.5).learn(400).policy.outputs(np.float32([[-1], [2]]))
+
+
+def test_a_reward_of_shape_1_under_a_monitor_in_the_middle_which_is_left_as_it_was():
+    tank = Tank(box(1), lambda level: np.float32([level]), lambda reward: np.array([reward]))
+    outer = gym.Wrapper(monitor := Monitor(tank))
+    env = DummyVecEnv([lambda: outer])
+    assert values(CDRL, env).argmax(axis=1).tolist() == [1, 0]
+    assert monitor.episode_lengths == [8] * 50
+    assert (env.envs, monitor.env) == ([outer], tank)
 
 
 def test_loose_shapes_from_a_worker_process():

@@ -1,9 +1,8 @@
-"""`FastVecEnv` and its episode records, against Stable-Baselines3's own classes."""
+"""`FastVecEnv`, against Stable-Baselines3's own class."""
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from stable_baselines3.common.monitor import Monitor, load_results
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from fuzzy_gym.agents import AdaptiveFCDRL
@@ -49,21 +48,6 @@ def test_it_gives_what_the_original_gives(make, wrap):
     np.testing.assert_equal(played(fast), expected)
     ended = [info for step in expected for info in step[3] if "terminal_observation" in info]
     assert {info["TimeLimit.truncated"] for info in ended} == {False, True}
-
-
-def test_monitors_record_what_they_do_under_the_original(tmp_path):
-    def records(folder, convert):
-        monitors = [
-            Monitor(ReusedInfo(), str(folder / name), info_keywords=("angle",)) for name in "ab"
-        ]
-        steps = played(convert(DummyVecEnv([lambda env=env: env for env in monitors])))
-        rows = load_results(str(folder))[["r", "l", "angle"]].to_numpy().tolist()
-        totals = [(env.episode_returns, env.episode_lengths, env.total_steps) for env in monitors]
-        return steps, sorted(rows), totals
-
-    expected = records(tmp_path / "original", lambda env: env)
-    assert len(expected[1]) > 8
-    np.testing.assert_equal(records(tmp_path / "fast", with_fast_steps), expected)
 
 
 def test_a_subclass_keeps_its_own_step():
