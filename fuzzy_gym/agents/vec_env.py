@@ -126,4 +126,5 @@ def copy_info(info: dict[str, Any], timed_out: bool) -> dict[str, Any]:
 def _with_scalar_reward(result: Any) -> EnvResult:
     if isinstance(result[1], _NUMBERS):
         return result
-    return result[0], as_reward(result[1]), *result[2:]
+    observation, reward, terminated, truncated, info = result
+    return observation, as_reward(reward), terminated, truncated, info
