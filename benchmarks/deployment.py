@@ -27,7 +27,7 @@ from fuzzy_gym.compression.teachers.numpy_network import NetworkTeacher
 from fuzzy_gym.compression.teachers.sb3_zip import read_sb3_zip
 from fuzzy_gym.export import header_of_file, render_header
 from fuzzy_gym.export.files import FIRMWARE
-from fuzzy_gym.runtime.locating import find_model
+from fuzzy_gym.runtime.model_paths import find_model
 from fuzzy_gym.simulation.actors import Act, Reflex, at_random
 from fuzzy_gym.simulation.seeds import Seeds
 from fuzzy_gym.simulation.task import Task
@@ -206,7 +206,7 @@ def trees_header(case: Case, trees: list, features: np.ndarray) -> str:
     source = re.sub(r"^ *(?=\w+ tree\d+_predict)", "static ", source, flags=re.MULTILINE)
     calls = "".join(f"a[{i}] = tree{i}_predict(x, 0);" for i in range(len(trees)))
     return f"""#pragma GCC system_header
-{render_header(case.policy.in_floats(), observations=features)}
+{render_header(case.policy.as_float(), observations=features)}
 {source}
 static inline int trees(const float *x, policy_action_t *a) {{ {calls} return 0; }}
 #define policy_act trees

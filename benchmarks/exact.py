@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fuzzy_gym.runtime.policy import Policy
+from fuzzy_gym.simulation.environment.wrapper_stack import time_limit
 from fuzzy_gym.simulation.task import MAX_UNLIMITED_STEPS
-from fuzzy_gym.simulation.wrapper_stack import time_limit
 
 
 def tabular_model(env: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

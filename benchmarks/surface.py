@@ -9,9 +9,9 @@ from benchmarks import Benchmark, Places, Result
 from fuzzy_gym.envs.surface import HOLE, START, SurfaceEnv
 from fuzzy_gym.envs.surface_search import best_route, reachable
 from fuzzy_gym.envs.terrain import PUSHES, State
+from fuzzy_gym.simulation.environment.wrapper_stack import time_limit
 from fuzzy_gym.simulation.tapes import Tape
 from fuzzy_gym.simulation.task import Task
-from fuzzy_gym.simulation.wrapper_stack import time_limit
 
 FALLEN = 0.2  # the distance from the hole's centre within which the mass counts as lost
 EPISODES = 5000

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fuzzy_gym.compressing import compress
+    from fuzzy_gym.api import compress
     from fuzzy_gym.runtime.errors import FuzzyGymError
     from fuzzy_gym.runtime.policy import load_policy
 
@@ -14,7 +14,7 @@ __all__ = ["FuzzyGymError", "compress", "load_policy"]
 # Loaded on first use: Stable-Baselines3 alone takes seconds to import.
 _HOMES = {
     "FuzzyGymError": "fuzzy_gym.runtime.errors",
-    "compress": "fuzzy_gym.compressing",
+    "compress": "fuzzy_gym.api",
     "load_policy": "fuzzy_gym.runtime.policy",
 }
 

@@ -10,24 +10,23 @@ from fuzzy_gym.certification.grounds import Grounds, keeping_grounds, standing
 from fuzzy_gym.certification.measuring import Measurement, checked_views, measure
 from fuzzy_gym.certification.setup import Setup
 from fuzzy_gym.compression.teachers import Teacher
-from fuzzy_gym.compression.teachers.folding import as_student_sees
 from fuzzy_gym.compression.teachers.loading import load_teacher_for
+from fuzzy_gym.compression.teachers.preprocessing import as_student_sees
 from fuzzy_gym.options import EvaluateOptions, TeacherOptions
 from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Probabilities
-from fuzzy_gym.runtime.locating import find_model
+from fuzzy_gym.runtime.model_paths import find_model
 from fuzzy_gym.runtime.policy import Policy, policy_in
 from fuzzy_gym.simulation.actors import Sampler
-from fuzzy_gym.simulation.choosing import choose_env
+from fuzzy_gym.simulation.environment.recipe import recipe_in
+from fuzzy_gym.simulation.environment.source import EnvSource, choose_env
 from fuzzy_gym.simulation.episodes import Ending, Episodes
-from fuzzy_gym.simulation.recipe import recipe_in
-from fuzzy_gym.simulation.source import EnvSource
 from fuzzy_gym.simulation.task import Player, Task
 
 REPLAY_FOLDER = "replays"
 # Unless the user names a place for the pictures, no more episodes than this are drawn.
-MOST_UNASKED = 10
+MAX_DEFAULT_REPLAYS = 10
 
 Result = dict[str, Any]
 
@@ -206,9 +205,9 @@ def _draw(
             sides = {"teacher": teacher, "student": student} if teacher else {"policy": student}
             episodes = {name: side.played.select([index]) for name, side in sides.items()}
             replays.append(Replay(student.condition, episodes))
-    if not options.out and len(replays) > MOST_UNASKED:
-        del replays[MOST_UNASKED:]
-        yield f"Drawing the first {MOST_UNASKED} episodes; --out draws all."
+    if not options.out and len(replays) > MAX_DEFAULT_REPLAYS:
+        del replays[MAX_DEFAULT_REPLAYS:]
+        yield f"Drawing the first {MAX_DEFAULT_REPLAYS} episodes; --out draws all."
     file, out = find_model(options.file).file.absolute(), Path(options.out or REPLAY_FOLDER)
     name = file.parent.name if file.stem == "policy" and file.parent.name else file.stem
     yield from write_replays(task, policy, replays, out.expanduser(), name, not options.no_video)

@@ -11,23 +11,47 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_args
 
 from annotated_types import Ge, Gt, Le, Lt
 
 from fuzzy_gym.keywords import PARSED_LATER, PYTHON_ONLY, Flag, Options, flag_name
 from fuzzy_gym.runtime.errors import require
 
+
+class StudentFamily(NamedTuple):
+    """A family of trained students.
+
+    Attributes:
+        path: Its `Architecture` or `Family` class, in `fuzzy_gym.compression.students`.
+        students: What messages call its students.
+        components: What `--components` counts in it.
+    """
+
+    path: str
+    students: str
+    components: str
+    max_components: int
+
+
+# Each key is a value of `--method`, and "auto" searches them all. Tables are apart, since each of
+# their bases is a method.
+FAMILIES = {
+    "rules": StudentFamily("rules:Rules", "rules", "rules", 256),
+    "network": StudentFamily("networks:Networks", "networks", "units", 512),
+}
+
 Basis = Literal["dct", "dft", "db4", "svd", "gmm", "fixed-gmm"]
-Method = Literal["auto", "rules", "network", Basis, "table"]
+if TYPE_CHECKING:
+    Method = str
+else:
+    Method = Literal[("auto", *FAMILIES, Basis, "table")]
 Recipe = Literal["repaired", "paper"]
 Target = Literal["action", "actor", "critic"]
 
 BASES: tuple[str, ...] = get_args(Basis)
 METHODS: tuple[str, ...] = get_args(Method)
 TABLE_METHODS = (*BASES, "table")
-# For each trained method: what its students and their components are called, and the most it has.
-_TRAINED = {"rules": ("rules", "rules", 256), "network": ("networks", "units", 512)}
 
 
 @dataclass(frozen=True, repr=False)
@@ -234,15 +258,15 @@ class SearchOptions(RunOptions, GridOptions, DatasetOptions, StudentOptions):
         super().__post_init__()
         require(
             self.components is None or self.method not in ("auto", "table"),
-            f"the {self.method} method takes no components; choose rules, network or one of "
-            + ", ".join(BASES),
+            f"the {self.method} method takes no components; "
+            f"choose {', '.join(FAMILIES)} or one of " + ", ".join(BASES),
         )
         require(
             not (self.integer and self.method in BASES),
-            f"{self.method} has no integer form; choose auto, rules, network or table",
+            f"{self.method} has no integer form; choose auto, {', '.join(FAMILIES)} or table",
         )
-        if self.method in _TRAINED:
-            students, components, most = _TRAINED[self.method]
+        if self.method in FAMILIES:
+            _, students, components, most = FAMILIES[self.method]
             require(
                 (self.components or 0) <= most,
                 f"{self.components} {components} are past the limit of {most}",
@@ -280,7 +304,7 @@ class SearchOptions(RunOptions, GridOptions, DatasetOptions, StudentOptions):
         """The methods that the student may come from."""
         if self.method != "auto":
             return (self.method,)
-        return TABLE_METHODS if self.needs_table else (*_TRAINED, *TABLE_METHODS)
+        return TABLE_METHODS if self.needs_table else (*FAMILIES, *TABLE_METHODS)
 
     @property
     def _is_stochastic(self) -> bool:

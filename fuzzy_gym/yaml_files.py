@@ -65,7 +65,7 @@ class YamlFile:
             if value is None:
                 return default
         try:
-            return as_kind(value, kind)
+            return coerce(value, kind)
         except FuzzyGymError as error:
             raise self.error(*keys, problem=f"{keys[-1]} {error}") from None
 
@@ -78,7 +78,7 @@ class YamlFile:
 
 
 def read_yaml(path: str | os.PathLike[str], *, written_by_zoo: bool = False) -> YamlFile:
-    """Read a file of keys and values. `meaning` says how unquoted values are read.
+    """Read a file of keys and values. `parse_scalar` says how unquoted values are read.
 
     A repeated key, a number such as 1,000 and a tag that would run code are refused with their
     line. In a file that is `written_by_zoo`, the last two are text and a `PythonObject`.
@@ -109,7 +109,7 @@ def read_yaml(path: str | os.PathLike[str], *, written_by_zoo: bool = False) -> 
     return YamlFile(path, data, reader.lines)
 
 
-def meaning(text: str) -> Any:
+def parse_scalar(text: str) -> Any:
     """What a person means by an unquoted value, where YAML 1.1 often reads something else.
 
     0200 is 200, not octal; 1e-3 and inf are numbers, and 1e5 is a whole one; None is null;
@@ -132,9 +132,9 @@ def meaning(text: str) -> Any:
     return _WORDS.get(word.lower(), text)
 
 
-def as_kind(value: Any, kind: type) -> Any:
+def coerce(value: Any, kind: type) -> Any:
     """The value as a bool, int, float, str, list or dict, where that is plainly what it means."""
-    meant = meaning(value) if isinstance(value, str) and kind is not str else value
+    meant = parse_scalar(value) if isinstance(value, str) and kind is not str else value
     if type(meant) is kind:
         return meant
     if kind is float and type(meant) is int and abs(meant) < 1e308:
@@ -171,7 +171,7 @@ def python_value(source: str) -> Any:
         try:
             return ast.literal_eval(node)
         except ValueError:
-            meant = meaning(ast.unparse(node))
+            meant = parse_scalar(ast.unparse(node))
             return PythonObject(meant) if isinstance(meant, str) else meant
 
     try:
@@ -276,7 +276,7 @@ class _Reader:
             raise _problem(node, f"write {text} as 1000 or 0.5 are written, or quote it as text")
         try:
             kind = {"int": int, "float": float, "bool": bool}.get(tag)
-            return as_kind(text, kind) if kind else meaning(text)
+            return coerce(text, kind) if kind else parse_scalar(text)
         except ValueError as error:
             raise _problem(node, f"the value {error}") from None
 

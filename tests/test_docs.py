@@ -82,7 +82,7 @@ RELEASED_NAMES = {
     "": "FuzzyGymError compress load_policy policy_gradient",
     "agents": "ALGORITHMS AdaptiveFCDRL CDRL FCDRL FastFCDRL GFCDRL NaturalActorCritic load_agent",
     "agents.CompressedAgent": "certify learn rules save_folder",
-    "agents.learning": "LearningAgent",
+    "agents.value_based": "ValueBasedAgent",
     "compression.bounds": "BanditBounds ThreeErrors advantage_return_bound bandit_bounds "
     "coverage_bound discounted_range ergodic_coverage_bound pruning_bound return_bound "
     "sampled_pruning_bound share_upper_bound stationary_distribution three_errors "

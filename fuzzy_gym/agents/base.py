@@ -20,8 +20,12 @@ from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Head
 from fuzzy_gym.runtime.policy import Policy, policy_in
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.simulation.recipe import EnvRecipe, recipe_in
-from fuzzy_gym.simulation.spaces import from_gymnasium, require_same_layout, to_gymnasium
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe, recipe_in
+from fuzzy_gym.simulation.environment.spaces import (
+    from_gymnasium,
+    require_same_layout,
+    to_gymnasium,
+)
 
 POLICY_NAME = "TablePolicy"
 Tree = dict[str, Any]

@@ -22,14 +22,13 @@ from fuzzy_gym.options import CertifyOptions, TeacherOptions
 from fuzzy_gym.runtime.archive import File
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.files import require_writable, write_together
-from fuzzy_gym.runtime.locating import find_model
+from fuzzy_gym.runtime.model_paths import find_model
 from fuzzy_gym.runtime.partitions import Boxes
 from fuzzy_gym.runtime.parts import digest
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation.choosing import choose_env
-from fuzzy_gym.simulation.recipe import recipe_in
+from fuzzy_gym.simulation.environment.recipe import recipe_in
+from fuzzy_gym.simulation.environment.source import EnvSource, choose_env, env_source
 from fuzzy_gym.simulation.seeds import Seeds
-from fuzzy_gym.simulation.source import EnvSource, env_source
 
 if TYPE_CHECKING:
     from fuzzy_gym.compression.reporting import Certified, Compressed
@@ -128,7 +127,7 @@ class CompressedAgent(PolicyAgent):
         With the paper's quantile bins that follows the teacher's visits along each feature. A
         state is the middle of its bin or, with `noise`, uniform within it.
         """
-        from fuzzy_gym.compression.students.tables.tabulation import bin_bounds
+        from fuzzy_gym.compression.tabulation import bin_bounds
 
         partition, space, rng = (
             self.policy.partition,
@@ -218,8 +217,8 @@ class CompressedAgent(PolicyAgent):
             FuzzyGymError: It has no environment.
         """
         from fuzzy_gym.compression.reporting import student_states
-        from fuzzy_gym.compression.students.refinement import Refinement
-        from fuzzy_gym.compression.teachers.folding import as_student_sees
+        from fuzzy_gym.compression.students.fine_tuning import Refinement
+        from fuzzy_gym.compression.teachers.preprocessing import as_student_sees
         from fuzzy_gym.simulation.replay import ReplayCheck
         from fuzzy_gym.simulation.task import Task
 
@@ -243,7 +242,7 @@ class CompressedAgent(PolicyAgent):
                 for batch, self._stored in enumerate(refinement, 1):
                     if not is_bound_to(self._report, self._stored):  # a callback may save it
                         self._void_certificate("learn")
-                    returns = refinement.ground.returns
+                    returns = refinement.objective.returns
                     self.logger.record("rollout/ep_rew_mean", float(returns.mean()))
                     should_continue = self._count(task.steps - counted, callback)
                     counted = task.steps

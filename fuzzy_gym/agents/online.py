@@ -20,10 +20,10 @@ from fuzzy_gym.runtime.archive import File, read_archive
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Head
 from fuzzy_gym.runtime.interrupts import deferred_interrupt
-from fuzzy_gym.runtime.locating import find_model
+from fuzzy_gym.runtime.model_paths import find_model
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 
 _COMMON_KEYWORDS = ("stats_window_size", "tensorboard_log", "verbose", "seed", "device")
 # A call of `learn` with fewer updates could have them all at the same end of its schedule.

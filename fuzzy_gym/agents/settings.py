@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fuzzy_gym.agents.keywords import require_known
+from fuzzy_gym.keywords import require_known
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 
 Schedule = Callable[[float], float]

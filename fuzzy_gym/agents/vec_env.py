@@ -15,8 +15,8 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 
-from fuzzy_gym.simulation.spaces import as_reward
-from fuzzy_gym.simulation.wrapper_stack import Env, layers_of
+from fuzzy_gym.simulation.environment.spaces import as_reward
+from fuzzy_gym.simulation.environment.wrapper_stack import Env, layers_of
 
 EnvResult = tuple[Any, Any, bool, bool, dict[str, Any]]  # what `gym.Env.step` returns
 VecResult = tuple[Any, np.ndarray, np.ndarray, Any]  # what `VecEnv.step` returns

@@ -8,9 +8,9 @@ import numpy as np
 
 from fuzzy_gym.certification.baseline import Baseline
 from fuzzy_gym.certification.claims import Claim
-from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.events import LESS, MORE, Event, Events
 from fuzzy_gym.certification.limits import Limit
+from fuzzy_gym.options import CertificateOptions
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.figures import NUMBER
 
@@ -27,7 +27,7 @@ class AcceptanceCriteria:
     """Returns are in the task's own units, and each limit is bound to its key's kind."""
 
     baseline: Baseline
-    criteria: Criteria
+    criteria: CertificateOptions
     limits: Sequence[Limit] = ()
 
     @cached_property

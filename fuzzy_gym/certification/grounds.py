@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.parts import digest
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation import arguments
+from fuzzy_gym.simulation.environment import arguments
 
 if TYPE_CHECKING:
     from fuzzy_gym.certification.plan import TestPlan
@@ -165,7 +165,9 @@ def _empty_records(test_plan: "TestPlan") -> dict[str, WorstLosses]:
     given = {name: p.default for name, p in parameters if p.default is not p.empty}
     given |= (env.spec.kwargs if env.spec else {}) | (source.recipe.kwargs if source.recipe else {})
     kwargs = {
-        name: arguments.shown(value, name) for name, value in given.items() if name != "render_mode"
+        name: arguments.describe(value, name)
+        for name, value in given.items()
+        if name != "render_mode"
     }
     return {
         case.name: WorstLosses(source.name, type(env).__name__, kwargs, str(case.condition), {})

@@ -9,10 +9,10 @@ import numpy as np
 
 from fuzzy_gym.certification.acceptance import AcceptanceCriteria
 from fuzzy_gym.certification.baseline import EPISODES, MOST_SHOWN_STATES, Baseline
-from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.events import MORE
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.certification.robustness import DELAY, NOISE, Probe, probe_episodes
+from fuzzy_gym.options import CertificateOptions
 from fuzzy_gym.simulation.actors import Actor, Player
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 from fuzzy_gym.simulation.episodes import Ending, Episodes
@@ -77,7 +77,7 @@ class TestPlan:
         self,
         task: Task,
         teacher: Actor,
-        criteria: Criteria,
+        criteria: CertificateOptions,
         seed: int,
         *,
         conditions: Sequence[Condition] = (),

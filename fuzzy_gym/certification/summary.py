@@ -11,7 +11,6 @@ from fuzzy_gym.certification.acceptance import AcceptanceCriteria
 from fuzzy_gym.certification.baseline import RANDOM, Baseline
 from fuzzy_gym.certification.certificate import Certificate, EndingCounts, LimitResult
 from fuzzy_gym.certification.claims import Verdict
-from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.findings import ConditionResult, Findings
 from fuzzy_gym.certification.robustness import chattering
 from fuzzy_gym.certification.spelling import beside, number, percent
@@ -22,13 +21,14 @@ from fuzzy_gym.certification.statements import (
     limit_sentence,
     telling_events,
 )
+from fuzzy_gym.options import CertificateOptions
 from fuzzy_gym.simulation.episodes import RUIN
 from fuzzy_gym.simulation.figures import CHATTER, SATURATION, is_action_figure
 
 _MOST_FIGURES = 8
 
 
-def summarize(findings: Findings, criteria: Criteria) -> list[str]:
+def summarize(findings: Findings, criteria: CertificateOptions) -> list[str]:
     certificate = findings.certificate
     assert certificate is not None
     lines = [_headline(findings, certificate)]
@@ -282,7 +282,7 @@ def _count(count: int, noun: str) -> str:
     return f"the one {noun}" if count == 1 else f"all {count} {noun}s"
 
 
-def _advice(findings: Findings, criteria: Criteria) -> Iterator[str]:
+def _advice(findings: Findings, criteria: CertificateOptions) -> Iterator[str]:
     certificates = findings.open_certificates
     if all(certificate.verdict == "pass" for certificate in certificates):
         if findings.verdict != "pass":
@@ -339,7 +339,7 @@ def tolerance_could_help(findings: Findings) -> bool:
     )
 
 
-def _tolerance_met(findings: Findings, criteria: Criteria) -> Iterator[str]:
+def _tolerance_met(findings: Findings, criteria: CertificateOptions) -> Iterator[str]:
     certificates = findings.open_certificates
     shares = [-certificate.lower_bound / certificate.scale for certificate in certificates]
     events = (event for certificate in certificates for event in certificate.events.values())

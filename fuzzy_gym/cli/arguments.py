@@ -8,8 +8,7 @@ from dataclasses import MISSING
 from typing import Any, get_origin
 
 from fuzzy_gym.keywords import Flag, Option, Options, describe, flag_name
-from fuzzy_gym.simulation.arguments import PLACEHOLDER, is_withheld
-from fuzzy_gym.simulation.secrets import without_secrets
+from fuzzy_gym.simulation.environment.arguments import PLACEHOLDER, is_withheld, without_secrets
 
 
 def add_options(parser: argparse.ArgumentParser, model: type[Options]) -> None:

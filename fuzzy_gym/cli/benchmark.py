@@ -31,9 +31,8 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     require(all(":" in pair for pair in options.conf), "write --conf as ALGO:FILE")
 
-    from fuzzy_gym.experiments.benchmark.summary import FILES
-    from fuzzy_gym.experiments.benchmark.sweep import plan, run_benchmark
-    from fuzzy_gym.experiments.printing import print_tables
+    from fuzzy_gym.experiments.benchmark import FILES, plan, run_benchmark
+    from fuzzy_gym.experiments.tables import print_tables
 
     for name in FILES:
         require_replaceable(options.out / name)

@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
     _refuse_bad_options(flags)
 
     from fuzzy_gym.agents.compressed import FILES, write_result_files
-    from fuzzy_gym.compressing import Interrupted, compress
+    from fuzzy_gym.api import Interrupted, compress
     from fuzzy_gym.folders import claim_folder
 
     with claim_folder(out, FILES, overwrite=overwrite) as folder:

@@ -12,7 +12,7 @@ import gymnasium
 from fuzzy_gym.cli.arguments import without_secret_values
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.runtime.interrupts import sigterm_as_interrupt
-from fuzzy_gym.simulation.recipe import UnknownEnvError, import_users_module
+from fuzzy_gym.simulation.environment.recipe import UnknownEnvError, import_users_module
 from fuzzy_gym.terminal import say, tolerant_output
 from fuzzy_gym.zoo import UnnamedModuleError, standing_packages
 

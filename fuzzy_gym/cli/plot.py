@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.files import require_writable
-from fuzzy_gym.runtime.locating import find_model
+from fuzzy_gym.runtime.model_paths import find_model
 from fuzzy_gym.terminal import say
 
 

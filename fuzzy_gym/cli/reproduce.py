@@ -37,8 +37,8 @@ def main(argv: list[str]) -> int:
             say(f"{name:14} {experiment.subject} ({experiment.source}; {experiment.trials} trials)")
         return 0
 
-    from fuzzy_gym.experiments.printing import print_tables
     from fuzzy_gym.experiments.run import reproduce
+    from fuzzy_gym.experiments.tables import print_tables
 
     out = args.out or Path("results", f"{args.name}-quick" if args.quick else args.name)
     results = reproduce(

@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
         _refuse_ignored_flags(other_flags, options)
         require_room(Path(options.log_folder))
 
-    from fuzzy_gym.zoo.manager import train
+    from fuzzy_gym.zoo.training import train
 
     train(options)
     return 0

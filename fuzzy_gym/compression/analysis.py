@@ -6,7 +6,7 @@ import numpy as np
 
 from fuzzy_gym.compression import bounds
 from fuzzy_gym.compression.candidates import Candidate
-from fuzzy_gym.compression.students.tables.tabulation import Tabulation, teacher_probabilities
+from fuzzy_gym.compression.tabulation import Tabulation, teacher_probabilities
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.runtime.heads import Probabilities
 from fuzzy_gym.runtime.spaces import Space

@@ -15,7 +15,7 @@ from fuzzy_gym.certification.plan import Case, TestPlan
 from fuzzy_gym.certification.robustness import chattering
 from fuzzy_gym.certification.sequential import Seen
 from fuzzy_gym.compression.counterexamples import MAX_COUNTEREXAMPLES, RegressionSuite, failed_seeds
-from fuzzy_gym.compression.students.tables.tabulation import Tabulation
+from fuzzy_gym.compression.tabulation import Tabulation
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job

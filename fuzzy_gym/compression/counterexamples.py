@@ -9,7 +9,7 @@ from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.certification.plan import Case, TestPlan
 from fuzzy_gym.certification.sequential import SequentialTest
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation.conditions.edges import at_the_edges
+from fuzzy_gym.simulation.conditions import at_the_edges
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.scenario import Scenario

@@ -16,7 +16,7 @@ from fuzzy_gym.compression.progress import Progress
 from fuzzy_gym.compression.report import Run
 from fuzzy_gym.compression.reporting import Certified, Compressed, Reporter
 from fuzzy_gym.compression.search import Search
-from fuzzy_gym.compression.students.tables.tabulation import MAX_TABULATED_CELLS, planned_counts
+from fuzzy_gym.compression.tabulation import MAX_TABULATED_CELLS, planned_counts
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.options import SearchOptions
 from fuzzy_gym.runtime.errors import require

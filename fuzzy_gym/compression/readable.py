@@ -34,7 +34,7 @@ def linear_terms(policy: Policy) -> np.ndarray | None:
     terms = policy.table.terms
     if terms is None or policy.is_network or policy.partition.blends:
         return None
-    return policy.head.in_own_units(terms[0])
+    return policy.head.in_action_units(terms[0])
 
 
 def rules_text(policy: Policy) -> str:
@@ -71,7 +71,7 @@ def rule_table(policy: Policy) -> Table | None:
         legend = "Each output is its constant plus each slope times its feature."
     elif isinstance(partition, Memberships):
         rows = [["distance weight", "", *_format_row(partition.scale.values)]]
-        rules = zip(partition.centers.values, head.in_own_units(terms), strict=True)
+        rules = zip(partition.centers.values, head.in_action_units(terms), strict=True)
         for rule, (center, rule_terms) in enumerate(rules, 1):
             rows.append([f"rule {rule}: centre", "", *_format_row(center)])
             rows += [
@@ -138,7 +138,7 @@ def _layer_tables(policy: Policy, layers: Layers) -> list[Table]:
         tables.append(table(units, inputs, np.column_stack([biases.values, weights.values])))
         inputs = units
     assert policy.table.terms is not None
-    last = policy.head.in_own_units(policy.table.terms[0])
+    last = policy.head.in_action_units(policy.table.terms[0])
     inputs += _input_names(policy) * layers.bypass
     return [*tables, table(policy.head.output_names(), inputs, last)]
 

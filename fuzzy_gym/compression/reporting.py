@@ -31,14 +31,14 @@ from fuzzy_gym.compression.report import (
     StudentFacts,
     TeacherFacts,
 )
-from fuzzy_gym.compression.students.tables.tabulation import Tabulation
+from fuzzy_gym.compression.tabulation import Tabulation
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.options import SearchOptions
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.actors import Player, Student
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
-from fuzzy_gym.simulation.recipe import EnvRecipe
 from fuzzy_gym.simulation.seeds import Seeds
 from fuzzy_gym.simulation.task import Task
 from fuzzy_gym.simulation.traces import Trace, trace

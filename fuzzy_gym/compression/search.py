@@ -17,12 +17,11 @@ from fuzzy_gym.compression.students.family import Family, Proposal, SearchContex
 from fuzzy_gym.compression.students.fine_tuning import FineTuning
 from fuzzy_gym.compression.students.memory import MemorySearch
 from fuzzy_gym.compression.students.size_search import FEW_BYTES, SizeSearch
-from fuzzy_gym.compression.students.tables.family import TableSearch
+from fuzzy_gym.compression.students.tables import TableSearch
 from fuzzy_gym.compression.teachers import Teacher
-from fuzzy_gym.options import TABLE_METHODS, SearchOptions
+from fuzzy_gym.options import FAMILIES, TABLE_METHODS, SearchOptions
 from fuzzy_gym.simulation.scenario import Scenario
 
-FAMILIES = {"rules": "rules:Rules", "network": "networks:Networks"}
 # Once a student passes, the search spends this many more steps on smaller ones. Evaluating a large
 # student takes a good part of them, so each large one that passes starts the count again.
 _SHRINKING_STEPS = 500_000
@@ -124,7 +123,7 @@ class Search:
 def _families(context: SearchContext, teacher: Teacher) -> Iterator[Family]:
     """The families that the options allow. Of two equal proposals, the earlier family's wins."""
     methods = context.options.methods
-    paths = [FAMILIES[name] for name in methods if name in FAMILIES]
+    paths = [FAMILIES[name].path for name in methods if name in FAMILIES]
     classes = [resolve_name(f"fuzzy_gym.compression.students.{path}") for path in paths]
     yield from (family(context) for family in classes if issubclass(family, Family))
     if architectures := [family for family in classes if not issubclass(family, Family)]:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fuzzy_gym.distributional.compiling import REORDER, kernel
+from fuzzy_gym.distributional.jit import REORDER, kernel
+from fuzzy_gym.distributional.partitions import LocatedStates
 from fuzzy_gym.distributional.q_learning import SEGMENT_LENGTH, QTable, UpdateRule, evaluate_actions
-from fuzzy_gym.distributional.reading import LocatedStates
 from fuzzy_gym.distributional.replay import NOTHING, ReplayBuffer, random_row, row_before
 from fuzzy_gym.distributional.support import regrid, shift_to_mean
 

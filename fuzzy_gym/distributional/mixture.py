@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fuzzy_gym.distributional.choice import greedy_action, random_action, uniform
-from fuzzy_gym.distributional.compiling import REORDER, kernel
-from fuzzy_gym.distributional.reading import NEGLIGIBLE, Reader, memberships, read_weights
+from fuzzy_gym.distributional.jit import REORDER, kernel
+from fuzzy_gym.distributional.partitions import NEGLIGIBLE, Reader, memberships, read_weights
+from fuzzy_gym.distributional.sampling import greedy_action, random_action, uniform
 from fuzzy_gym.distributional.support import (
     expectation,
     project,

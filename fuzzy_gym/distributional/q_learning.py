@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuzzy_gym.distributional.choice import greedy_action, hold_length, random_action, uniform
-from fuzzy_gym.distributional.compiling import REORDER, kernel
-from fuzzy_gym.distributional.reading import LocatedStates, NeighborIndex, locate
+from fuzzy_gym.distributional.jit import REORDER, kernel
+from fuzzy_gym.distributional.partitions import LocatedStates, NeighborIndex, locate
 from fuzzy_gym.distributional.replay import NOTHING, ReplayBuffer, random_row, row_before
+from fuzzy_gym.distributional.sampling import greedy_action, hold_length, random_action, uniform
 from fuzzy_gym.distributional.simd import WIDTH, load, repeat, store, total
 
 SEGMENT_LENGTH = 32  # steps replayed together: the furthest that one backup looks ahead

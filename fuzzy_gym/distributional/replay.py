@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuzzy_gym.distributional.choice import uniform
-from fuzzy_gym.distributional.compiling import kernel
-from fuzzy_gym.distributional.reading import LocatedStates, NeighborIndex, locate_all
+from fuzzy_gym.distributional.jit import kernel
+from fuzzy_gym.distributional.partitions import LocatedStates, NeighborIndex, locate_all
+from fuzzy_gym.distributional.sampling import uniform
 from fuzzy_gym.distributional.simd import padded_zeros
 from fuzzy_gym.runtime.errors import require
 

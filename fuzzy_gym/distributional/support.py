@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fuzzy_gym.distributional.compiling import kernel
+from fuzzy_gym.distributional.jit import kernel
 
 # An end of the support that has to move goes further by this share of the new width, so that a
 # run regrids its table only a logarithmic number of times.

@@ -14,9 +14,9 @@ from fuzzy_gym.export.provenance import environment_notes, evidence_notes, verdi
 from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.files import atomic_write
-from fuzzy_gym.runtime.locating import find_model
+from fuzzy_gym.runtime.model_paths import find_model
 from fuzzy_gym.runtime.policy import Policy, policy_in
-from fuzzy_gym.simulation.recipe import recipe_in
+from fuzzy_gym.simulation.environment.recipe import recipe_in
 
 FIRMWARE = Path(__file__).with_name("firmware")
 

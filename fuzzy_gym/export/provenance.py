@@ -5,7 +5,7 @@ from typing import Any
 
 from fuzzy_gym.certification.grounds import standing
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation.recipe import EnvRecipe
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe
 
 _QUOTED_PREFIXES = ("Over ", "Event", "Not tested again")
 

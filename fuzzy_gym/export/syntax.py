@@ -164,7 +164,7 @@ class Constant:
             return f"{self.prefix}_{numbers.format}({code})"
         if numbers.format == "float32":
             return code
-        if numbers.is_whole and not self.integer:
+        if numbers.is_integer and not self.integer:
             return f"{self.prefix}_scaled({code}, {exponent or 0})"
         if exponent.isdigit():
             return f"(int32_t){code}" + f" * {2 ** int(exponent)}" * (exponent != "0")

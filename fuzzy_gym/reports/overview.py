@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from fuzzy_gym.compression.readable import description
-from fuzzy_gym.compression.teachers.folding import as_student_sees
+from fuzzy_gym.compression.teachers.preprocessing import as_student_sees
 from fuzzy_gym.envs.surface import SurfaceEnv
 from fuzzy_gym.envs.terrain import Terrain
 from fuzzy_gym.reports import drawing, maps
@@ -23,7 +23,7 @@ from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Choice, Probabilities
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.actors import Student
-from fuzzy_gym.simulation.choosing import choose_env
+from fuzzy_gym.simulation.environment.source import choose_env
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.task import Task
 

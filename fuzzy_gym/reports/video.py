@@ -20,9 +20,9 @@ from fuzzy_gym.reports.drawing import INK, SIDE_COLORS, format_number
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.simulation.conditions import Condition
 from fuzzy_gym.simulation.env_simulator import PLAIN_LOOP
+from fuzzy_gym.simulation.environment.source import EnvSource
+from fuzzy_gym.simulation.environment.wrapper_stack import Env
 from fuzzy_gym.simulation.episodes import Episodes
-from fuzzy_gym.simulation.recipe import Env
-from fuzzy_gym.simulation.source import EnvSource
 from fuzzy_gym.simulation.tapes import Tape
 from fuzzy_gym.simulation.task import Task
 

@@ -14,8 +14,8 @@ from numpy.lib import format as npy
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.files import atomic_write
-from fuzzy_gym.runtime.locating import find_model
 from fuzzy_gym.runtime.migrations import FORMAT_VERSION, migrate, require_readable
+from fuzzy_gym.runtime.model_paths import find_model
 
 MANIFEST = "fuzzy-gym.json"
 MAX_MANIFEST_BYTES = 2**25

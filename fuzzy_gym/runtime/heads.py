@@ -49,7 +49,7 @@ class Head(Component):
         """A sentence on how the outputs become an action."""
         raise NotImplementedError
 
-    def in_own_units(self, terms: np.ndarray) -> np.ndarray:
+    def in_action_units(self, terms: np.ndarray) -> np.ndarray:
         """Convert affine terms (..., outputs, 1 + features) to the units of `output_names`."""
         return terms
 
@@ -162,7 +162,7 @@ class Continuous(Head):
     def legend(self) -> str:
         return "The action is clipped to its bounds." * bool(np.isfinite(self.limits).any())
 
-    def in_own_units(self, terms: np.ndarray) -> np.ndarray:
+    def in_action_units(self, terms: np.ndarray) -> np.ndarray:
         terms = terms * self.radius[:, None]
         terms[..., 0] += self.middle
         return terms

@@ -14,7 +14,7 @@ from fuzzy_gym.runtime.parts import Part
 REAL_FORMATS = ("float8", "int8", "float16", "float32")
 INDEX_FORMATS = ("uint8", "uint16", "uint32")
 # Signed integers and their bits. Widths below 8 are packed; int12 takes two bytes.
-WHOLE_FORMATS = {f"int{bits}": bits for bits in (2, 3, 4, 5, 6, 7, 8, 12, 16, 32)}
+INTEGER_FORMATS = {f"int{bits}": bits for bits in (2, 3, 4, 5, 6, 7, 8, 12, 16, 32)}
 
 # float8 is a sign, 4 exponent bits and 3 mantissa bits, with subnormals and no NaN.
 _EXPONENT, _MANTISSA = np.divmod(np.arange(128), 8)
@@ -24,7 +24,7 @@ EXPONENT_LIMIT = 100
 
 def largest_code(format: str) -> int:
     """The largest value of a signed integer format."""
-    return int(2 ** (WHOLE_FORMATS[format] - 1) - 1)
+    return int(2 ** (INTEGER_FORMATS[format] - 1) - 1)
 
 
 def fitting_exponents(magnitudes: ArrayLike, format: str) -> np.ndarray:
@@ -34,7 +34,7 @@ def fitting_exponents(magnitudes: ArrayLike, format: str) -> np.ndarray:
 
 
 def _storage(format: str) -> np.dtype:
-    if format in WHOLE_FORMATS:
+    if format in INTEGER_FORMATS:
         return np.min_scalar_type(-largest_code(format))
     require(format in REAL_FORMATS + INDEX_FORMATS, f"unknown format {format!r}")
     return np.dtype("uint8" if format == "float8" else format)
@@ -44,7 +44,7 @@ def _storage(format: str) -> np.dtype:
 class Numbers(Part):
     """An array in its storage format. `codes` are the stored values, and `values` the decoded.
 
-    Codes of the `WHOLE_FORMATS` mean `code * 2**(exponents + row_exponents)`. There is one of
+    Codes of the `INTEGER_FORMATS` mean `code * 2**(exponents + row_exponents)`. There is one of
     `exponents` for each position on the last axis, or one for all; `row_exponents` has the shape
     of the other axes. Either may be absent.
     """
@@ -59,7 +59,7 @@ class Numbers(Part):
         require(codes.dtype == _storage(format), f"{format} stored as {codes.dtype}")
         require(codes.ndim > 0, "stored numbers need at least one axis")
         require(np.isfinite(codes).all(), "a policy's numbers must be finite")
-        if not self.is_whole:
+        if not self.is_integer:
             require(not self._scales, f"{format} has no exponents")
             return
         largest = largest_code(format)
@@ -80,7 +80,7 @@ class Numbers(Part):
     def of(cls, values: ArrayLike, format: str = "float32") -> "Numbers":
         """Round to the nearest value that `format` holds, saturating at its ends."""
         reals = _finite(values)
-        if format in WHOLE_FORMATS:
+        if format in INTEGER_FORMATS:
             largest = np.abs(reals).max(axis=tuple(range(reals.ndim - 1)), initial=0.0)
             return cls.on_grid(reals, format, fitting_exponents(largest, format))
         require(format in REAL_FORMATS, f"the format must be one of {REAL_FORMATS}, not {format!r}")
@@ -126,16 +126,16 @@ class Numbers(Part):
         dtype = np.min_scalar_type(integers.max(initial=0))
         return cls(dtype.name, integers.astype(dtype))
 
-    def holding(self, values: ArrayLike, keep_exponents: bool = False) -> "Numbers":
+    def requantize(self, values: ArrayLike, keep_exponents: bool = False) -> "Numbers":
         """Round other values to this array's format, so that they take as many bytes."""
         by_column = self.row_exponents is None and self.has_column_exponents
-        if self.is_whole and (keep_exponents or not by_column):
+        if self.is_integer and (keep_exponents or not by_column):
             return Numbers.on_grid(values, self.format, self.exponents, self.row_exponents)
         return Numbers.of(values, self.format)
 
     @property
-    def is_whole(self) -> bool:
-        return self.format in WHOLE_FORMATS
+    def is_integer(self) -> bool:
+        return self.format in INTEGER_FORMATS
 
     @property
     def has_column_exponents(self) -> bool:
@@ -144,7 +144,7 @@ class Numbers(Part):
     @property
     def bits(self) -> int:
         """The number of bits that each code takes in an export."""
-        bits = WHOLE_FORMATS.get(self.format, 8)
+        bits = INTEGER_FORMATS.get(self.format, 8)
         return bits if bits < 8 else 8 * self.codes.itemsize
 
     @property
@@ -209,11 +209,11 @@ class Component(Part):
         """The arrays that refinement may change, by name."""
         return self._arrays(self.tuned)
 
-    def retuned(self, values: Mapping[str, ArrayLike], keep_exponents: bool = False) -> Self:
+    def with_values(self, values: Mapping[str, ArrayLike], keep_exponents: bool = False) -> Self:
         """A copy with new values for any of `tunable`, each rounded to its present format."""
         old = self.tunable()
         changed = old.keys() & values.keys()
-        new = old | {name: old[name].holding(values[name], keep_exponents) for name in changed}
+        new = old | {name: old[name].requantize(values[name], keep_exponents) for name in changed}
         changes: dict[str, Any] = {}
         for field in self.tuned:
             arrays = tuple(new[name] for name in self._arrays([field]))

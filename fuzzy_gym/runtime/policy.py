@@ -105,7 +105,7 @@ class Policy(Part):
             return None
         return Program(self.scales, self.memory, self.layers, self.partition, self.table, self.head)
 
-    def in_floats(self) -> "Policy":
+    def as_float(self) -> "Policy":
         """The same policy, computed in floating point."""
         return self if self.scales is None else replace(self, scales=None)
 
@@ -117,7 +117,7 @@ class Policy(Part):
         space = self.memory.extended(self.observation_space, self.head)
         return replace(self, observation_space=space, memory=None, scales=None)
 
-    def behind(self, memory: Memory, observation_space: Space) -> "Policy":
+    def with_memory(self, memory: Memory, observation_space: Space) -> "Policy":
         """This policy with a memory in front of it: the inverse of `core`."""
         return replace(self, observation_space=observation_space, memory=memory, scales=None)
 
@@ -133,10 +133,10 @@ class Policy(Part):
         parts = self.components.values()
         return {name: numbers for part in parts for name, numbers in part.tunable().items()}
 
-    def retuned(self, values: Mapping[str, ArrayLike]) -> "Policy":
+    def with_values(self, values: Mapping[str, ArrayLike]) -> "Policy":
         """A copy with new values for any of `tunable`, each rounded to its present format."""
         parts: dict[str, Any] = {
-            name: part.retuned(values, keep_exponents=self.is_integer)
+            name: part.with_values(values, keep_exponents=self.is_integer)
             for name, part in self.components.items()
         }
         return replace(self, **parts)

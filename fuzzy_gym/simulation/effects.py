@@ -11,31 +11,28 @@ import numpy as np
 
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.simulation.actors import Actor
-from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition, Site, attributes
+from fuzzy_gym.simulation.conditions import AS_TRAINED, BindingContext, Condition, attributes
+from fuzzy_gym.simulation.conditions.attributes import is_numeric, same_value
 from fuzzy_gym.simulation.conditions.mujoco_models import is_model
 from fuzzy_gym.simulation.conditions.plant import SettingError
 from fuzzy_gym.simulation.conditions.settings import (
     Argument,
     Attribute,
     Delay,
-    Length,
-    Sensor,
+    EpisodeLength,
+    SensorDisturbance,
     Setting,
+    range_ends,
 )
-from fuzzy_gym.simulation.conditions.values import ends_of, is_numeric, same_value
 from fuzzy_gym.simulation.env_simulator import EnvInstance
+from fuzzy_gym.simulation.environment.generators import global_generators, preserve_states
+from fuzzy_gym.simulation.environment.object_graph import is_library, reachable
+from fuzzy_gym.simulation.environment.source import suppress_warnings
+from fuzzy_gym.simulation.environment.wrapper_stack import Env
 from fuzzy_gym.simulation.episodes import Ending, Episodes
 from fuzzy_gym.simulation.executor import Job
-from fuzzy_gym.simulation.introspection import (
-    global_generators,
-    is_library,
-    kept_as_they_are,
-    reachable,
-)
-from fuzzy_gym.simulation.recipe import Env
 from fuzzy_gym.simulation.scenario import fields_of
 from fuzzy_gym.simulation.seeds import Seeds
-from fuzzy_gym.simulation.source import quietly
 from fuzzy_gym.simulation.tapes import Tape, same_episodes
 from fuzzy_gym.simulation.task import Task
 
@@ -68,13 +65,13 @@ class EffectCheck:
         arguments = [setting for setting in condition.settings if isinstance(setting, Argument)]
         others = [setting for setting in condition.settings if setting not in arguments]
         with self._lent(AS_TRAINED, 0) as instance:
-            site = Site(instance.env, task.observation_space, self.spread, task.masked)
+            site = BindingContext(instance.env, task.observation_space, self.spread, task.masked)
             if not any(isinstance(setting, Attribute) for setting in others):
                 return condition.bound(site)
             made = condition.only(*arguments).bound(site)
         with ExitStack() as stack:
-            stack.enter_context(kept_as_they_are(global_generators()))
-            stack.enter_context(quietly())
+            stack.enter_context(preserve_states(global_generators()))
+            stack.enter_context(suppress_warnings())
             with _blaming(made):
                 env = stack.enter_context(self._lent(made, seed)).env
                 # After a step, what is state no longer looks like what the constructor computed.
@@ -112,11 +109,11 @@ class EffectCheck:
             raise condition.error(setting, problem=problem)
 
     def _has_effect(self, condition: Condition, setting: Setting) -> bool:
-        if isinstance(setting, Sensor):
+        if isinstance(setting, SensorDisturbance):
             seen, rng = self.played.features, np.random.default_rng(0)
             return any(
                 not np.array_equal(setting.disturbed(features, value, rng), features)
-                for value in ends_of(setting.value)
+                for value in range_ends(setting.value)
                 for features in seen
             )
         rest = self._bound_or_none(condition.without(setting))
@@ -132,8 +129,8 @@ class EffectCheck:
     def _tells_apart(self, condition: Condition, rest: Condition, setting: Setting) -> bool:
         if self.task.plan.repeats:
             return self._replays_differ(condition, rest)
-        if isinstance(setting, Length | Delay):
-            return bool(ends_of(setting.value)[1] > 0)
+        if isinstance(setting, EpisodeLength | Delay):
+            return bool(range_ends(setting.value)[1] > 0)
         if self._changes_what_is_read(condition, rest, setting):
             return True
         from scipy.stats import mannwhitneyu  # slow to import, and seldom needed
@@ -161,10 +158,10 @@ class EffectCheck:
         with self._lent(rest, seed) as instance:
             base = instance.env.unwrapped
             if isinstance(setting, Attribute):
-                steps = attributes.steps_of(setting.target)
+                steps = attributes.parse_path(setting.target)
                 current = attributes.read(base, steps)
                 is_plain = is_numeric(current) or isinstance(current, str)
-                if is_plain and all(same_value(end, current) for end in ends_of(setting.value)):
+                if is_plain and all(same_value(end, current) for end in range_ends(setting.value)):
                     return False
                 # The innermost object on the path that is of the user's own code.
                 owners = (attributes.read(base, steps[:end]) for end in range(len(steps)))

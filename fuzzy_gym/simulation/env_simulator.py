@@ -12,14 +12,14 @@ import numpy as np
 
 from fuzzy_gym.simulation.actors import ObservationBatch
 from fuzzy_gym.simulation.conditions import Condition
+from fuzzy_gym.simulation.environment.generators import Generators, preserve_states
+from fuzzy_gym.simulation.environment.source import EnvSource
+from fuzzy_gym.simulation.environment.spaces import as_reward, features_of, from_gymnasium
+from fuzzy_gym.simulation.environment.wrapper_stack import Env
 from fuzzy_gym.simulation.figures import InfoLog, Summary
 from fuzzy_gym.simulation.instability import InstabilityWatch
-from fuzzy_gym.simulation.introspection import Generators, kept_as_they_are
-from fuzzy_gym.simulation.recipe import Env
 from fuzzy_gym.simulation.scenario import Scenario
 from fuzzy_gym.simulation.simulator import Simulator, Transition
-from fuzzy_gym.simulation.source import EnvSource
-from fuzzy_gym.simulation.spaces import as_reward, features_of, from_gymnasium
 
 _MOST_COPIES = 32
 
@@ -127,7 +127,7 @@ class EnvCache:
             return EnvInstance(self._closing.enter_context(source.make()))
         instance = EnvInstance(source.given)
         base = instance.env.unwrapped
-        self._closing.enter_context(kept_as_they_are(instance.generators.own))
+        self._closing.enter_context(preserve_states(instance.generators.by_path))
         self._closing.callback(setattr, base, "np_random", base.np_random)
         if base.render_mode is not None:
             self._closing.callback(setattr, base, "render_mode", base.render_mode)

@@ -10,11 +10,11 @@ from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.actors import Actor, Player, as_actor
 from fuzzy_gym.simulation.env_simulator import PLAIN_LOOP, EnvCache, ExecutionMode
+from fuzzy_gym.simulation.environment.generators import global_generators, preserve_states
+from fuzzy_gym.simulation.environment.source import suppress_warnings
 from fuzzy_gym.simulation.episodes import Episodes
-from fuzzy_gym.simulation.introspection import global_generators, kept_as_they_are
 from fuzzy_gym.simulation.rollout import rollout
 from fuzzy_gym.simulation.scenario import Scenario
-from fuzzy_gym.simulation.source import quietly
 from fuzzy_gym.simulation.workers import start_workers
 
 _EPISODES_PER_JOB = 25
@@ -38,7 +38,7 @@ class Job:
     def __call__(self, cache: EnvCache) -> Episodes:
         """The user's program goes on with the global draws that it would have had."""
         assert self.mode is not None
-        with kept_as_they_are(global_generators() if self.mode.seeded else {}), quietly():
+        with preserve_states(global_generators() if self.mode.seeded else {}), suppress_warnings():
             return rollout(
                 cache.simulator(self.mode),
                 as_actor(self.player),

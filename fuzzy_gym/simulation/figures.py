@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.simulation.secrets import is_secret_name
+from fuzzy_gym.simulation.environment.arguments import is_secret_name
 
 STATISTICS = ("mean", "max", "min", "last")
 CHATTER, SATURATION = "action_chatter", "action_saturation"

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.simulation.introspection import reachable
-from fuzzy_gym.simulation.recipe import Env
-from fuzzy_gym.simulation.remote import Remote, call_on
+from fuzzy_gym.simulation.environment.object_graph import reachable
+from fuzzy_gym.simulation.environment.remote import RemoteEnv, call_on
+from fuzzy_gym.simulation.environment.wrapper_stack import Env
 
 Step = Callable[[Any], Any]
 
@@ -29,7 +29,7 @@ class InstabilityWatch:
         """For the episode that was just reset: a `step` whose reward is NaN after a blow-up."""
         if not self._has_simulation:
             return step
-        if isinstance(self._env.unwrapped, Remote):
+        if isinstance(self._env.unwrapped, RemoteEnv):
             call_on(self._env, _clear)
             return partial(self._remote_step, step)
         # A reset may build a new simulation, so those that the instance holds are looked up again.

@@ -18,18 +18,14 @@ from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 from fuzzy_gym.simulation.conditions.plant import OverwrittenError
 from fuzzy_gym.simulation.effects import EffectCheck
 from fuzzy_gym.simulation.env_simulator import PLAIN_LOOP, EnvCache, ExecutionMode
+from fuzzy_gym.simulation.environment.generators import global_generators, preserve_states
+from fuzzy_gym.simulation.environment.object_graph import changed_paths, numbers_in
+from fuzzy_gym.simulation.environment.source import env_source, suppress_warnings
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
-from fuzzy_gym.simulation.introspection import (
-    changed,
-    global_generators,
-    kept_as_they_are,
-    numbers_in,
-)
 from fuzzy_gym.simulation.rollout import rollout
 from fuzzy_gym.simulation.scenario import InSlots
 from fuzzy_gym.simulation.seeds import Seeds
-from fuzzy_gym.simulation.source import env_source, quietly
 from fuzzy_gym.simulation.tapes import (
     Tape,
     differing_keys,
@@ -131,7 +127,7 @@ class ReplayCheck:
         repeats = all(map(same_episodes, taped, replayed))
         # Such as the time that a solver took. Every other key of `info` must repeat on copies.
         self._unsteady_keys = set().union(*map(differing_keys, taped, replayed))
-        carried = changed(numbers[-2], numbers[-1], 0 if repeats else 100 * _ROUNDING)
+        carried = changed_paths(numbers[-2], numbers[-1], 0 if repeats else 100 * _ROUNDING)
         gaps = np.concatenate(list(map(first_departures, taped, replayed)))
         is_noise = np.all(np.quantile(gaps, [0.25, 1]) <= [_ROUNDING, _SOLVER_NOISE])
         if not repeats and is_noise and not carried and task.source.given is None:
@@ -205,7 +201,7 @@ class ReplayCheck:
         return all(
             all(map(self._same, tapes, played))
             and (expert is None or same_labels(tapes[0], played[0]))
-            and not set(changed(here, there)) & here.keys()
+            and not set(changed_paths(here, there)) & here.keys()
             for played, there in results
         )
 
@@ -267,7 +263,7 @@ class ReplayCheck:
             return set()
         tape = self.played.select([0])
         scenarios = self._task.cut_at(tape.lengths[0]).scenarios(tape.seeds)
-        with kept_as_they_are(global_generators()), quietly():
+        with preserve_states(global_generators()), suppress_warnings():
             rollout(self._cache.simulator(PLAIN_LOOP), Tape.of(tape), scenarios, may_crash=True)
             return self._cache.original.generators.drawn_from(scenarios[0].seed)
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from fuzzy_gym.simulation.actors import Actor, at_random
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
+from fuzzy_gym.simulation.environment.object_graph import reachable
+from fuzzy_gym.simulation.environment.preprocessing import visible_env
+from fuzzy_gym.simulation.environment.remote import call_on
+from fuzzy_gym.simulation.environment.wrapper_stack import Env
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
-from fuzzy_gym.simulation.introspection import reachable
-from fuzzy_gym.simulation.preprocessing import visible_env
-from fuzzy_gym.simulation.recipe import Env
-from fuzzy_gym.simulation.remote import call_on
 from fuzzy_gym.simulation.scenario import InSlots
 from fuzzy_gym.simulation.tapes import Tape, same_episodes
 from fuzzy_gym.simulation.task import Task

@@ -13,16 +13,20 @@ from threadpoolctl import threadpool_limits
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.actors import Actor, Player
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
-from fuzzy_gym.simulation.describing import control_period, input_wrappers, named, names_in
 from fuzzy_gym.simulation.env_simulator import EnvCache
+from fuzzy_gym.simulation.environment.generators import global_generators, preserve_states
+from fuzzy_gym.simulation.environment.metadata import (
+    control_period,
+    input_wrappers,
+    metadata_names,
+    with_names,
+)
+from fuzzy_gym.simulation.environment.source import EnvSource, env_source
+from fuzzy_gym.simulation.environment.spaces import require_same_layout
+from fuzzy_gym.simulation.environment.wrapper_stack import Env, time_limit
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import ExecutionPlan, Executor, Job
-from fuzzy_gym.simulation.introspection import global_generators, kept_as_they_are
-from fuzzy_gym.simulation.recipe import Env
 from fuzzy_gym.simulation.scenario import Scenario
-from fuzzy_gym.simulation.source import EnvSource, env_source
-from fuzzy_gym.simulation.spaces import require_same_layout
-from fuzzy_gym.simulation.wrapper_stack import time_limit
 
 SeedList = Sequence[int] | np.ndarray
 
@@ -58,7 +62,12 @@ class Task:
             self._cache = cache = EnvCache(env_source(env), masked)
             resources.callback(cache.close)
             self.observation_space, self.action_space = (
-                named(space, asked, names_in(self.env, key, space.size), getattr(teacher, key, 0))
+                with_names(
+                    space,
+                    asked,
+                    metadata_names(self.env, key, space.size),
+                    getattr(teacher, key, 0),
+                )
                 for space, asked, key in (
                     (cache.observation_space, feature_names, "feature_names"),
                     (cache.action_space, None, "action_names"),
@@ -145,7 +154,7 @@ class Task:
         if self.source.simulator:
             return None, None
         lent = self._cache.lend(self.plan.mode, Scenario(0))
-        with lent as instance, kept_as_they_are(global_generators()):
+        with lent as instance, preserve_states(global_generators()):
             return control_period(instance.env, action)
 
     def forget_recipe(self) -> None:

@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.simulation.env_simulator import EnvCache
-from fuzzy_gym.simulation.source import quietly
+from fuzzy_gym.simulation.environment.source import suppress_warnings
 
 AnyJob = Callable[[EnvCache], Any]
 
@@ -221,10 +221,10 @@ def _run(key: str, payload: bytes | None, job: bytes) -> Any:
 
 def _set_up(payload: bytes) -> tuple[EnvCache, Any]:
     source, masked, kept, uses_mujoco = pickle.loads(payload)
-    if uses_mujoco:  # so that `quietly` reaches its warnings
+    if uses_mujoco:  # so that `suppress_warnings` reaches its warnings
         with suppress(ImportError):
             import_module("mujoco")
-    with quietly():
+    with suppress_warnings():
         cache = EnvCache(pickle.loads(source), masked)
         try:
             resident = pickle.loads(kept)

@@ -15,9 +15,9 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Representatives
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.simulation.actors import Reflex
-from fuzzy_gym.simulation.recipe import Env
-from fuzzy_gym.simulation.source import env_source
-from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.source import env_source
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.wrapper_stack import Env
 from fuzzy_gym.simulation.task import Task
 
 FitFile = str | PathLike[str]

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from fuzzy_gym.runtime.partitions import Voronoi
-from fuzzy_gym.simulation.recipe import Env
+from fuzzy_gym.simulation.environment.wrapper_stack import Env
 from fuzzy_gym.wrappers.base import ClusterWrapper, FitFile
 
 

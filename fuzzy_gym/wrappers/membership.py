@@ -10,7 +10,7 @@ from fuzzy_gym.fuzzy.fitting import default_fuzzifier
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Memberships
-from fuzzy_gym.simulation.recipe import Env
+from fuzzy_gym.simulation.environment.wrapper_stack import Env
 from fuzzy_gym.wrappers.base import ClusterWrapper, FitFile, real_array
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fuzzy_gym.fuzzy.fitting import fit_edges
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Grid
-from fuzzy_gym.simulation.recipe import Env
+from fuzzy_gym.simulation.environment.wrapper_stack import Env
 from fuzzy_gym.wrappers.base import FitFile, FittedWrapper, real_array, require_count
 
 DEFAULT_BINS = 10

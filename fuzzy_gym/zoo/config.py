@@ -17,8 +17,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require, unknown
 from fuzzy_gym.terminal import say
-from fuzzy_gym.yaml_files import YamlFile, as_kind, is_plain, meaning, python_value, read_yaml
-from fuzzy_gym.zoo import scripts
+from fuzzy_gym.yaml_files import YamlFile, coerce, is_plain, parse_scalar, python_value, read_yaml
+from fuzzy_gym.zoo import lookup
 from fuzzy_gym.zoo.registry import LEARNERS
 
 COUNT_KEYS = ("n_timesteps", "n_envs", "frame_stack")
@@ -90,7 +90,7 @@ def env_arguments(env_id: str, given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     of_creator = {key: value for key, value in given.items() if key not in _MAKE_KEYS}
     of_make = {key: _unquoted(given[key]) for key in _MAKE_KEYS if key in given}
-    return _arguments(scripts.env_creator(env_id), of_creator, 0) | of_make
+    return _arguments(lookup.env_creator(env_id), of_creator, 0) | of_make
 
 
 def parse_changes(pairs: Sequence[str] | None) -> dict[str, Any]:
@@ -142,11 +142,11 @@ def _letters(name: str) -> str:
 
 def _value(algo: str, env_id: str, key: str, value: Any) -> Any:
     if key in COUNT_KEYS:
-        count = as_kind(value, int)
+        count = coerce(value, int)
         require(count >= 1, f"must be a whole number from 1 up, not {value!r}")
         return count
     if key == "env_kwargs":
-        return env_arguments(env_id, as_kind({} if value is None else value, dict))
+        return env_arguments(env_id, coerce({} if value is None else value, dict))
     if key in CLASS_KEYS:
         if isinstance(value, list):
             return [_class_entry(item, CLASS_KEYS[key]) for item in value]
@@ -163,17 +163,17 @@ def _normalize(value: Any) -> Any:
     if isinstance(read, dict):
         is_code = isinstance(value, str) and not is_plain(read)
         return value if is_code else _arguments(VecNormalize, read, 1) or True
-    return read is not None and as_kind(value, bool)
+    return read is not None and coerce(value, bool)
 
 
 def _class_entry(entry: Any, n_given: int) -> Any:
     """A dotted name, or {name: arguments}."""
     match list(entry.items()) if isinstance(entry, dict) else entry:
         case str(name):
-            scripts.named_object(name)
+            lookup.named_object(name)
             return name
         case [(str(name), dict() | None as arguments)]:
-            return {name: _arguments(scripts.named_object(name), arguments or {}, n_given)}
+            return {name: _arguments(lookup.named_object(name), arguments or {}, n_given)}
         case list():
             raise FuzzyGymError(f"indent the arguments under the name in {entry!r:.80}")
     return entry
@@ -199,8 +199,8 @@ def _as_declared(value: Any, parameter: inspect.Parameter | None) -> Any:
         return value
     kinds = {type(parameter.default).__name__, *re.findall(r"\w+", str(parameter.annotation))}
     if kinds & {"int", "float"}:
-        return meaning(value)
-    return as_kind(value, bool) if "bool" in kinds else value
+        return parse_scalar(value)
+    return coerce(value, bool) if "bool" in kinds else value
 
 
 def _unquoted(value: Any) -> Any:
@@ -209,4 +209,4 @@ def _unquoted(value: Any) -> Any:
         return {key: _unquoted(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_unquoted(item) for item in value]
-    return meaning(value) if isinstance(value, str) else value
+    return parse_scalar(value) if isinstance(value, str) else value

@@ -44,7 +44,7 @@ from fuzzy_gym.compression.teachers.zoo import ZooRun, read_run
 from fuzzy_gym.runtime.archive import is_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.interrupts import deferred_interrupt
-from fuzzy_gym.runtime.locating import (
+from fuzzy_gym.runtime.model_paths import (
     BEST,
     COMPRESSED,
     SavedModel,
@@ -52,8 +52,9 @@ from fuzzy_gym.runtime.locating import (
     find_model,
     numbered_runs,
 )
-from fuzzy_gym.simulation.choosing import choose_env
-from fuzzy_gym.simulation.recipe import WATCHERS, EnvRecipe, is_trusted_wrapper
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe, is_trusted_wrapper
+from fuzzy_gym.simulation.environment.source import choose_env
+from fuzzy_gym.simulation.environment.wrapper_stack import MONITOR_WRAPPERS
 from fuzzy_gym.terminal import say
 from fuzzy_gym.trained import shipped
 from fuzzy_gym.yaml_files import is_plain, read_yaml
@@ -62,8 +63,8 @@ from fuzzy_gym.zoo import (
     DEFAULT_ENVIRONMENT,
     UnnamedModuleError,
     config,
+    lookup,
     registry,
-    scripts,
 )
 
 LOGS = Path("logs")
@@ -89,7 +90,7 @@ def enjoy(path: str | None, options: argparse.Namespace, zoo_argv: list[str]) ->
         not options.video or find_spec("moviepy"),
         "--video needs moviepy: install fuzzy-gym's `video` extra",
     )
-    scripts.import_packages(options.gym_packages)
+    lookup.import_packages(options.gym_packages)
     if path is None and options.folder and (options.folder / COMPRESSED).is_file():
         path = str(options.folder)
     run_flags, model = _select_by_path(path, options) if path else _select_from_logs(options)
@@ -119,7 +120,7 @@ def _select_by_path(path: str, options: argparse.Namespace) -> Selection:
 def _select_from_logs(options: argparse.Namespace) -> Selection:
     algo, logs = options.algo or DEFAULT_ALGORITHM, options.folder or LOGS
     registry.require_known(algo)
-    env_id = scripts.registered_id(options.env or DEFAULT_ENVIRONMENT)
+    env_id = lookup.registered_id(options.env or DEFAULT_ENVIRONMENT)
     name, is_ours = EnvironmentName(env_id), algo in ALGORITHMS
     number = options.exp_id or max(numbered_runs(logs / algo, name), default=0)
     run_flags: list[object] = ["--algo", algo, "--env", env_id, "--exp-id", number]
@@ -162,7 +163,7 @@ def _checked_for_zoo(
     model: SavedModel | None, options: argparse.Namespace, by_path: bool
 ) -> list[str]:
     """Refuse what would end the zoo's script in a traceback. Returns further flags for it."""
-    env_id = scripts.registered_id(options.env or DEFAULT_ENVIRONMENT)
+    env_id = lookup.registered_id(options.env or DEFAULT_ENVIRONMENT)
     if model:
         require(zipfile.is_zipfile(model.file), f"{model.file} is damaged: it is not a zip")
         run = read_run(model)
@@ -171,7 +172,7 @@ def _checked_for_zoo(
             f"{model.settings} has no vecnormalize.pkl, without which the agent cannot act",
         )
         if by_path:
-            trained_on = scripts.id_of_run(run) if run else _id_from_folder(model)
+            trained_on = lookup.id_of_run(run) if run else _id_from_folder(model)
             require(
                 not options.env or env_id == trained_on,
                 f"the zoo plays this run only in {trained_on}, not in {env_id}",
@@ -190,7 +191,7 @@ def _checked_for_zoo(
 def _id_from_folder(model: SavedModel) -> str:
     name = model.file.resolve().parent.name.rpartition("_")[0]
     matches = (known for known in gym.registry if EnvironmentName(known) == name)
-    return scripts.registered_id(next(matches, name))
+    return lookup.registered_id(next(matches, name))
 
 
 def _play_with_zoo(argv: list[object], videos: str | None) -> None:
@@ -322,7 +323,7 @@ def _make_env(
 
 
 def _has_window(env_id: str) -> bool:
-    metadata = getattr(scripts.env_creator(env_id), "metadata", None)
+    metadata = getattr(lookup.env_creator(env_id), "metadata", None)
     modes = metadata.get("render_modes", ()) if isinstance(metadata, dict) else ["human"]
     if {"human", "rgb_array"} & set(modes):
         return True
@@ -336,13 +337,15 @@ def _wrappers_of(model: SavedModel, run: ZooRun, options: argparse.Namespace) ->
     file = read_yaml(model.settings / "config.yml", written_by_zoo=True)
     wrappers = {key: file.data.get(key) for key in _WRAPPER_KEYS}
     require(is_plain(wrappers), f"only code could rebuild the wrappers in {file.path}")
-    named = scripts.modules_named([options.env], options.gym_packages)
+    named = lookup.modules_named([options.env], options.gym_packages)
 
     def is_named(path: str) -> bool:
         return any(f"{path}.".startswith(f"{module}.") for module in named)
 
     paths = [*(path for path, _ in run.wrappers), *run.vec_wrappers]
-    known = [p for p in paths if is_trusted_wrapper(p) and p.rpartition(".")[2] not in WATCHERS]
+    known = [
+        p for p in paths if is_trusted_wrapper(p) and p.rpartition(".")[2] not in MONITOR_WRAPPERS
+    ]
     if others := [path for path in paths if path not in known and not is_named(path)]:
         modules = list(dict.fromkeys(path.rpartition(".")[0] for path in others))
         raise UnnamedModuleError(
@@ -351,7 +354,7 @@ def _wrappers_of(model: SavedModel, run: ZooRun, options: argparse.Namespace) ->
             ["--gym-packages", *options.gym_packages, *modules],
         )
     for path in paths:
-        found = scripts.named_object(path)
+        found = lookup.named_object(path)
         is_wrapper = isinstance(found, type) and issubclass(found, gym.Wrapper | VecEnvWrapper)
         # Not whatever a named module happens to import, such as `system`.
         is_users = is_named(str(getattr(found, "__module__", "")))

@@ -3,9 +3,9 @@
 import pytest
 
 from fuzzy_gym.agents import ALGORITHMS, NaturalActorCritic
-from fuzzy_gym.agents.learning import LearningAgent
 from fuzzy_gym.agents.online import OnlineAgent
 from fuzzy_gym.agents.thesis import ThesisAgent
+from fuzzy_gym.agents.value_based import ValueBasedAgent
 
 
 def for_each_agent(kind):
@@ -13,7 +13,7 @@ def for_each_agent(kind):
     return pytest.mark.parametrize("agent", agents, ids=lambda agent: agent.__name__)
 
 
-every_learner, every_value_agent = for_each_agent(OnlineAgent), for_each_agent(LearningAgent)
+every_learner, every_value_agent = for_each_agent(OnlineAgent), for_each_agent(ValueBasedAgent)
 
 
 def small(agent, env, **settings):

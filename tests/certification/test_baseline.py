@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 
 from fuzzy_gym.certification import plan
-from fuzzy_gym.certification.criteria import Criteria
+from fuzzy_gym.options import CertificateOptions
 from fuzzy_gym.simulation.actors import Reflex
 from fuzzy_gym.simulation.task import Task
 
@@ -29,7 +29,7 @@ def test_a_baseline_records_only_the_steps_that_a_student_is_trained_on(monkeypa
     teacher = Reflex(lambda features: -features[:, :1])
     with Task(Wide, teacher) as task:
         tracemalloc.start()
-        baseline = plan.TestPlan(task, teacher, Criteria(), 0).as_trained.baseline
+        baseline = plan.TestPlan(task, teacher, CertificateOptions(), 0).as_trained.baseline
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert (len(baseline.demonstrations.features), len(baseline.teacher)) == (3000, 64)

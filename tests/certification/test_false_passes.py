@@ -9,9 +9,9 @@ import pytest
 
 from fuzzy_gym.certification.acceptance import AcceptanceCriteria
 from fuzzy_gym.certification.baseline import Baseline
-from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.evidence import Evidence
 from fuzzy_gym.certification.limits import read_limits
+from fuzzy_gym.options import CertificateOptions
 from fuzzy_gym.simulation.episodes import Ending, Episodes
 from fuzzy_gym.simulation.figures import FLAG, NUMBER, Figures
 
@@ -42,7 +42,7 @@ class OfReturnsAlone(Baseline):
 def terms_for(teacher, trivial, limits=()):
     baseline = OfReturnsAlone(teacher, teacher, trivial, trivial, "doing nothing", [], 1e3, [])
     bound = [limit.bound(teacher.figures) for limit in read_limits(limits)]
-    return AcceptanceCriteria(baseline, Criteria(confidence=CONFIDENCE), bound)
+    return AcceptanceCriteria(baseline, CertificateOptions(confidence=CONFIDENCE), bound)
 
 
 def sit(acceptance, teacher, student):

@@ -13,7 +13,7 @@ import pytest
 
 from fuzzy_gym import load_policy
 from fuzzy_gym.agents import FCDRL, load_agent
-from fuzzy_gym.agents.learning import LearningAgent
+from fuzzy_gym.agents.value_based import ValueBasedAgent
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.simulation.task import Task
@@ -55,7 +55,7 @@ def test_each_student_is_certified_against_a_shipped_agent(name):
 def test_each_solves_its_task(name):
     agent = load_agent(locate(name))
     start, _ = agent.recipe.make().reset(seed=0)
-    if isinstance(agent, LearningAgent):
+    if isinstance(agent, ValueBasedAgent):
         atoms, probabilities = agent.return_distribution(start)
         assert probabilities @ atoms == pytest.approx(agent.q_values(start), abs=1e-3)
     with Task(agent.recipe) as task:

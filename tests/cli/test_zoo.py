@@ -25,7 +25,7 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
-from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 from fuzzy_gym.zoo import config, registry
 from tests.agents.toys import Gate, Line, Reusing
 

@@ -12,7 +12,7 @@ from stable_baselines3 import A2C
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.agents import ALGORITHMS, load_agent
 from fuzzy_gym.cli.main import main
-from fuzzy_gym.runtime.locating import find_model
+from fuzzy_gym.runtime.model_paths import find_model
 from fuzzy_gym.zoo import config, registry
 from tests.agents.toys import Line
 

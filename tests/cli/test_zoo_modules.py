@@ -9,7 +9,7 @@ import gymnasium as gym
 import pytest
 
 from fuzzy_gym.cli.main import main
-from fuzzy_gym.simulation import recipe
+from fuzzy_gym.simulation.environment import recipe
 
 MOTOR = """
 import gymnasium as gym

@@ -15,7 +15,7 @@ from stable_baselines3 import A2C
 
 from fuzzy_gym.agents import FCDRL, load_agent
 from fuzzy_gym.cli.main import main
-from fuzzy_gym.zoo.manager import Manager
+from fuzzy_gym.zoo.training import Manager
 
 TRAIN = ["train", "--algo", "fcdrl", "--env", "FuzzySurface-v0", "-params", "learning_starts:2000"]
 RUNS = Path("logs/fcdrl")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.fft
 
-from fuzzy_gym.compression.students.tables.bases import project
+from fuzzy_gym.compression.bases import project
 
 
 @pytest.mark.parametrize("method", ["dct", "dft", "db4", "svd"])

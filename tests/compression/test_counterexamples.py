@@ -3,13 +3,12 @@
 import gymnasium as gym
 import numpy as np
 
-from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.plan import TestPlan
 from fuzzy_gym.certification.sequential import SequentialTest
 from fuzzy_gym.compression.counterexamples import RegressionSuite
+from fuzzy_gym.options import CertificateOptions
 from fuzzy_gym.simulation.actors import Student
-from fuzzy_gym.simulation.conditions import AS_TRAINED
-from fuzzy_gym.simulation.conditions.edges import at_the_edges
+from fuzzy_gym.simulation.conditions import AS_TRAINED, at_the_edges
 from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.task import Task
 from tests.plants import Servo, linear, plain_loop
@@ -63,7 +62,7 @@ class Crane(gym.Env):
 def test_later_students_must_get_through_what_cost_an_earlier_one_its_certificate():
     careful, hasty = linear((-1, 0.5), env=Crane), linear((-1, 0), env=Crane)
     with Task(Crane, teacher := Student(careful)) as task:
-        test_plan = TestPlan(task, teacher, Criteria(max_episodes=1500), seed=0)
+        test_plan = TestPlan(task, teacher, CertificateOptions(max_episodes=1500), seed=0)
         test, suite = SequentialTest(test_plan, hasty, "certificate"), RegressionSuite(test_plan)
         test.run()
         assert test.verdict == "inconclusive"

@@ -24,7 +24,7 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
-from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 from tests.compression.students.helpers import context_for, plan_for
 from tests.compression.toys import Doors, Drift, Hazard, Lagging, Mimic, Switches, folds
 

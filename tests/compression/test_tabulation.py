@@ -4,7 +4,7 @@ import torch
 from scipy import stats
 from stable_baselines3 import PPO, SAC
 
-from fuzzy_gym.compression.students.tables.tabulation import tabulate
+from fuzzy_gym.compression.tabulation import tabulate
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.options import GridOptions
 from tests.compression.toys import Aim

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fuzzy_gym.distributional import deviations, q_learning, reading, simd
+from fuzzy_gym.distributional import deviations, partitions, q_learning, simd
 from fuzzy_gym.distributional.deviations import UNIT_ATOMS
 from fuzzy_gym.distributional.replay import NOTHING, ReplayBuffer
 from fuzzy_gym.runtime.numbers import Numbers
@@ -28,7 +28,7 @@ def random_model(n_features, rng, n_cells=30, n_actions=3):
 
 
 def locate(partition, features):
-    return reading.locate_all(reading.build_index(partition), reading.as_inputs(features))
+    return partitions.locate_all(partitions.build_index(partition), partitions.as_inputs(features))
 
 
 class HandWrittenReplay:
@@ -36,7 +36,7 @@ class HandWrittenReplay:
 
     def __init__(self, q, capacity=100):
         q = np.array(q)
-        self.index = reading.build_index(Lattice((len(q),), (0,)))
+        self.index = partitions.build_index(Lattice((len(q),), (0,)))
         self.q_table = q_learning.QTable(
             simd.padded_zeros(*q.shape, 2), *simd.padded_zeros(2, len(q), 2)
         )
@@ -170,7 +170,7 @@ def test_a_full_buffer_forgets_the_oldest_and_reloads_in_order():
 
 def test_seeding_finds_each_distinct_point_once():
     points = np.array([[0.0] * 97 + [1, 1, 50]], np.float32)
-    chosen = reading.kmeans_plus_plus(
+    chosen = partitions.kmeans_plus_plus(
         points, np.ones(1, np.float32), np.random.default_rng(0).random(10)
     )
     assert sorted(points[0, chosen]) == [0, 1, 50]
@@ -201,10 +201,10 @@ def test_lanes_compile_to_what_their_bodies_say():
 
 def test_the_distance_and_update_loops_are_vectorised():
     partition, q_table = random_model(2, np.random.default_rng(0))
-    index, states = reading.build_index(partition), locate(partition, np.zeros((1, 2)))
+    index, states = partitions.build_index(partition), locate(partition, np.zeros((1, 2)))
     for kernel, arguments in (
         (
-            reading.squared_distances_from,
+            partitions.squared_distances_from,
             (index.centers, index.axes[0], index.axes[1], index.squared[:30]),
         ),
         (q_learning.lms_update, (q_table, states, 0, 0, 0.0, 0.0, 0.0)),

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from fuzzy_gym.cli.main import main
-from fuzzy_gym.experiments.benchmark.sweep import write_summary
+from fuzzy_gym.experiments.benchmark import write_summary
 from fuzzy_gym.experiments.tables import t_margin
 
 COMMAND = ["benchmark", "--envs", "CartPole-v1", "-n", "1500", "--episodes", "4", "--algos", "cdrl"]

@@ -14,7 +14,7 @@ from fuzzy_gym.runtime.layers import Layers
 from fuzzy_gym.runtime.memory import Change, Earlier, EarlierAction, Integral, Memory
 from fuzzy_gym.runtime.numbers import Numbers, fitting_exponents
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 
 WARNINGS = [
     "-Wall",

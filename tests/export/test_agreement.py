@@ -12,7 +12,7 @@ from fuzzy_gym.export.reference import synthetic_features
 from fuzzy_gym.runtime import heads, partitions, tables
 from fuzzy_gym.runtime.numbers import REAL_FORMATS, Numbers
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 from tests.export.policies import (
     EVERY_KIND,
     SANITIZERS,

@@ -7,7 +7,7 @@ import pytest
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.export import header_of_file
 from fuzzy_gym.runtime.archive import write_archive
-from fuzzy_gym.simulation.recipe import EnvRecipe
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe
 from tests.export.policies import make_policy
 
 

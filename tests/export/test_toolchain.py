@@ -19,7 +19,7 @@ from fuzzy_gym.runtime.layers import Layers
 from fuzzy_gym.runtime.memory import Change, EarlierAction, Integral, Memory
 from fuzzy_gym.runtime.numbers import REAL_FORMATS, Numbers
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 from tests.export.policies import (
     CALLER,
     EVERY_KIND,

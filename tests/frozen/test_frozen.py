@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 
 from fuzzy_gym import load_policy
 from fuzzy_gym.agents import ALGORITHMS, load_agent
-from fuzzy_gym.compression.options import METHODS
 from fuzzy_gym.export import render_header
+from fuzzy_gym.options import METHODS
 from tests.frozen.freeze import FOLDER, POLICIES, WRAPPERS
 
 

@@ -33,7 +33,7 @@ from fuzzy_gym.runtime.archive import write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
-from tests.compression.teachers.making import make_model, write_run
+from tests.compression.teachers.helpers import make_model, write_run
 from tests.export.policies import KINDS, TORQUE, Maker, box, make_policy
 from tests.fuzzing.mutations import damage
 

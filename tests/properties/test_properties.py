@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from fuzzy_gym.compression.students.tables import bases
+from fuzzy_gym.compression import bases
 from fuzzy_gym.distributional import support
 from fuzzy_gym.fuzzy.fitting import fit_grid
 from fuzzy_gym.runtime.archive import read_archive, write_archive

@@ -50,7 +50,7 @@ def test_a_choice_between_two_equal_inputs_changes_a_third_of_the_time():
 
 def test_a_feature_that_is_only_remembered_is_read_and_leads():
     memory = Memory(3, (Change(2),))
-    policy = linear([[0.1, 1]], reads=[0, 3]).behind(memory, box(3))
+    policy = linear([[0.1, 1]], reads=[0, 3]).with_memory(memory, box(3))
     found = Influence.of(policy, STATES[:, [0, 1, 2, 1]])
     assert found.read.tolist() == [True, False, True, True]
     assert found.effects == pytest.approx([0, 0, 0, 1], abs=0.01)
@@ -59,7 +59,7 @@ def test_a_feature_that_is_only_remembered_is_read_and_leads():
 
 def test_the_sampled_states_of_a_student_hold_what_it_remembered():
     policy = linear([[-1, 0, 0, 0.5]], continuous([-1], [1]))
-    policy = policy.behind(Memory(3, (Change(0),)), box(3))
+    policy = policy.with_memory(Memory(3, (Change(0),)), box(3))
     with Task(lambda: gym.make(ID, size=3)) as task:
         states = student_states(policy, task.play(policy, [0, 1], record=True))
     levels = states["student"][:, 0].reshape(2, 12)

@@ -17,8 +17,8 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Lattice, Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense, Sloped
-from fuzzy_gym.simulation.recipe import EnvRecipe
-from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 from tests.export.policies import EVERY_KIND, TORQUE, box, make_policy, scores
 from tests.runtime.test_memory import balancer, without_speeds
 

@@ -99,7 +99,7 @@ def test_one_line_says_why_there_is_no_video(run, camera, cause):
 
 def test_many_seeds_are_all_printed_and_few_are_drawn(run, monkeypatch):
     monkeypatch.setattr(replays, "find_spec", lambda name: None)
-    monkeypatch.setattr("fuzzy_gym.cli.replay.MOST_UNASKED", 2)
+    monkeypatch.setattr("fuzzy_gym.evaluation.MAX_DEFAULT_REPLAYS", 2)
     out, messages = run("--replay", 1, 1, 2, 3)
     assert len(out.splitlines()) == 4 and "--out draws all" in messages[0]
     assert sorted(path.name for path in Path("replays").iterdir()) == ["small-1.png", "small-2.png"]

@@ -17,7 +17,7 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Lattice, Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense, Sloped
-from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 from tests.export.policies import (
     INTEGER_KINDS,
     TORQUE,
@@ -58,7 +58,7 @@ def test_it_acts_nearly_as_its_floats_do(kind, format):
     assert not fixed.saturated(features).any() or kind == "states"
     actions = play(fixed, features)
     # Against the same weights, only the 16-bit signals differ.
-    for reference, error, share in ((fixed.in_floats(), 0.01, 0.97), (policy, 0.06, 0.9)):
+    for reference, error, share in ((fixed.as_float(), 0.01, 0.97), (policy, 0.06, 0.9)):
         expected = play(reference, features)
         close = np.abs(actions - expected) <= error * np.maximum(expected.std(axis=0), 0.5) * 2
         assert close.all(axis=1).mean() >= share
@@ -79,10 +79,10 @@ def test_it_survives_a_file_a_pickle_and_retuning(kind, tmp_path):
     fixed, rng = make_integer(kind), np.random.default_rng(0)
     features = usual_states(fixed, 80)[0]
     write_archive(tmp_path / "p.zip", {"policy": fixed.to_tree()})
-    unmoved = fixed.retuned({name: array.values for name, array in fixed.tunable().items()})
+    unmoved = fixed.with_values({name: array.values for name, array in fixed.tunable().items()})
     for copy in (load_policy(tmp_path / "p.zip"), pickle.loads(pickle.dumps(fixed)), unmoved):
         assert np.array_equal(play(copy, features), play(fixed, features))
-    moved = fixed.retuned(
+    moved = fixed.with_values(
         {k: rng.normal(0, 9, array.shape) for k, array in fixed.tunable().items()}
     )
     assert moved.is_integer

@@ -42,7 +42,7 @@ def test_every_term_is_what_it_says():
     assert np.allclose(np.ravel(actions), expected, atol=1e-5)
     assert np.allclose(extended, rows, atol=1e-5)
     assert np.allclose(policy.core.act(extended), actions)
-    assert policy.core.behind(policy.memory, policy.observation_space).nbytes == policy.nbytes
+    assert policy.core.with_memory(policy.memory, policy.observation_space).nbytes == policy.nbytes
     assert policy.named(["a", "b", "c"], ["torque"]).core.observation_space.names()[3:] == [
         "change in a",
         "integral of (b - c)",

@@ -16,7 +16,7 @@ from fuzzy_gym.runtime.partitions import (
 )
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense, Sloped, fused_forward
-from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 
 N = Numbers.of
 LINE = from_gymnasium(spaces.Box(-5, 5, (1,)))

@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.simulation.spaces import from_gymnasium, to_gymnasium
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium, to_gymnasium
 
 SPACES = [
     spaces.Box(-1, 2, ()),

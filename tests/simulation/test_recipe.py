@@ -13,8 +13,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 
 from fuzzy_gym.runtime.archive import read_archive, write_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.simulation.recipe import EnvRecipe, UnknownEnvError
-from fuzzy_gym.simulation.source import choose_env
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe, UnknownEnvError
+from fuzzy_gym.simulation.environment.source import choose_env
 
 ENV = "Pendulum-v1"
 MOTOR = """
@@ -44,7 +44,7 @@ def through_a_file(tmp_path):
 def motor(tmp_path, monkeypatch):
     (tmp_path / "motor.py").write_text(MOTOR)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("fuzzy_gym.simulation.recipe._named_modules", set())
+    monkeypatch.setattr("fuzzy_gym.simulation.environment.recipe._named_modules", set())
     yield
     sys.modules.pop("motor", None)
     gym.registry.pop("Servo-v0", None)

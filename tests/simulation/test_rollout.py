@@ -6,11 +6,11 @@ from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError, compress
 from fuzzy_gym.simulation.actors import Actor, ObservationBatch, Reflex
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 from fuzzy_gym.simulation.episodes import RUIN, Ending
 from fuzzy_gym.simulation.rollout import rollout
 from fuzzy_gym.simulation.scenario import Scenario
 from fuzzy_gym.simulation.simulator import Simulator, Transition
-from fuzzy_gym.simulation.spaces import from_gymnasium
 from tests.plants import Servo, certify, linear, pd, plain_loop
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.compression.repeating import command
-from fuzzy_gym.simulation.arguments import decode, encode, is_withheld, listed
+from fuzzy_gym.compression.repeat_command import command
 from fuzzy_gym.simulation.conditions import read_conditions
-from fuzzy_gym.simulation.recipe import EnvRecipe
+from fuzzy_gym.simulation.environment.arguments import decode, describe_all, encode, is_withheld
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe
 
 SECRET_NAMES = """password PASSWORD dbPassword passwd pwd db_pwd pw pin PIN pin2 door_pin simPIN
 pin_code pincode passcode pass db_pass key api_key APIKey X-Api-Key api_keys license_key token
@@ -21,7 +21,7 @@ secretion_rate pwm seed""".split()  # noqa: SIM905
 
 def everywhere(kwargs):
     commands = (command(teacher, {"env_kwargs": kwargs}) for teacher in ("agent.zip", abs))
-    return str([encode(kwargs), listed(kwargs), *commands])
+    return str([encode(kwargs), describe_all(kwargs), *commands])
 
 
 @pytest.mark.parametrize("name", SECRET_NAMES)
@@ -54,7 +54,7 @@ def test_what_cannot_be_a_secret_is_kept():
 def test_an_object_is_withheld_by_its_name_and_never_opened():
     login = namedtuple("Login", "user password")(1, 4711)
     assert is_withheld(decode(encode({"auth": login})))
-    assert listed({"rig": login}) == "rig=<Login>"
+    assert describe_all({"rig": login}) == "rig=<Login>"
     assert "4711" not in command("agent.zip", {"env_kwargs": {"rig": login}})
 
 

@@ -10,15 +10,15 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
 
 from fuzzy_gym import FuzzyGymError, compress
-from fuzzy_gym.certification.criteria import Criteria
 from fuzzy_gym.certification.plan import TestPlan
 from fuzzy_gym.compression.teachers import load_teacher
+from fuzzy_gym.options import CertificateOptions
 from fuzzy_gym.simulation.actors import Reflex
 from fuzzy_gym.simulation.conditions import read_conditions
-from fuzzy_gym.simulation.recipe import EnvRecipe
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe
+from fuzzy_gym.simulation.environment.source import env_source
 from fuzzy_gym.simulation.replay import ReplayCheck
 from fuzzy_gym.simulation.slots import distinct_slots
-from fuzzy_gym.simulation.source import env_source
 from fuzzy_gym.simulation.task import Task
 
 forked = partial(SubprocVecEnv, start_method="fork")
@@ -198,7 +198,9 @@ def test_a_student_works_in_every_plant():
 def examined(env, **options):
     teacher = load_teacher(helm, env)
     with Task(teacher.env, teacher) as task:
-        return TestPlan(task, teacher, Criteria(), 0, expert=teacher.expert, **options).cases
+        return TestPlan(
+            task, teacher, CertificateOptions(), 0, expert=teacher.expert, **options
+        ).cases
 
 
 def test_a_condition_is_met_in_each_plant_and_leaves_it_as_it_was():

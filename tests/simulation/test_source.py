@@ -8,10 +8,10 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.simulation.describing import control_period
-from fuzzy_gym.simulation.recipe import EnvRecipe
-from fuzzy_gym.simulation.source import env_source
-from fuzzy_gym.simulation.wrapper_stack import time_limit
+from fuzzy_gym.simulation.environment.metadata import control_period
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe
+from fuzzy_gym.simulation.environment.source import env_source
+from fuzzy_gym.simulation.environment.wrapper_stack import time_limit
 
 
 def test_a_recipe_rebuilds_arguments_wrappers_and_frames():

@@ -12,7 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.runtime.archive import read_archive, write_archive
-from fuzzy_gym.simulation.recipe import EnvRecipe
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe
 from fuzzy_gym.wrappers import FuzzyMembershipEncoder, KMeansDiscretizer, QuantileBinner, base
 
 PROBES = np.random.default_rng(0).normal(0, [0.1, 0.5, 0.1, 0.8], (200, 4))

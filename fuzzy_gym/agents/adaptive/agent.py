@@ -10,13 +10,13 @@ from stable_baselines3.common.type_aliases import GymEnv
 from fuzzy_gym.agents.adaptive.model import Model, refit
 from fuzzy_gym.agents.adaptive.settings import TABULAR_DEFAULTS, AdaptiveSettings
 from fuzzy_gym.agents.base import Tree, malformed_as_error, saved_array
-from fuzzy_gym.agents.keywords import arguments, checked
-from fuzzy_gym.agents.learning import LearningAgent, lattice_of, value_counts
 from fuzzy_gym.agents.settings import Schedule
 from fuzzy_gym.agents.stepping import Step
+from fuzzy_gym.agents.value_based import ValueBasedAgent, lattice_of, value_counts
 from fuzzy_gym.distributional import deviations, q_learning
 from fuzzy_gym.distributional.q_learning import SEGMENT_LENGTH
 from fuzzy_gym.distributional.replay import NOTHING, ReplayBuffer
+from fuzzy_gym.keywords import arguments, checked
 from fuzzy_gym.runtime.archive import File, read_archive, write_archive
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Lattice, NearestFew
@@ -35,7 +35,7 @@ _SEGMENTS_PER_BATCH = 32  # targets are computed once for each batch, so a large
 Q_UPDATES_PER_DISTRIBUTION_UPDATE = {"fuzzy": 16, "tabular": 4}
 
 
-class AdaptiveFCDRL(LearningAgent):
+class AdaptiveFCDRL(ValueBasedAgent):
     """Fuzzy distributional Q-learning from replay, on representatives that follow the policy.
 
     The defaults are meant for any task where up to about eight features matter, in any units.

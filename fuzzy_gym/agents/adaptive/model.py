@@ -12,8 +12,7 @@ from fuzzy_gym.agents.adaptive.settings import MAX_NEIGHBORS, AdaptiveSettings
 from fuzzy_gym.agents.base import Tree, saved_array
 from fuzzy_gym.distributional import deviations, q_learning
 from fuzzy_gym.distributional.deviations import UNIT_ATOMS, Deviations
-from fuzzy_gym.distributional.q_learning import QTable
-from fuzzy_gym.distributional.reading import (
+from fuzzy_gym.distributional.partitions import (
     LocatedStates,
     NeighborIndex,
     as_inputs,
@@ -21,6 +20,7 @@ from fuzzy_gym.distributional.reading import (
     kmeans_plus_plus,
     locate_all,
 )
+from fuzzy_gym.distributional.q_learning import QTable
 from fuzzy_gym.distributional.replay import ReplayBuffer
 from fuzzy_gym.distributional.simd import padded_zeros
 from fuzzy_gym.runtime.errors import require

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fuzzy_gym.agents.settings import ValueSettings
-from fuzzy_gym.distributional.choice import LONGEST_HOLD
 from fuzzy_gym.distributional.q_learning import UpdateRule
+from fuzzy_gym.distributional.sampling import LONGEST_HOLD
 
 MAX_NEIGHBORS = 64
 _LIMITS = {

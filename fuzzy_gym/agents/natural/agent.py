@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.type_aliases import GymEnv
 
 from fuzzy_gym.agents.base import Tree, saved_array
-from fuzzy_gym.agents.keywords import arguments, checked
 from fuzzy_gym.agents.natural.experience import KEPT_BATCHES, Experience
 from fuzzy_gym.agents.natural.rollout import (
     EpisodeLengths,
@@ -23,7 +22,8 @@ from fuzzy_gym.agents.natural.rollout import (
 from fuzzy_gym.agents.online import OnlineAgent
 from fuzzy_gym.agents.settings import BaseSettings, Schedule
 from fuzzy_gym.agents.stepping import Step
-from fuzzy_gym.distributional.compiling import REORDER, kernel
+from fuzzy_gym.distributional.jit import REORDER, kernel
+from fuzzy_gym.keywords import arguments, checked
 from fuzzy_gym.policy_gradient import Gaussian, Network, natural_step
 from fuzzy_gym.policy_gradient.fisher import inverse_spread
 from fuzzy_gym.runtime.errors import require

@@ -7,7 +7,6 @@ import torch
 from numpy.typing import ArrayLike
 from stable_baselines3.common.type_aliases import GymEnv, PolicyPredictor
 
-from fuzzy_gym.agents.keywords import arguments, checked
 from fuzzy_gym.agents.settings import Schedule, ValueSettings
 from fuzzy_gym.agents.thesis.learner import ThesisAgent
 from fuzzy_gym.agents.thesis.settings import (
@@ -16,6 +15,7 @@ from fuzzy_gym.agents.thesis.settings import (
     SlopeSettings,
     ThesisSettings,
 )
+from fuzzy_gym.keywords import arguments, checked
 
 
 class CDRL(ThesisAgent):

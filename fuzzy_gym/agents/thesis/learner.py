@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fuzzy_gym.agents.base import Tree, saved_array
-from fuzzy_gym.agents.learning import LearningAgent, lattice_of
 from fuzzy_gym.agents.stepping import Step
 from fuzzy_gym.agents.thesis.partitioning import Partitioner, reader_for
 from fuzzy_gym.agents.thesis.settings import UNSAVED, ThesisSettings
+from fuzzy_gym.agents.value_based import ValueBasedAgent, lattice_of
 from fuzzy_gym.distributional import mixture
-from fuzzy_gym.distributional.choice import held_random_actions
+from fuzzy_gym.distributional.sampling import held_random_actions
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.numbers import Numbers
@@ -29,7 +29,7 @@ Transitions = tuple[np.ndarray, ...]
 ActionSelector = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
 
-class ThesisAgent(LearningAgent):
+class ThesisAgent(ValueBasedAgent):
     """Categorical distributional RL by the mixture update, one transition at a time."""
 
     settings: ThesisSettings

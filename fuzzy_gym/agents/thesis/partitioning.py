@@ -4,16 +4,22 @@ import math
 
 import numpy as np
 
-from fuzzy_gym.agents.learning import lattice_of, value_counts
 from fuzzy_gym.agents.thesis.settings import (
     DEFAULT_CLUSTERS,
     CellSettings,
     SlopeSettings,
     ThesisSettings,
 )
-from fuzzy_gym.distributional.reading import FUZZY, GRID, NEAREST, Reader
-from fuzzy_gym.fuzzy.fitting import default_fuzzifier, feature_scale, fit_centers, fit_grid
-from fuzzy_gym.fuzzy.slopes import fade_width, slope_operator
+from fuzzy_gym.agents.value_based import lattice_of, value_counts
+from fuzzy_gym.distributional.partitions import FUZZY, GRID, NEAREST, Reader
+from fuzzy_gym.fuzzy.fitting import (
+    default_fuzzifier,
+    fade_width,
+    feature_scale,
+    fit_centers,
+    fit_grid,
+    slope_operator,
+)
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import (

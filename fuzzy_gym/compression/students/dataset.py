@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fuzzy_gym.certification.baseline import MOST_SHOWN_STATES
-from fuzzy_gym.compression.students.model import Frame
+from fuzzy_gym.compression.students.model import Scaler
 from fuzzy_gym.compression.students.training import Examples, loss_for
 from fuzzy_gym.fuzzy.fitting import feature_scale
 from fuzzy_gym.runtime.heads import student_head
@@ -15,7 +15,7 @@ from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.simulation.actors import Actor
-from fuzzy_gym.simulation.conditions.edges import at_the_edges
+from fuzzy_gym.simulation.conditions import at_the_edges
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.scenario import Scenario
@@ -156,13 +156,13 @@ class _Encoder:
         self._memory, self._head = memory, dataset.head
         self.teacher_features = features = self._features(dataset.demonstrations)
         self._loss = loss = loss_for(dataset.head, dataset.demonstrations.labels)
-        self._frame = Frame(
+        self._scaler = Scaler(
             space=memory.extended(space, dataset.head) if memory else space,
             head=dataset.head,
             mean=features.mean(axis=0, dtype=np.float64),
             scale=feature_scale(features),
-            middle=loss.middle,
-            spread=loss.spread,
+            output_mean=loss.output_mean,
+            output_scale=loss.output_scale,
         )
         self._rows: dict[Episodes, list[np.ndarray]] = {}
 
@@ -170,7 +170,7 @@ class _Encoder:
         """The rows of these batches, each of which gets its share of the weight."""
         new = {batch: self._features(batch) for batch in shares if batch not in self._rows}
         for features in new.values():
-            self._frame = self._frame.updated(features)
+            self._scaler = self._scaler.updated(features)
         self._rows = {
             batch: self._encode(batch, new[batch]) if batch in new else self._rows[batch]
             for batch in shares
@@ -178,7 +178,7 @@ class _Encoder:
         points, targets, even, early = map(np.concatenate, zip(*self._rows.values(), strict=True))
         row_shares = np.repeat([*shares.values()], [len(rows[0]) for rows in self._rows.values()])
         even, early = (weights * row_shares / weights.dot(row_shares) for weights in (even, early))
-        return Examples(self._frame, self._loss, points, targets, even, early)
+        return Examples(self._scaler, self._loss, points, targets, even, early)
 
     def _features(self, episodes: Episodes) -> np.ndarray:
         features = episodes.features
@@ -188,7 +188,7 @@ class _Encoder:
 
     def _encode(self, episodes: Episodes, features: np.ndarray) -> list[np.ndarray]:
         """The `points`, `targets`, `even` and `early` of `Examples`, for one batch."""
-        points = (features - self._frame.mean) * self._frame.scale
+        points = (features - self._scaler.mean) * self._scaler.scale
         distances = np.abs(points).max(axis=1)
         kept = (distances <= _MAX_DISTANCE) & ~np.isnan(episodes.labels).any(axis=1)
         targets, importance = self._loss.targets(episodes.labels[kept])

@@ -72,14 +72,14 @@ class Refinement:
         self, policy: Policy, task: Task, merit: Merit | None, seeds: Seeds, seed: int
     ) -> None:
         self.best = self.leader = policy
-        self.ground = Objective(task, merit or attrgetter("returns"), seeds)
-        visited = self.ground.record([policy], max(_FIRST_EPISODES, len(task.conditions)))
+        self.objective = Objective(task, merit or attrgetter("returns"), seeds)
+        visited = self.objective.record([policy], max(_FIRST_EPISODES, len(task.conditions)))
         if visited.lengths.sum() < _FIRST_STEPS:  # too few states to take scales from
             count = min(_MAX_FIRST_EPISODES, int(_FIRST_STEPS / visited.lengths.mean()))
-            visited = Episodes.join([visited, self.ground.record([policy], count)])
-        kind = NaturalGradient if suits_gradient(policy, visited, self.ground.merit) else CmaEs
+            visited = Episodes.join([visited, self.objective.record([policy], count)])
+        kind = NaturalGradient if suits_gradient(policy, visited, self.objective.merit) else CmaEs
         rng = np.random.default_rng(seed)
-        self.optimizer: Optimizer = kind(policy, self.ground, visited, rng)
+        self.optimizer: Optimizer = kind(policy, self.objective, visited, rng)
         self._effort, self._looks = 1.0, 1 if visited.all_alike else _LOOKS
         self._searched = 0  # episodes since the last challenge
 
@@ -88,7 +88,7 @@ class Refinement:
         while True:
             for _ in range(self.optimizer.batches_per_proposal):
                 self.optimizer.advance(self._effort)
-                self._searched += len(self.ground.returns)
+                self._searched += len(self.objective.returns)
                 yield self.best
             yield from self.challenge()
 
@@ -100,9 +100,9 @@ class Refinement:
         affordable = _TESTING_SHARE * self._searched / (2 * _LOOKS)
         pairs = int(np.clip(affordable, _MIN_PAIRS, _MAX_PAIRS))
         for look in range(1, self._looks + 1):
-            old, new = self.ground.compare([self.best, proposal], pairs)
+            old, new = self.objective.compare([self.best, proposal], pairs)
             gains = np.append(gains, new - old)
-            before, after = np.sum(self.ground.returns.reshape(2, -1) <= RUIN, axis=1)
+            before, after = np.sum(self.objective.returns.reshape(2, -1) <= RUIN, axis=1)
             extra_divergences += after - before
             outcome = Outcome.WORSE if extra_divergences > 0 else outcome_of(gains)
             # Only a loss ends it early: a few good episodes say nothing of a rare failure.

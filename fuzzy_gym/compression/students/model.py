@@ -17,19 +17,19 @@ Backward = Callable[[np.ndarray], Matrices]
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
+class Scaler:
     """Converts between the environment's units and the standardised ones of a model.
 
     A *point* is `(features - mean) * scale`, where `scale` is 0 for a feature that has been
-    constant so far. The head receives `middle + spread * outputs`.
+    constant so far. The head receives `output_mean + output_scale * outputs`.
     """
 
     space: Space
     head: Head
     mean: np.ndarray
     scale: np.ndarray
-    middle: np.ndarray
-    spread: np.ndarray
+    output_mean: np.ndarray
+    output_scale: np.ndarray
 
     def features(self, points: np.ndarray) -> np.ndarray:
         """The features that these points stand for."""
@@ -62,11 +62,11 @@ class Rounding(NamedTuple):
 class Model(ABC):
     """What `Trainer` needs of a student: outputs, gradients, and a way to become a `Policy`."""
 
-    frame: Frame
+    scaler: Scaler
     matrices: Matrices  # in float32
 
     decay: ClassVar[float]  # the L2 weight decay, since small numbers round better
-    boldness: ClassVar[float] = 1.0  # a factor on the learning rate
+    rate_factor: ClassVar[float] = 1.0  # a factor on the learning rate
 
     @property
     def n_numbers(self) -> int:
@@ -78,7 +78,7 @@ class Model(ABC):
         """The number of its rules or hidden units."""
 
     @abstractmethod
-    def run(self, points: np.ndarray) -> tuple[np.ndarray, Backward]:
+    def forward(self, points: np.ndarray) -> tuple[np.ndarray, Backward]:
         """Outputs (outputs, n) and the backward pass, for points (features + 1, n).
 
         The last row of `points` is all ones.
@@ -89,8 +89,8 @@ class Model(ABC):
         """How to quantise it to `format`."""
 
     @abstractmethod
-    def within(self, frame: Frame) -> Self:
-        """The same function under an updated frame, in which more features may have a scale."""
+    def with_scaler(self, scaler: Scaler) -> Self:
+        """The same function under an updated scaler, in which more features may have a scale."""
 
-    def holding(self, matrices: Matrices) -> Self:
+    def with_matrices(self, matrices: Matrices) -> Self:
         return replace(self, matrices=[matrix.astype(np.float32) for matrix in matrices])

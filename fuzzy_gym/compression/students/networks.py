@@ -8,11 +8,11 @@ from typing import Self
 
 import numpy as np
 
-from fuzzy_gym.compression.students.model import Backward, Frame, Matrices, Model, Rounding
+from fuzzy_gym.compression.students.model import Backward, Matrices, Model, Rounding, Scaler
 from fuzzy_gym.compression.students.training import Trainer
 from fuzzy_gym.options import SearchOptions
 from fuzzy_gym.runtime.layers import Layers
-from fuzzy_gym.runtime.numbers import WHOLE_FORMATS, Numbers, fitting_exponents, largest_code
+from fuzzy_gym.runtime.numbers import INTEGER_FORMATS, Numbers, fitting_exponents, largest_code
 from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
@@ -50,7 +50,9 @@ class Networks:
     def nbytes(self, size: int) -> int:
         return size
 
-    def starts(self, size: int, nearest: Model | None, trainer: Trainer, count: int) -> list[Model]:
+    def initial_models(
+        self, size: int, nearest: Model | None, trainer: Trainer, count: int
+    ) -> list[Model]:
         """An initial network of each depth that is worth trying."""
         if self._units:
             layouts = _layouts(self._units)
@@ -62,7 +64,7 @@ class Networks:
                 del layouts[0]
         starts: list[Model] = []
         for widths in layouts:
-            start = Network.empty(trainer.examples.frame, len(widths))
+            start = Network.empty(trainer.examples.scaler, len(widths))
             if isinstance(nearest, Network) and len(nearest.widths) == len(start.widths):
                 start = nearest
             start = start.widened(widths, trainer)
@@ -86,7 +88,7 @@ class Networks:
     def _bytes(self, widths: Sequence[int]) -> int:
         """An upper bound in the narrowest format: weights, column exponents and 16-bit biases."""
         shapes = [*pairwise(widths), (widths[-1] + widths[0], self._n_outputs)]
-        bits, per_row = WHOLE_FORMATS[self.formats[0]], 2 + self._is_integer
+        bits, per_row = INTEGER_FORMATS[self.formats[0]], 2 + self._is_integer
         layers = sum(
             math.ceil(bits * columns * rows / 8) + columns + per_row * rows + self._is_integer
             for columns, rows in shapes
@@ -113,9 +115,9 @@ class Network(Model):
     decay = 1e-4
 
     @classmethod
-    def empty(cls, frame: Frame, depth: int) -> "Network":
-        matrices = [*[np.zeros((0, 1))] * depth, np.zeros((frame.head.n_outputs, 1))]
-        return cls(frame, [], np.arange(0)).holding(matrices)
+    def empty(cls, scaler: Scaler, depth: int) -> "Network":
+        matrices = [*[np.zeros((0, 1))] * depth, np.zeros((scaler.head.n_outputs, 1))]
+        return cls(scaler, [], np.arange(0)).with_matrices(matrices)
 
     @property
     def widths(self) -> list[int]:
@@ -126,7 +128,7 @@ class Network(Model):
     def components(self) -> int:
         return sum(self.widths[1:])
 
-    def run(self, points: np.ndarray) -> tuple[np.ndarray, Backward]:
+    def forward(self, points: np.ndarray) -> tuple[np.ndarray, Backward]:
         signals = self._signals(points)
 
         def backward(gradient: np.ndarray) -> Matrices:
@@ -137,7 +139,7 @@ class Network(Model):
 
     def widened(self, units: Sequence[int], trainer: Trainer) -> "Network":
         """The same function, with every feature and at least these units in each layer."""
-        old, n_features = self.within(trainer.examples.frame), len(self.frame.scale)
+        old, n_features = self.with_scaler(trainer.examples.scaler), len(self.scaler.scale)
         widths = [n_features, *np.maximum(units, old.widths[1:])]
         columns = [old.inputs, *map(np.arange, old.widths[1:])]
         matrices = []
@@ -149,7 +151,7 @@ class Network(Model):
             matrices.append(matrix)
         last = np.zeros((len(old.matrices[-1]), widths[-1] + n_features + 1))
         last[:, np.hstack([columns[-1], widths[-1] + old.inputs, -1])] = old.matrices[-1]
-        return replace(old, inputs=np.arange(n_features)).holding([*matrices, last])
+        return replace(old, inputs=np.arange(n_features)).with_matrices([*matrices, last])
 
     def pruned(
         self, size: int, nbytes: Callable[[list[int]], int], trainer: Trainer, prune_inputs: bool
@@ -189,17 +191,17 @@ class Network(Model):
                 layers[-1].drop_column(widths[-1] + signal)
                 inputs = np.delete(inputs, signal)
             widths[layer] -= 1
-        return replace(self, inputs=inputs).holding([pruned.matrix for pruned in layers])
+        return replace(self, inputs=inputs).with_matrices([pruned.matrix for pruned in layers])
 
-    def within(self, frame: Frame) -> Self:
+    def with_scaler(self, scaler: Scaler) -> Self:
         matrices = [matrix.copy() for matrix in self.matrices]
-        constant = np.flatnonzero(self.frame.scale[self.inputs] == 0)
+        constant = np.flatnonzero(self.scaler.scale[self.inputs] == 0)
         matrices[0][:, constant] = matrices[-1][:, self.widths[-1] + constant] = 0
-        return replace(self, frame=frame, matrices=matrices)
+        return replace(self, scaler=scaler, matrices=matrices)
 
     def rounding(self, format: str) -> Rounding:
         """Each column gets a power of two, and each unit is rescaled to fill the format's range."""
-        frame, start = self.frame, self.within(self.frame).matrices
+        scaler, start = self.scaler, self.with_scaler(self.scaler).matrices
         for matrix, following in pairwise(start):
             weights = matrix[:, :-1] / (_root_mean_square(matrix[:, :-1], 0) + 1e-9)
             sizes = np.maximum(_root_mean_square(weights, 1), 0.05)
@@ -212,10 +214,10 @@ class Network(Model):
             is_last = layer == len(start) - 1
             grid = _QuantizationGrid(
                 format=format,
-                mean=np.append(np.zeros(before), frame.mean[read]),
-                scale=np.append(np.ones(before), frame.scale[read]),
-                middle=frame.middle if is_last else np.zeros(len(matrix)),
-                spread=frame.spread if is_last else np.ones(len(matrix)),
+                mean=np.append(np.zeros(before), scaler.mean[read]),
+                scale=np.append(np.ones(before), scaler.scale[read]),
+                output_mean=scaler.output_mean if is_last else np.zeros(len(matrix)),
+                output_scale=scaler.output_scale if is_last else np.ones(len(matrix)),
                 matrix=matrix,
             )
             grids.append(grid)
@@ -226,11 +228,11 @@ class Network(Model):
         def policy(matrices: Matrices) -> Policy:
             stored = [grid.stored(matrix) for grid, matrix in zip(grids, matrices, strict=True)]
             weights, biases = zip(*stored, strict=True)
-            n_features = frame.space.size
+            n_features = scaler.space.size
             inputs = Numbers.indices(self.inputs) if len(self.inputs) < n_features else None
             layers = Layers(n_features, weights[:-1], biases[:-1], True, inputs)
             table = Sloped(_in_one_cell(biases[-1]), _in_one_cell(weights[-1]))
-            return Policy(frame.space, Whole(layers.n_outputs), table, frame.head, layers)
+            return Policy(scaler.space, Whole(layers.n_outputs), table, scaler.head, layers)
 
         return Rounding(start, [grid.coarseness for grid in grids], nearest, policy)
 
@@ -288,13 +290,18 @@ class _QuantizationGrid:
         format: str,
         mean: np.ndarray,
         scale: np.ndarray,
-        middle: np.ndarray,
-        spread: np.ndarray,
+        output_mean: np.ndarray,
+        output_scale: np.ndarray,
         matrix: np.ndarray,
     ) -> None:
-        self._format, self._mean, self._middle, self._spread = format, mean, middle, spread
-        self._factors = spread[:, None] * scale
-        rows = np.rint(np.log2(spread / spread.max())).astype(int)
+        self._format, self._mean, self._output_mean, self._output_scale = (
+            format,
+            mean,
+            output_mean,
+            output_scale,
+        )
+        self._factors = output_scale[:, None] * scale
+        rows = np.rint(np.log2(output_scale / output_scale.max())).astype(int)
         self._rows = rows if rows.any() else None
         weights = np.ldexp(matrix[:, :-1] * self._factors, -rows[:, None])
         # Clipping a column's largest weights may cost less than a coarser step for all of them.
@@ -311,8 +318,10 @@ class _QuantizationGrid:
     def stored(self, matrix: np.ndarray) -> tuple[Numbers, Numbers]:
         """Weights, and biases in the narrowest format that is as fine as they are."""
         weights = self._weights(matrix)
-        biases = self._middle + self._spread * matrix[:, -1] - weights.values.dot(self._mean)
-        allowed = self._spread * 0.2 / largest_code(self._format)
+        biases = (
+            self._output_mean + self._output_scale * matrix[:, -1] - weights.values.dot(self._mean)
+        )
+        allowed = self._output_scale * 0.2 / largest_code(self._format)
         shared = fitting_exponents(np.abs(biases).max(keepdims=True), "int8")
         narrow = Numbers.on_grid(biases, "int8", shared), Numbers.of(biases, "float16")
         fine = (option for option in narrow if np.all(np.abs(option.values - biases) <= allowed))

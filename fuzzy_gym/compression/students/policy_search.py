@@ -155,7 +155,7 @@ def _typical_inputs(policy: Policy, played: Episodes) -> np.ndarray:
 def _with_values(policy: Policy, values: Mapping[str, np.ndarray]) -> Policy | None:
     """The policy with these values, unless it cannot hold them: integer sums could overflow."""
     try:
-        moved = policy.retuned(values)
+        moved = policy.with_values(values)
     except FuzzyGymError:
         return None
     return moved if moved.nbytes == policy.nbytes else None
@@ -264,7 +264,7 @@ class _SearchSpace:
         min_stride = 0.5 / NormalDist().inv_cdf(1 - 1 / max(self.size, 8))
         for name, numbers in self._numbers.items():
             stride = np.broadcast_to(step * self._strides[name], numbers.shape)
-            if numbers.is_whole:
+            if numbers.is_integer:
                 stride = np.maximum(stride, np.ldexp(min_stride, numbers.powers) * (stride > 0))
             self._strides[name] = stride
 
@@ -284,7 +284,7 @@ class _SearchSpace:
         }
         for name, (biases, mean) in self._pivots.items():
             before = self._numbers[name]
-            after = before.holding(values[name], self._policy.is_integer)
+            after = before.requantize(values[name], self._policy.is_integer)
             values[biases] -= (after.values - before.values) @ mean
         return values
 
@@ -388,7 +388,7 @@ class NaturalGradient(Optimizer):
         self._restart()
 
     def advance(self, effort: float) -> None:
-        noisy = NoisyPolicy(self._policy.in_floats(), self._noise_share * self._deviation)
+        noisy = NoisyPolicy(self._policy.as_float(), self._noise_share * self._deviation)
         mirror = NoisyPolicy(noisy.policy, -noisy.deviation)
         affordable = _STEPS_PER_BATCH / (2 * self._length)
         pairs = round(effort * np.clip(affordable, _MIN_PAIRS, _MAX_PAIRS))
@@ -494,7 +494,7 @@ def quantize(model: Mean, like: Policy, features: np.ndarray) -> Policy | None:
     )
     for (weights, biases), matrix, inputs in layers:
         exact = matrix[:, :-1].reshape(numbers[weights].shape)
-        grid = numbers[weights].holding(exact, keep_exponents=like.is_integer)
+        grid = numbers[weights].requantize(exact, keep_exponents=like.is_integer)
         values[weights] = round_with_compensation(exact, grid, inputs)
         compensation = (exact - values[weights]) @ inputs.mean(axis=0)
         values[biases] = matrix[:, -1] + compensation
@@ -507,7 +507,7 @@ def round_with_compensation(weights: np.ndarray, grid: Numbers, inputs: np.ndarr
     The columns still to come make up for each one's error, as far as their `inputs` (n, d) vary
     with its own: Babai's nearest plane, under the inputs' covariance.
     """
-    spacing = np.ldexp(1.0, grid.powers) if grid.is_whole else np.abs(weights)
+    spacing = np.ldexp(1.0, grid.powers) if grid.is_integer else np.abs(weights)
     coarseness = spacing.reshape(-1, spacing.shape[-1]).mean(axis=0) * inputs.std(axis=0)
     order = np.argsort(-coarseness, kind="stable")  # the finest are left to make up for the rest
     scale = inverse_spread(inputs)[order]
@@ -517,7 +517,7 @@ def round_with_compensation(weights: np.ndarray, grid: Numbers, inputs: np.ndarr
     shares = factor / factor.diagonal()[:, None] * scale / np.where(scale > 0, scale, 1)[:, None]
     weights = weights.copy()
     for column, share in zip(order, shares, strict=True):
-        rounded = grid.holding(weights, keep_exponents=True).values[..., column]
+        rounded = grid.requantize(weights, keep_exponents=True).values[..., column]
         weights[..., order] -= (weights[..., column] - rounded)[..., None] * share
         weights[..., column] = rounded
     return weights

@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from fuzzy_gym.compression.options import Request
-from fuzzy_gym.compression.students.model import Backward, Frame, Matrices, Model, Rounding
+from fuzzy_gym.compression.students.model import Backward, Matrices, Model, Rounding, Scaler
 from fuzzy_gym.compression.students.training import Trainer
+from fuzzy_gym.options import SearchOptions
 from fuzzy_gym.runtime.numbers import FLOAT8_MAGNITUDES, REAL_FORMATS, Numbers
 from fuzzy_gym.runtime.partitions import Memberships, Partition, Whole, memberships
 from fuzzy_gym.runtime.policy import Policy
@@ -29,7 +29,9 @@ class Rules:
 
     method, stride = "rules", 1
 
-    def __init__(self, request: Request, n_features: int, n_outputs: int, overhead: int) -> None:
+    def __init__(
+        self, request: SearchOptions, n_features: int, n_outputs: int, overhead: int
+    ) -> None:
         self._n_features, self._n_outputs, self._overhead = n_features, n_outputs, overhead
         also_networks = request.integer and "network" in request.methods
         counts = _INTEGER_RULE_COUNTS if also_networks else _RULE_COUNTS
@@ -42,7 +44,9 @@ class Rules:
         partition_bytes = (size + 1) * features + 1 if size > 1 else 0
         return rows * (features + 1 + self._is_integer) + partition_bytes + self._overhead
 
-    def starts(self, size: int, nearest: Model | None, trainer: Trainer, count: int) -> list[Model]:
+    def initial_models(
+        self, size: int, nearest: Model | None, trainer: Trainer, count: int
+    ) -> list[Model]:
         starts = [nearest.resized(size, trainer)] if isinstance(nearest, RuleSet) else []
         count = min(count, 2) if size == 1 else count  # a linear fit has one optimum
         return [*starts, *(RuleSet.at_random(size, trainer) for _ in range(count - len(starts)))]
@@ -61,22 +65,22 @@ class RuleSet(Model):
     """
 
     decay = 2e-5
-    boldness = 2.5  # centres have far to travel, and slopes near a bound grow large
+    rate_factor = 2.5  # centres have far to travel, and slopes near a bound grow large
 
     @classmethod
     def at_random(cls, count: int, trainer: Trainer) -> "RuleSet":
-        frame, points, rng = trainer.examples.frame, trainer.points, trainer.rng
-        matrices = [np.zeros((count * frame.head.n_outputs, len(points)))]
+        scaler, points, rng = trainer.examples.scaler, trainer.points, trainer.rng
+        matrices = [np.zeros((count * scaler.head.n_outputs, len(points)))]
         if count > 1:
             centers = _initial_centers(points[:-1].T, count, rng)
             matrices += [centers, np.zeros((1, len(points) - 1))]
-        return cls(frame, []).holding(matrices)
+        return cls(scaler, []).with_matrices(matrices)
 
     @property
     def components(self) -> int:
-        return len(self.matrices[0]) // self.frame.head.n_outputs
+        return len(self.matrices[0]) // self.scaler.head.n_outputs
 
-    def run(self, points: np.ndarray) -> tuple[np.ndarray, Backward]:
+    def forward(self, points: np.ndarray) -> tuple[np.ndarray, Backward]:
         consequents = self.matrices[0].dot(points)
         if self.components == 1:
             return consequents, lambda gradient: [gradient.dot(points.T)]
@@ -106,55 +110,58 @@ class RuleSet(Model):
 
         A new rule starts with the consequent of its nearest old rule.
         """
-        old = self.within(trainer.examples.frame)
+        old = self.with_scaler(trainer.examples.scaler)
         if count == old.components:
             return old
         features, rows = trainer.points[:-1], np.split(old.matrices[0], old.components)
         if old.components == 1:
             new = RuleSet.at_random(count, trainer)
-            return new.holding([np.vstack(rows * count), *new.matrices[1:]])
+            return new.with_matrices([np.vstack(rows * count), *new.matrices[1:]])
         weights = old._memberships(features)[2]
         kept = np.argsort(-weights.sum(axis=1), kind="stable")[:count]
         losses = trainer.losses(old).astype(np.float64).clip(1e-9)
         chosen = trainer.rng.choice(len(losses), count - len(kept), p=losses / losses.sum())
         slopes = np.vstack([rows[i] for i in (*kept, *weights[:, chosen].argmax(axis=0))])
         centers = np.vstack([old.matrices[1][kept], _jittered(features.T[chosen], trainer.rng)])
-        return old.holding([slopes, centers, old.matrices[2]] if count > 1 else [slopes])
+        return old.with_matrices([slopes, centers, old.matrices[2]] if count > 1 else [slopes])
 
-    def within(self, frame: Frame) -> Self:
+    def with_scaler(self, scaler: Scaler) -> Self:
         matrices = [matrix.copy() for matrix in self.matrices]
         for matrix in matrices:
-            matrix[:, np.flatnonzero(self.frame.scale == 0)] = 0
-        return replace(self, frame=frame, matrices=matrices)
+            matrix[:, np.flatnonzero(self.scaler.scale == 0)] = 0
+        return replace(self, scaler=scaler, matrices=matrices)
 
     def rounding(self, format: str) -> Rounding:
-        frame, metric_gain = self.frame, 1.0
+        scaler, metric_gain = self.scaler, 1.0
         # Only the ratios of distances, and of scores, matter, so both are scaled to suit float8.
         if self.components > 1:
-            metric_gain = _TARGET_MAGNITUDE / ((np.exp(self.matrices[2]) * frame.scale).max() or 1)
-        if frame.head.chooses:
-            table = _to_policy(frame, self.matrices, "float32", metric_gain).table
+            metric_gain = _TARGET_MAGNITUDE / ((np.exp(self.matrices[2]) * scaler.scale).max() or 1)
+        if scaler.head.chooses:
+            table = _to_policy(scaler, self.matrices, "float32", metric_gain).table
             assert isinstance(table, Sloped)
-            frame = replace(
-                frame, spread=frame.spread * _TARGET_MAGNITUDE / (np.abs(table.terms).max() or 1)
+            scaler = replace(
+                scaler,
+                output_scale=scaler.output_scale
+                * _TARGET_MAGNITUDE
+                / (np.abs(table.terms).max() or 1),
             )
 
         def policy(matrices: Matrices) -> Policy:
-            return _to_policy(frame, matrices, format, metric_gain)
+            return _to_policy(scaler, matrices, format, metric_gain)
 
         coarseness = [(np.abs(matrix) + 1e-9) * (format != "float32") for matrix in self.matrices]
         coarseness[0][:, -1] = 0
         return Rounding(
             self.matrices,
             coarseness,
-            lambda matrices: _from_policy(frame, policy(matrices), metric_gain),
+            lambda matrices: _from_policy(scaler, policy(matrices), metric_gain),
             policy,
         )
 
     def _memberships(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Squared distance weights (1, d), squared distances (rules, n) and memberships."""
         _, centers, logarithms = self.matrices
-        metric = np.exp(2 * logarithms) * (self.frame.scale > 0)
+        metric = np.exp(2 * logarithms) * (self.scaler.scale > 0)
         weighted = centers * metric
         squared = metric.dot(features * features) - 2 * weighted.dot(features)
         squared += (weighted * centers).sum(axis=1, keepdims=True)
@@ -162,36 +169,40 @@ class RuleSet(Model):
         return metric, squared, memberships(squared, _FUZZIFIER, axis=0, min_ratio=_MIN_RATIO)
 
 
-def _to_policy(frame: Frame, matrices: Matrices, format: str, metric_gain: float) -> Policy:
+def _to_policy(scaler: Scaler, matrices: Matrices, format: str, metric_gain: float) -> Policy:
     """The policy in the environment's units. Each constant corrects for its slopes' rounding."""
-    partition: Partition = Whole(frame.space.size)
-    anchors = frame.mean[None]
+    partition: Partition = Whole(scaler.space.size)
+    anchors = scaler.mean[None]
     if len(matrices) > 1:
-        centers = Numbers.of(frame.features(matrices[1]), format)
-        weights = Numbers.of(metric_gain * np.exp(matrices[2][0]) * frame.scale, format)
+        centers = Numbers.of(scaler.features(matrices[1]), format)
+        weights = Numbers.of(metric_gain * np.exp(matrices[2][0]) * scaler.scale, format)
         partition, anchors = (
             Memberships(centers, weights, Numbers.exact(_FUZZIFIER)),
             centers.values,
         )
-    terms = matrices[0].reshape(len(anchors), -1, frame.space.size + 1) * frame.spread[:, None]
-    exact = terms[..., :-1] * frame.scale
+    terms = (
+        matrices[0].reshape(len(anchors), -1, scaler.space.size + 1) * scaler.output_scale[:, None]
+    )
+    exact = terms[..., :-1] * scaler.scale
     slopes = Numbers.of(exact, format)
-    values = frame.middle + terms[..., -1] + np.matvec(exact, anchors - frame.mean)
+    values = scaler.output_mean + terms[..., -1] + np.matvec(exact, anchors - scaler.mean)
     values += np.matvec(slopes.values, partition.origins - anchors)
-    return Policy(frame.space, partition, Sloped(Numbers.of(values, format), slopes), frame.head)
+    return Policy(scaler.space, partition, Sloped(Numbers.of(values, format), slopes), scaler.head)
 
 
-def _from_policy(frame: Frame, policy: Policy, metric_gain: float) -> Matrices:
+def _from_policy(scaler: Scaler, policy: Policy, metric_gain: float) -> Matrices:
     """The inverse of `_to_policy`."""
     partition, table = policy.partition, policy.table
     assert isinstance(table, Sloped)
-    deviation, slopes = 1 / np.where(frame.scale > 0, frame.scale, np.inf), table.slopes.values
-    constants = table.values.values + np.matvec(slopes, frame.mean - partition.origins)
-    terms = np.concatenate([slopes * deviation, (constants - frame.middle)[..., None]], axis=-1)
-    matrices = [(terms / frame.spread[:, None]).reshape(-1, frame.space.size + 1)]
+    deviation, slopes = 1 / np.where(scaler.scale > 0, scaler.scale, np.inf), table.slopes.values
+    constants = table.values.values + np.matvec(slopes, scaler.mean - partition.origins)
+    terms = np.concatenate(
+        [slopes * deviation, (constants - scaler.output_mean)[..., None]], axis=-1
+    )
+    matrices = [(terms / scaler.output_scale[:, None]).reshape(-1, scaler.space.size + 1)]
     if isinstance(partition, Memberships):
         weights = np.maximum(partition.scale.values * deviation / metric_gain, 1e-9)
-        matrices += [(partition.centers.values - frame.mean) * frame.scale, np.log(weights)[None]]
+        matrices += [(partition.centers.values - scaler.mean) * scaler.scale, np.log(weights)[None]]
     return matrices
 
 

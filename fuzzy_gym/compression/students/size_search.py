@@ -15,7 +15,7 @@ from fuzzy_gym.compression.students.training import Trainer
 from fuzzy_gym.options import SearchOptions
 from fuzzy_gym.runtime.integer.converting import to_integer
 from fuzzy_gym.runtime.memory import Memory
-from fuzzy_gym.runtime.numbers import WHOLE_FORMATS
+from fuzzy_gym.runtime.numbers import INTEGER_FORMATS
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.episodes import Episodes
 
@@ -45,7 +45,9 @@ class Architecture(Protocol):
     def nbytes(self, size: int) -> int:
         """The bytes of a policy of that size, in the narrowest format."""
 
-    def starts(self, size: int, nearest: Model | None, trainer: Trainer, count: int) -> list[Model]:
+    def initial_models(
+        self, size: int, nearest: Model | None, trainer: Trainer, count: int
+    ) -> list[Model]:
         """About `count` initial models. One is derived from `nearest`, which has another size."""
 
     def round(self, model: Model, format: str, trainer: Trainer) -> Policy:
@@ -127,7 +129,7 @@ class Dagger:
         context, nbytes = self._context, self._architecture.nbytes(size)
         trainer = self._trainer(_DEFAULT_WEIGHTING)
         count = len(_RACE_WEIGHTINGS) if nbytes <= FEW_BYTES else 2
-        models = self._architecture.starts(size, nearest, trainer, count)
+        models = self._architecture.initial_models(size, nearest, trainer, count)
         if nbytes <= FEW_BYTES:
             yield from self._race(models, precise)
             return
@@ -184,7 +186,7 @@ class Dagger:
         for format in architecture.formats:
             policy = self._add_memory(architecture.round(model, format, trainer))
             if self._context.options.integer:
-                policy = to_integer(policy, trainer.examples.extent, WHOLE_FORMATS[format])
+                policy = to_integer(policy, trainer.examples.extent, INTEGER_FORMATS[format])
             if checkpoints and not self._context.leaderboard.could_win(policy.nbytes):
                 break
             excess = error(policy) - allowed
@@ -196,7 +198,7 @@ class Dagger:
 
     def _add_memory(self, core: Policy) -> Policy:
         space = self._context.task.observation_space
-        return core.behind(self._memory, space) if self._memory else core
+        return core.with_memory(self._memory, space) if self._memory else core
 
     def _trainer(self, weighting: _Weighting) -> Trainer:
         examples = self._dataset.examples(self._memory, weighting.teacher)

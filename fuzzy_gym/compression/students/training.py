@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from fuzzy_gym.compression.students.model import Frame, Matrices, Model
+from fuzzy_gym.compression.students.model import Matrices, Model, Scaler
 from fuzzy_gym.runtime.heads import Continuous, Scores, SeparateScores
 from fuzzy_gym.runtime.policy import Policy
 
@@ -36,11 +36,11 @@ _STAGES, _FEW_STAGES, _FEW_NUMBERS = 1 - np.linspace(7 / 8, 0, 8) ** 2, (0.4, 0.
 class Loss(Protocol):
     """The distance between standardised outputs and the teacher's labels.
 
-    The head receives `middle + spread * outputs`.
+    The head receives `output_mean + output_scale * outputs`.
     """
 
-    middle: np.ndarray
-    spread: np.ndarray
+    output_mean: np.ndarray
+    output_scale: np.ndarray
 
     def targets(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A training target for each row of labels, and each state's importance."""
@@ -68,16 +68,25 @@ class PseudoHuberLoss:
         self._head, outputs = head, head.to_outputs(labels.astype(np.float64))
         deviations = outputs.std(axis=0)
         typical = np.sqrt(np.mean(deviations**2)) or np.abs(outputs).max() or 1.0
-        self.middle, self.spread = outputs.mean(axis=0), np.full(len(deviations), typical)
+        self.output_mean, self.output_scale = (
+            outputs.mean(axis=0),
+            np.full(len(deviations), typical),
+        )
         if not head.scaled:  # no bounds say how the dimensions compare
-            self.spread *= 2.0 ** np.trunc(np.log2(np.where(deviations, deviations / typical, 1)))
-        limits = ((head.limits - self.middle) / self.spread).astype(np.float32)[..., None]
+            self.output_scale *= 2.0 ** np.trunc(
+                np.log2(np.where(deviations, deviations / typical, 1))
+            )
+        limits = ((head.limits - self.output_mean) / self.output_scale).astype(np.float32)[
+            ..., None
+        ]
         self._low, self._high = limits
         self._margin = np.minimum(_AT_BOUND * (self._high - self._low), _MAX_BOUND_MARGIN)
 
     def targets(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         outputs = self._head.to_outputs(labels.astype(np.float64))
-        return ((outputs - self.middle) / self.spread).astype(np.float32), np.ones(len(labels))
+        return ((outputs - self.output_mean) / self.output_scale).astype(np.float32), np.ones(
+            len(labels)
+        )
 
     def __call__(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         low, high, errors = self._low, self._high, outputs - targets
@@ -100,7 +109,10 @@ class CrossEntropyLoss:
         counts = np.array(head.counts)
         self._exists = np.arange(counts.max()) < counts[:, None]  # (dimensions, most values)
         self._scored = self._exists & (np.arange(counts.max()) > 0)
-        self.middle, self.spread = np.zeros(head.n_outputs), np.full(head.n_outputs, _LOGIT_SCALE)
+        self.output_mean, self.output_scale = (
+            np.zeros(head.n_outputs),
+            np.full(head.n_outputs, _LOGIT_SCALE),
+        )
         self._mean_gap = self._score_gaps(self._scores(labels)).mean() or 1.0
 
     def targets(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -192,7 +204,7 @@ class Examples:
         early: The same if each step counts as 1 / time.
     """
 
-    frame: Frame
+    scaler: Scaler
     loss: Loss
     points: np.ndarray
     targets: np.ndarray
@@ -211,7 +223,7 @@ class Examples:
         """A sample of the states in the environment's units, with each feature's extremes."""
         points = self.points[:, :-1]
         rows = np.arange(0, len(points), 1 + len(points) // _EXTENT_SIZE)
-        return self.frame.features(points[np.hstack([rows, points.argmin(0), points.argmax(0)])])
+        return self.scaler.features(points[np.hstack([rows, points.argmin(0), points.argmax(0)])])
 
 
 class Trainer:
@@ -227,21 +239,21 @@ class Trainer:
 
     def losses(self, model: Model) -> np.ndarray:
         """The model's loss at each of `points`, which is a fixed sample of the examples."""
-        return self.examples.loss(model.run(self.points)[0], self.targets)[0]
+        return self.examples.loss(model.forward(self.points)[0], self.targets)[0]
 
     def mean_loss(self, model: Model) -> float:
         return float(self.losses(model).mean())
 
-    def fit(self, model: M, boldness: float = 1.0) -> M:
+    def fit(self, model: M, rate_factor: float = 1.0) -> M:
         """The trained model, or the given one if training made it worse on the sample."""
-        model = model.within(self.examples.frame)
-        fitted = self._train(model, self._steps(model), boldness * model.boldness * _RATE)
+        model = model.with_scaler(self.examples.scaler)
+        fitted = self._train(model, self._steps(model), rate_factor * model.rate_factor * _RATE)
         return fitted if self.mean_loss(fitted) <= self.mean_loss(model) else model
 
     def round(self, model: Model, format: str) -> Policy:
         """Quantise in stages: freeze the coarsest numbers, and train the rest to compensate."""
         rounding = model.rounding(format)
-        model = model.holding(rounding.start)
+        model = model.with_matrices(rounding.start)
         if any(coarseness.any() for coarseness in rounding.coarseness):
             stages = _STAGES if model.n_numbers > _FEW_NUMBERS else _FEW_STAGES
             free = [np.ones(matrix.shape, bool) for matrix in model.matrices]
@@ -256,13 +268,13 @@ class Trainer:
 
     def _train(self, model: M, steps: int, rate: float, free: Matrices | None = None) -> M:
         """Train a copy of the model. With `free`, only the flagged entries move."""
-        model = model.holding(model.matrices)
+        model = model.with_matrices(model.matrices)
         rate *= (_REFERENCE_NUMBERS / model.n_numbers) ** 0.25
         optimisers = [Soap(matrix.shape) for matrix in model.matrices]
         batches = self.examples.draw(steps * _BATCH_SIZE, self._early_share, self.rng)
         for step, rows in enumerate(batches.reshape(steps, _BATCH_SIZE)):
             points, targets = self._columns(rows)
-            outputs, backward = model.run(points)
+            outputs, backward = model.forward(points)
             gradients = backward(self.examples.loss(outputs, targets)[1] / _BATCH_SIZE)
             step_size = rate * min(1, (step + 1) / _WARM_UP_STEPS, 1.5 * (1 - step / steps))
             for i, (matrix, gradient) in enumerate(zip(model.matrices, gradients, strict=True)):

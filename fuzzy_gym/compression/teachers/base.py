@@ -22,10 +22,10 @@ from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.simulation.actors import Actor, ObservationBatch
-from fuzzy_gym.simulation.describing import input_wrappers
-from fuzzy_gym.simulation.recipe import frames_in
-from fuzzy_gym.simulation.source import EnvSource
-from fuzzy_gym.simulation.spaces import from_gymnasium, require_same_layout
+from fuzzy_gym.simulation.environment.metadata import input_wrappers
+from fuzzy_gym.simulation.environment.source import EnvSource
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium, require_same_layout
+from fuzzy_gym.simulation.environment.wrapper_stack import stacked_frames
 
 # Earlier episodes of a short training run show a worse agent than the saved one.
 _LAST_EPISODES = 20
@@ -290,7 +290,7 @@ class TargetEnv:
     def of(cls, source: EnvSource) -> Self:
         with source.make() as env:
             spaces = from_gymnasium(env.observation_space), from_gymnasium(env.action_space)
-            frames, wrappers = frames_in(env), input_wrappers(env)
+            frames, wrappers = stacked_frames(env), input_wrappers(env)
             has_masks = env.has_wrapper_attr("action_masks")
         return cls(source, *spaces, frames, has_masks, wrappers[:-1] if frames > 1 else wrappers)
 

@@ -14,9 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fuzzy_gym.certification.criteria import require_counts
 from fuzzy_gym.compression.teachers.base import LoadOptions, TargetEnv, Teacher, TeacherSource
-from fuzzy_gym.compression.teachers.folding import (
+from fuzzy_gym.compression.teachers.preprocessing import (
     FrameStackTeacher,
     PreprocessingTeacher,
     as_teacher_sees,
@@ -25,12 +24,14 @@ from fuzzy_gym.compression.teachers.folding import (
     with_frames,
     without_preprocessing,
 )
+from fuzzy_gym.options import TeacherOptions
 from fuzzy_gym.runtime.archive import is_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.runtime.locating import BEST, SavedModel, find_model
+from fuzzy_gym.runtime.model_paths import BEST, SavedModel, find_model
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation.choosing import choose_env
-from fuzzy_gym.simulation.recipe import EnvRecipe, unwrap_vector
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe
+from fuzzy_gym.simulation.environment.source import choose_env
+from fuzzy_gym.simulation.environment.wrapper_stack import unwrap_vector
 
 _ONNX_START = b"\x08"  # the tag of its first field, the format's version
 _PICKLE_START = b"\x80"
@@ -135,7 +136,7 @@ def _load(
     recorded = report.get("teacher") or {}
     if recorded.get("sha256") and recorded["sha256"] == source.provenance.sha256:
         frames = frames or recorded.get("frames")
-    require_counts(1, teacher_frames=frames)
+    frames = TeacherOptions(teacher_frames=frames).teacher_frames
     for name in used:
         require(
             name in source.accepted_options,

@@ -16,10 +16,10 @@ from fuzzy_gym.compression.teachers.base import (
 from fuzzy_gym.compression.teachers.zoo import read_run
 from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.heads import Choice, Probabilities, Scores, SeparateScores
-from fuzzy_gym.runtime.locating import SavedModel
+from fuzzy_gym.runtime.model_paths import SavedModel
 from fuzzy_gym.runtime.policy import Policy, policy_in
 from fuzzy_gym.simulation.actors import ObservationBatch
-from fuzzy_gym.simulation.recipe import EnvRecipe, recipe_in
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe, recipe_in
 
 # Keeps the logit of an action that is never taken finite, and on the scale of the others.
 _MIN_PROBABILITY = 1e-6

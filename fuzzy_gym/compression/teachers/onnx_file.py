@@ -18,7 +18,7 @@ from fuzzy_gym.compression.teachers.graph import Graph, GraphSource
 from fuzzy_gym.compression.teachers.safe_reading import MAX_WEIGHT_BYTES, reading
 from fuzzy_gym.compression.teachers.wiring import RANDOM, Dataflow, Origin, Port
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.runtime.locating import SavedModel
+from fuzzy_gym.runtime.model_paths import SavedModel
 
 try:
     import onnx

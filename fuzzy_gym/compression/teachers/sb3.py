@@ -48,10 +48,10 @@ from fuzzy_gym.compression.teachers.numpy_network import Affine, Chain, Layer, P
 from fuzzy_gym.compression.teachers.sb3_zip import Sb3Model, read_sb3_zip, refuse_images
 from fuzzy_gym.compression.teachers.zoo import read_run
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.locating import SavedModel
+from fuzzy_gym.runtime.model_paths import SavedModel
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.simulation.actors import ObservationBatch
-from fuzzy_gym.simulation.spaces import from_gymnasium, to_gymnasium
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium, to_gymnasium
 
 LIBRARIES = ("stable_baselines3.", "sb3_contrib.", "torch.")
 ACTING_METHODS = (

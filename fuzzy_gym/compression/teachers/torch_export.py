@@ -20,7 +20,7 @@ from fuzzy_gym.compression.teachers.safe_reading import reading, unzipped
 from fuzzy_gym.compression.teachers.torch_graph import UNSAFE_OPERATORS, TorchGraph
 from fuzzy_gym.compression.teachers.wiring import Port
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.runtime.locating import SavedModel
+from fuzzy_gym.runtime.model_paths import SavedModel
 
 _SCHEMA = 8
 _DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16"], 1))

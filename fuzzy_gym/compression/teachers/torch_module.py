@@ -36,7 +36,7 @@ from fuzzy_gym.compression.teachers.safe_reading import reading, unzipped
 from fuzzy_gym.compression.teachers.torch_graph import UNSAFE_OPERATORS, TorchGraph
 from fuzzy_gym.compression.teachers.wiring import Port
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.runtime.locating import SavedModel
+from fuzzy_gym.runtime.model_paths import SavedModel
 from fuzzy_gym.runtime.spaces import Space
 from fuzzy_gym.simulation.actors import ObservationBatch
 

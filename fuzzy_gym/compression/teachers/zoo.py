@@ -8,9 +8,10 @@ from typing import Any
 
 from fuzzy_gym.compression.teachers.safe_reading import nested_values
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.runtime.locating import SavedModel
-from fuzzy_gym.simulation.recipe import WATCHERS, EnvRecipe
-from fuzzy_gym.yaml_files import PythonObject, YamlFile, as_kind, python_value, read_yaml
+from fuzzy_gym.runtime.model_paths import SavedModel
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe
+from fuzzy_gym.simulation.environment.wrapper_stack import MONITOR_WRAPPERS
+from fuzzy_gym.yaml_files import PythonObject, YamlFile, coerce, python_value, read_yaml
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class ZooRun:
         """The training environment. Refused if rebuilding it would take code from the run."""
         values = nested_values([self.env_kwargs, *(arguments for _, arguments in self.wrappers)])
         needs_code = [value.tag for value in values if isinstance(value, PythonObject)]
-        needs_code += [name for name in self.vec_wrappers if not name.endswith(tuple(WATCHERS))]
+        needs_code += [
+            name for name in self.vec_wrappers if not name.endswith(tuple(MONITOR_WRAPPERS))
+        ]
         require(
             not needs_code,
             f"the teacher's environment used {', '.join(needs_code)}, which cannot be rebuilt "
@@ -79,7 +82,7 @@ def _normalizes_observations(config: YamlFile) -> bool | None:
         setting = python_value(setting) if isinstance(setting, str) else setting
         if isinstance(setting, dict):
             setting = setting.get("norm_obs", True)
-        return None if setting is None else as_kind(setting, bool)
+        return None if setting is None else coerce(setting, bool)
     except FuzzyGymError as error:
         raise config.error("normalize", problem=f"normalize: {error}") from None
 

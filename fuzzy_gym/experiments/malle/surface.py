@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from fuzzy_gym import agents
-from fuzzy_gym.distributional.compiling import kernel
+from fuzzy_gym.distributional.jit import kernel
 from fuzzy_gym.envs.surface import GOAL_REWARD, START, STEP_REWARD, SurfaceEnv, at_goal
 from fuzzy_gym.envs.terrain import Slopes, advance
 from fuzzy_gym.experiments.run import Results, Run, gather, summarize

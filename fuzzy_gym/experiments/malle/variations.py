@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuzzy_gym.distributional import mixture
-from fuzzy_gym.distributional.choice import new_random_state
-from fuzzy_gym.distributional.compiling import kernel
-from fuzzy_gym.distributional.reading import FUZZY, NEAREST, Reader
+from fuzzy_gym.distributional.jit import kernel
+from fuzzy_gym.distributional.partitions import FUZZY, NEAREST, Reader
+from fuzzy_gym.distributional.sampling import new_random_state
 from fuzzy_gym.envs.surface import GOAL_REWARD, HOLE, OBSTACLES, START, STEP_REWARD
 from fuzzy_gym.envs.terrain import PUSHES, Bump, Slopes, Terrain
 from fuzzy_gym.experiments.malle import surface

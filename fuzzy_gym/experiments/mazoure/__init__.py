@@ -3,9 +3,9 @@
 import numpy as np
 from gymnasium import spaces
 
-from fuzzy_gym.compression.students.tables.bases import project
+from fuzzy_gym.compression.bases import project
 from fuzzy_gym.runtime.heads import Probabilities
-from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 
 NAMES = {"dft": "DFT", "svd": "SVD", "db4": "DB4", "gmm": "GMM", "fixed-gmm": "fixed GMM"}
 

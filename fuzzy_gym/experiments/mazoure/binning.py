@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.colors import LogNorm
 from scipy.stats import entropy
 
-from fuzzy_gym.compression.students.tables.tabulation import bin_bounds
+from fuzzy_gym.compression.tabulation import bin_bounds
 from fuzzy_gym.compression.teachers import Teacher, load_teacher
 from fuzzy_gym.experiments.run import Results, Run, summarize
 from fuzzy_gym.fuzzy.fitting import fit_grid

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuzzy_gym.compression import bounds
-from fuzzy_gym.compression.students.tables.tabulation import tabulate, teacher_probabilities
+from fuzzy_gym.compression.tabulation import tabulate, teacher_probabilities
 from fuzzy_gym.compression.teachers import Teacher, load_teacher
 from fuzzy_gym.experiments.mazoure import NAMES, sac_teachers
 from fuzzy_gym.experiments.mazoure.sac_teachers import Training

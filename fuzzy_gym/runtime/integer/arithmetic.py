@@ -203,7 +203,7 @@ class Affine:
         centers: ArrayLike = 0.0,
     ) -> None:
         require(
-            weights.is_whole and weights.bits <= 16,
+            weights.is_integer and weights.bits <= 16,
             f"an integer policy cannot have weights in {weights.format}",
         )
         self.n_rows, self.n_inputs = biases.size, weights.shape[-1]

@@ -60,7 +60,7 @@ def to_integer(policy: Policy, states: np.ndarray, bits: int = 8) -> Policy:
         states.shape[1:] == (width,) and len(states) and np.isfinite(states).all(),
         f"the states must be finite features of shape (n, {width}), not {states.shape}",
     )
-    return _Quantizer(policy.in_floats(), states, f"int{bits}").policy()
+    return _Quantizer(policy.as_float(), states, f"int{bits}").policy()
 
 
 class _Quantizer:
@@ -234,7 +234,7 @@ class _Quantizer:
 
     def _quantize_lookup(self, table: Dense | Sparse) -> Dense | Sparse:
         head, values = self.source.head, table.values.values
-        format = table.values.format if table.values.is_whole else self.format
+        format = table.values.format if table.values.is_integer else self.format
         if isinstance(head, Continuous):
             values = values.clip(*head.limits)
         largest = np.abs(values).max(axis=None if head.chooses else 0, initial=0)
@@ -254,8 +254,8 @@ class _Quantizer:
         """Round weights to an integer format, and fix the exponents of their inputs."""
         values, finest = weights.values, self.inputs.exponents
         largest = np.abs(values).reshape(-1, len(finest)).max(axis=0, initial=0)
-        shared = weights.is_whole and not weights.has_column_exponents
-        if weights.is_whole:
+        shared = weights.is_integer and not weights.has_column_exponents
+        if weights.is_integer:
             columns = np.zeros_like(finest) + (
                 0 if weights.exponents is None else weights.exponents
             )
@@ -271,7 +271,7 @@ class _Quantizer:
         if shared:
             return weights
         columns = np.where(used, columns, tied)
-        if weights.is_whole:
+        if weights.is_integer:
             return Numbers.on_grid(values, weights.format, columns, weights.row_exponents)
         if not self.source.is_network:  # too small for an array of shifts to pay
             return Numbers.on_grid(values, self.format, tied)

@@ -282,7 +282,7 @@ class Lookup:
     ) -> None:
         values, shifts = table.values, table.values.powers - scales.outputs
         require(
-            values.is_whole and values.bits <= 16 and np.isin(shifts, range(16)).all(),
+            values.is_integer and values.bits <= 16 and np.isin(shifts, range(16)).all(),
             "the scales do not fit the table",
         )
         exponents = collapsed(shifts).astype(np.int8) if shifts.any() else None

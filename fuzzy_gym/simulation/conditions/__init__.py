@@ -12,6 +12,13 @@ from fuzzy_gym.simulation.conditions.condition import (
     at_the_edges,
     read_conditions,
 )
-from fuzzy_gym.simulation.conditions.settings import Site
+from fuzzy_gym.simulation.conditions.settings import BindingContext
 
-__all__ = ["AS_TRAINED", "Condition", "ConditionsLike", "Site", "at_the_edges", "read_conditions"]
+__all__ = [
+    "AS_TRAINED",
+    "BindingContext",
+    "Condition",
+    "ConditionsLike",
+    "at_the_edges",
+    "read_conditions",
+]

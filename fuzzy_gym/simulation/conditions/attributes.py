@@ -18,7 +18,7 @@ _STEP = re.compile(r"\.\s*([\w-]+)\s*|[\[(]\s*([^\])]+?)\s*[\])]\s*")
 _being_edited: set[Hashable] = set()
 
 
-def steps_of(path: str) -> Steps:
+def parse_path(path: str) -> Steps:
     """Parse a path. Dots, brackets and parentheses are interchangeable."""
     matches = list(_STEP.finditer(f".{path}"))
     require(
@@ -36,7 +36,7 @@ def read(holder: Any, steps: Steps) -> Any:
     return holder
 
 
-def text_of(holder: Any, steps: Steps, text: str = "") -> str:
+def format_path(holder: Any, steps: Steps, text: str = "") -> str:
     """The path as Python writes it, appended to `text`."""
     for step in steps:
         is_attribute = isinstance(step, str) and not isinstance(holder, Mapping)

@@ -15,14 +15,14 @@ from fuzzy_gym.simulation.conditions.plant import PlantEdit, SettingError
 from fuzzy_gym.simulation.conditions.settings import (
     Argument,
     Attribute,
+    BindingContext,
     EdgeDraws,
     Setting,
-    Site,
-    ends_of,
     has_ranges,
+    range_ends,
     sample,
 )
-from fuzzy_gym.simulation.wrapper_stack import Borrowed, Env
+from fuzzy_gym.simulation.environment.wrapper_stack import BorrowedEnv, Env
 from fuzzy_gym.yaml_files import read_yaml
 
 ConditionsLike = Mapping[str, Mapping[str, Any]] | str | os.PathLike[str]
@@ -47,7 +47,7 @@ class Condition:
     definition: Mapping[str, Any] = field(default_factory=dict, compare=False)
     edit: PlantEdit | None = field(default=None, compare=False)
 
-    def bound(self, context: Site) -> "Condition":
+    def bound(self, context: BindingContext) -> "Condition":
         """The condition checked against an environment, and ready to be applied."""
         settings = []
         for setting in self.settings:
@@ -58,7 +58,7 @@ class Condition:
         values = {
             setting.target: setting.value for setting in settings if isinstance(setting, Attribute)
         }
-        edit = PlantEdit.of(self.name, context.env, ends_of(values)) if values else None
+        edit = PlantEdit.of(self.name, context.env, range_ends(values)) if values else None
         return replace(self, settings=tuple(settings), edit=edit)
 
     def only(self, *settings: Setting) -> "Condition":
@@ -98,7 +98,7 @@ class Condition:
 
     def apply(self, env: Env, seed: int, undo: ExitStack) -> Env:
         """The environment for one episode, before its reset. Closing `undo` restores `env`."""
-        env = Borrowed(env) if self.settings else env
+        env = BorrowedEnv(env) if self.settings else env
         if values := self._sample(Attribute, seed):
             assert self.edit is not None, "the condition is not bound"
             env = self.edit.apply(env, values, undo)

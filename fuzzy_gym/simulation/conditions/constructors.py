@@ -13,7 +13,7 @@ from itertools import takewhile
 from types import FunctionType
 from typing import Any
 
-from fuzzy_gym.simulation.object_graph import is_library
+from fuzzy_gym.simulation.environment.object_graph import is_library
 
 # `self.gains["p"]` is ("self", "gains", "p"). Any other first step is a local or a global name.
 Path = tuple[Any, ...]

@@ -92,7 +92,7 @@ def formulas_for(env: Any, assigned: Collection[Path]) -> list[Formula]:
         changed = [*assigned, *(formula.target for formula in formulas)]
         inside = [path[len(owner) :] for path in changed if path[: len(owner)] == owner]
         _Dependents(env, owner, inside, used).collect(formulas, stale)
-    names = ", ".join(attributes.text_of(env, path) for path in stale)
+    names = ", ".join(attributes.format_path(env, path) for path in stale)
     require(
         not stale,
         f"the environment computes {names} from it when it is built, which would be left stale. "
@@ -226,7 +226,7 @@ class _Dependents:
         path = path_of(node)
         stored = self._aliases.get(path or ())
         if stored and (_overlaps(stored, self._changed) or path not in self._suspected):
-            text = attributes.text_of(self._object, stored[1:], "self")
+            text = attributes.format_path(self._object, stored[1:], "self")
             return ast.parse(text, mode="eval").body
         if path and is_local(path) and path not in inlined:
             lines = [line for line in self._source.assignments if _overlaps(line.target, [path])]

@@ -18,8 +18,8 @@ import numpy as np
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.simulation.conditions import attributes
 from fuzzy_gym.simulation.conditions.attributes import Steps
-from fuzzy_gym.simulation.object_graph import reachable
-from fuzzy_gym.simulation.wrapper_stack import Env
+from fuzzy_gym.simulation.environment.object_graph import reachable
+from fuzzy_gym.simulation.environment.wrapper_stack import Env
 
 # The compiler turns each flag on where its range is given.
 _FLAG_OF_RANGE = {

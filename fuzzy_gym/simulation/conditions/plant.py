@@ -18,7 +18,7 @@ from fuzzy_gym.simulation.conditions.mujoco_models import (
     require_no_view_of_model,
     written_entries,
 )
-from fuzzy_gym.simulation.wrapper_stack import Env
+from fuzzy_gym.simulation.environment.wrapper_stack import Env
 
 
 class SettingError(FuzzyGymError):
@@ -54,7 +54,7 @@ class PlantEdit:
         Raises:
             SettingError: If it would give no valid plant, or not the one that it names.
         """
-        base, paths = env.unwrapped, {text: attributes.steps_of(text) for text in trials[0]}
+        base, paths = env.unwrapped, {text: attributes.parse_path(text) for text in trials[0]}
         models = _model_edits(condition, env, paths)
         fields = [(*model.steps, *name.split(".")) for model in models for name in model.fields]
         with _blame(condition, paths):
@@ -66,7 +66,7 @@ class PlantEdit:
             with ExitStack() as undo:
                 edit.apply(env, values, undo)
                 recomputed += [
-                    attributes.text_of(base, steps)
+                    attributes.format_path(base, steps)
                     for steps, value in nominal
                     if not same_value(attributes.read(base, steps), value)
                 ]

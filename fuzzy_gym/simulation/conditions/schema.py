@@ -27,13 +27,13 @@ from fuzzy_gym.simulation.conditions.settings import (
     Attribute,
     Bias,
     Delay,
-    Length,
+    EpisodeLength,
     Noise,
     Range,
     Setting,
     map_members,
 )
-from fuzzy_gym.yaml_files import as_kind, meaning
+from fuzzy_gym.yaml_files import coerce, parse_scalar
 
 MAX_DELAY = 1000
 
@@ -81,7 +81,7 @@ class _RangeEnds(Generic[T]):
 def _as_typed(kind: type) -> BeforeValidator:
     """Reads a quoted number as the YAML reader would. Unlike pydantic, it refuses `true`."""
     return BeforeValidator(
-        lambda value: as_kind(value.item() if isinstance(value, np.generic) else value, kind)
+        lambda value: coerce(value.item() if isinstance(value, np.generic) else value, kind)
     )
 
 
@@ -90,7 +90,7 @@ def _unquoted(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.ndarray) else value
     if isinstance(value, list | tuple):
         return [_unquoted(member) for member in value]
-    number = meaning(value) if isinstance(value, str) else value
+    number = parse_scalar(value) if isinstance(value, str) else value
     require(is_numeric(number), f"a range's low and high must be numbers, not {value!r:.60}")
     return number
 
@@ -151,7 +151,7 @@ class ConditionSchema(BaseModel):
     set: Annotated[NamedValues, Attribute] = _ABSENT
     """Attributes of the unwrapped environment, by paths such as `model.body_mass[2]`."""
 
-    max_episode_steps: Annotated[Ranged[Annotated[Whole, Field(ge=1)]], Length] = _ABSENT
+    max_episode_steps: Annotated[Ranged[Annotated[Whole, Field(ge=1)]], EpisodeLength] = _ABSENT
     """The time limit."""
 
     delay: Annotated[Ranged[Annotated[Whole, Field(ge=0, le=MAX_DELAY)]], Delay] = _ABSENT

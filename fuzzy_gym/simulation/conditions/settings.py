@@ -15,12 +15,12 @@ from gymnasium.utils import seeding
 
 from fuzzy_gym.runtime.errors import require, unknown
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.simulation import arguments
 from fuzzy_gym.simulation.conditions import attributes
 from fuzzy_gym.simulation.conditions.attributes import is_numeric
-from fuzzy_gym.simulation.spaces import features_of
-from fuzzy_gym.simulation.wrapper_stack import Borrowed, Env, set_time_limit
-from fuzzy_gym.yaml_files import meaning
+from fuzzy_gym.simulation.environment import arguments
+from fuzzy_gym.simulation.environment.spaces import features_of
+from fuzzy_gym.simulation.environment.wrapper_stack import BorrowedEnv, Env, set_time_limit
+from fuzzy_gym.yaml_files import parse_scalar
 
 _EDGE = 0.02  # the share of a range, at each end, that counts as its edge
 
@@ -58,7 +58,7 @@ def sample(value: Any, rng: np.random.Generator) -> Any:
     return np.asarray(rng.uniform(value.low, value.high)).tolist()
 
 
-def ends_of(value: Any) -> list[Any]:
+def range_ends(value: Any) -> list[Any]:
     """The value with every range in it at its low end, and with every range at its high end."""
 
     def at(end: str, part: Any) -> Any:
@@ -70,7 +70,7 @@ def ends_of(value: Any) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class Site:
+class BindingContext:
     """What a setting may look at when it is bound, before any episode.
 
     Attributes:
@@ -106,10 +106,10 @@ class Setting:
     @property
     def time_limit(self) -> int:
         """The longest time limit that it sets, or 0. `gym.make` takes one as an argument too."""
-        steps = ends_of(self.value)[1] if Length.key in (self.key, self.target) else 0
+        steps = range_ends(self.value)[1] if EpisodeLength.key in (self.key, self.target) else 0
         return max(steps, 0) if isinstance(steps, int) else 0
 
-    def bound(self, context: Site) -> Self:
+    def bound(self, context: BindingContext) -> Self:
         """The setting checked against the environment, with whatever it needs from there."""
         return self
 
@@ -123,7 +123,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Sensor(Setting):
+class SensorDisturbance(Setting):
     """An error in the observations.
 
     The value is in the target feature's units or, with no target, a share of each feature's
@@ -133,7 +133,7 @@ class Sensor(Setting):
     space: Space | None = None
     units: Any = field(default=None, compare=False)
 
-    def bound(self, context: Site) -> Self:
+    def bound(self, context: BindingContext) -> Self:
         space, names = context.observation_space, context.observation_space.names()
         if self.target is None:
             return replace(self, space=space, units=context.spread * ~space.discrete)
@@ -182,14 +182,14 @@ class Sensor(Setting):
         return f"{self.key} {_describe(self.value)} {where}"
 
 
-class Noise(Sensor):
+class Noise(SensorDisturbance):
     key = "noise"
 
     def _error(self, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return sizes * rng.standard_normal(len(sizes))
 
 
-class Bias(Sensor):
+class Bias(SensorDisturbance):
     key = "bias"
 
     def _error(self, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -205,7 +205,7 @@ class Delay(Setting):
 
     key = "delay"
 
-    def bound(self, context: Site) -> Self:
+    def bound(self, context: BindingContext) -> Self:
         require(not context.masked, "a late action could be one that its mask forbids")
         return self
 
@@ -221,7 +221,7 @@ class Delay(Setting):
         return wrappers.TransformAction(env, delay, None)
 
 
-class Length(Setting):
+class EpisodeLength(Setting):
     """Another time limit."""
 
     key = "max_episode_steps"
@@ -235,8 +235,8 @@ class Attribute(Setting):
 
     key = "set"
 
-    def bound(self, context: Site) -> Self:
-        nominal = attributes.read(context.env.unwrapped, attributes.steps_of(self.target))
+    def bound(self, context: BindingContext) -> Self:
+        nominal = attributes.read(context.env.unwrapped, attributes.parse_path(self.target))
         require(not inspect.isroutine(nominal), "is a method, not a setting")
         value = _cast_like(self.value, nominal)
         _require_same_type(value, nominal)
@@ -248,7 +248,7 @@ class Argument(Setting):
 
     key = "env_kwargs"
 
-    def bound(self, context: Site) -> Self:
+    def bound(self, context: BindingContext) -> Self:
         base = context.env.unwrapped
         parameters = inspect.signature(type(base)).parameters
         nominal = parameters[self.target].default if self.target in parameters else None
@@ -287,7 +287,7 @@ class _EdgeGenerator(np.random.Generator):
         return drawn + (1 - 2 * _EDGE) * (nearer - drawn)
 
 
-class _EdgeReset(Borrowed):
+class _EdgeReset(BorrowedEnv):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         """A seed replaces the generator, so a random initial state takes a second reset."""
         start, base = super().reset(seed=seed, options=options), self.unwrapped
@@ -308,7 +308,7 @@ def _cast_like(value: Any, nominal: Any) -> Any:
     if isinstance(value, Range):
         return replace(value, whole=value.whole and kind in ("i", "u", "b"))
     if isinstance(value, str) and kind in ("i", "u", "b", "f"):
-        number = meaning(value)
+        number = parse_scalar(value)
         require(isinstance(number, int | float), f"must be a number, not {value!r:.60}")
         return number
     require(kind != "f" or not isinstance(value, bool), f"must be a number, not {value}")
@@ -319,7 +319,7 @@ def _cast_like(value: Any, nominal: Any) -> Any:
 
 def _require_same_type(value: Any, nominal: Any) -> None:
     """Nothing else checks what is put in an attribute, and Python computes with `True` as 1."""
-    for end in ends_of(value):
+    for end in range_ends(value):
         if isinstance(nominal, str):
             require(isinstance(end, str), f"must be text, not {end!r:.60}")
         elif isinstance(nominal, bool | np.bool_):
@@ -341,7 +341,7 @@ def _describe(value: Any, name: str = "") -> str:
         ends = f"{_describe(value.low, name)} to {_describe(value.high, name)}"
         return ends + " in whole steps" * value.whole
     if arguments.is_secret_name(name) or not has_ranges(value):
-        return arguments.shown(value, name)
+        return arguments.describe(value, name)
     if isinstance(value, Mapping):
         items = (f"{key}: {_describe(member, str(key))}" for key, member in value.items())
         return "{" + ", ".join(items) + "}"

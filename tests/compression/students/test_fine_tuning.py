@@ -30,9 +30,9 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Lattice, Memberships, Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense, Sloped
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 from fuzzy_gym.simulation.episodes import RUIN
 from fuzzy_gym.simulation.seeds import Seeds
-from fuzzy_gym.simulation.spaces import from_gymnasium
 from fuzzy_gym.simulation.task import Task
 from tests.compression.toys import Aim, Doors
 
@@ -274,7 +274,7 @@ def test_rounding_together_keeps_the_sums_closer_than_rounding_alone():
     weights = rng.normal(size=(8, 20))
     grid = Numbers.of(weights, "int5")
     together = round_with_compensation(weights, grid, inputs)
-    assert np.array_equal(grid.holding(together, keep_exponents=True).values, together)
+    assert np.array_equal(grid.requantize(together, keep_exponents=True).values, together)
     assert np.std(inputs @ (together - weights).T) < 0.5 * np.std(
         inputs @ (grid.values - weights).T
     )

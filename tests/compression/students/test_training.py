@@ -11,7 +11,7 @@ from fuzzy_gym.compression.students.rules import Rules, RuleSet
 from fuzzy_gym.compression.students.training import Soap, loss_for
 from fuzzy_gym.options import SearchOptions
 from fuzzy_gym.runtime.heads import student_head
-from fuzzy_gym.simulation.spaces import from_gymnasium
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 from tests.compression.students.helpers import context_for, trainer_for
 from tests.compression.toys import Mimic, folds
 
@@ -24,12 +24,14 @@ MODELS = {
 
 
 def network(trainer, *units):
-    return Network.empty(trainer.examples.frame, len(units)).widened(units, trainer)
+    return Network.empty(trainer.examples.scaler, len(units)).widened(units, trainer)
 
 
 def shaken(model):
     rng = np.random.default_rng(1)
-    return model.holding([matrix + rng.normal(0, 0.3, matrix.shape) for matrix in model.matrices])
+    return model.with_matrices(
+        [matrix + rng.normal(0, 0.3, matrix.shape) for matrix in model.matrices]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +71,7 @@ def test_the_choice_loss_is_cross_entropy_in_each_dimension_among_allowed_values
     losses, gradient = loss(outputs, loss.targets(labels)[0].T)
 
     leaf = torch.tensor(outputs, requires_grad=True)
-    scores, expected = leaf.T * torch.tensor(loss.spread), 0
+    scores, expected = leaf.T * torch.tensor(loss.output_scale), 0
     for student, teacher in (scores[:, :2], labels[:, :3]), (scores[:, 2:], labels[:, 3:]):
         logits = torch.nn.functional.pad(student, (1, 0)).masked_fill(
             torch.tensor(teacher).isinf(), -1e9
@@ -84,7 +86,7 @@ def test_the_choice_loss_is_cross_entropy_in_each_dimension_among_allowed_values
 def test_overshooting_a_bound_is_free_only_where_the_teacher_sits_at_it():
     labels = np.array([[1.0], [-1.0], [0.5], [1.0]])
     loss = loss_for(student_head(from_gymnasium(spaces.Box(-1, 1, (1,)))), labels)
-    outputs = (np.array([[3.0, -3.0, 3.0, -3.0]]) - loss.middle) / loss.spread
+    outputs = (np.array([[3.0, -3.0, 3.0, -3.0]]) - loss.output_mean) / loss.output_scale
     losses, gradient = loss(outputs, loss.targets(labels)[0].T)
     assert losses[0] == losses[1] < losses[2] < losses[3]
     assert np.sign(gradient).tolist() == [[0, 0, 1, -1]]
@@ -95,19 +97,22 @@ def test_gradients_agree_with_finite_differences(name, trainer):
     model, rng = shaken(MODELS[name](trainer)), np.random.default_rng(2)
     model.matrices[:] = [matrix.astype(np.float64) for matrix in model.matrices]
     points, pull = trainer.points[:, :30].astype(np.float64), rng.normal(size=(2, 30))
-    for matrix, gradient in zip(model.matrices, model.run(points)[1](pull), strict=True):
-        nudge, before = 1e-7 * rng.normal(size=matrix.shape), np.sum(model.run(points)[0] * pull)
+    for matrix, gradient in zip(model.matrices, model.forward(points)[1](pull), strict=True):
+        nudge, before = (
+            1e-7 * rng.normal(size=matrix.shape),
+            np.sum(model.forward(points)[0] * pull),
+        )
         matrix += nudge
-        change = np.sum(model.run(points)[0] * pull) - before
+        change = np.sum(model.forward(points)[0] * pull) - before
         assert change == pytest.approx(np.sum(gradient * nudge), rel=1e-3)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_stored_policy_is_the_model_in_the_tasks_units(name, trainer):
-    model, frame = shaken(MODELS[name](trainer)), trainer.examples.frame
+    model, scaler = shaken(MODELS[name](trainer)), trainer.examples.scaler
     rounding = model.rounding("float32" if isinstance(model, RuleSet) else "int12")
-    expected = frame.middle + frame.spread * model.run(trainer.points)[0].T
-    stored = rounding.policy(rounding.start).outputs(frame.features(trainer.points[:-1].T))
+    expected = scaler.output_mean + scaler.output_scale * model.forward(trainer.points)[0].T
+    stored = rounding.policy(rounding.start).outputs(scaler.features(trainer.points[:-1].T))
     assert_allclose(stored, expected, atol=0.02)
 
 
@@ -119,7 +124,7 @@ def test_widening_changes_no_output(fitted, trainer):
     narrow = fitted.pruned(20, sum, trainer, prune_inputs=True)
     wide = narrow.widened([14, 15], trainer)
     assert wide.widths == [8, 14, 15]
-    assert_allclose(wide.run(trainer.points)[0], narrow.run(trainer.points)[0], atol=1e-4)
+    assert_allclose(wide.forward(trainer.points)[0], narrow.forward(trainer.points)[0], atol=1e-4)
 
 
 def test_pruning_keeps_the_features_that_matter(fitted, context, trainer):
@@ -151,7 +156,7 @@ def test_more_capacity_is_no_worse_and_takes_the_bytes_that_were_promised(
 ):
     architecture, model, losses = architecture(SearchOptions(), 8, 2, 0), None, []
     for size in (architecture.sizes[index] for index in indices):
-        starts = map(trainer.fit, architecture.starts(size, model, trainer, 1))
+        starts = map(trainer.fit, architecture.initial_models(size, model, trainer, 1))
         model = min(starts, key=trainer.mean_loss)
         losses.append(trainer.losses(model).mean())
         nbytes = architecture.round(model, architecture.formats[0], trainer).nbytes

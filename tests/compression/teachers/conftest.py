@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.compression.teachers.making import ONE
+from tests.compression.teachers.helpers import ONE
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from torch import nn
 
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from tests.compression.teachers.making import (
+from tests.compression.teachers.helpers import (
     BATCH,
     DYNAMO,
     EPISODES,

@@ -13,8 +13,8 @@ from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Lattice
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense
-from fuzzy_gym.simulation.spaces import from_gymnasium
-from tests.compression.teachers.making import Noise, observations
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
+from tests.compression.teachers.helpers import Noise, observations
 
 STATES = spaces.Discrete(2, start=5)
 FEATURES = np.float32([[5], [6]])

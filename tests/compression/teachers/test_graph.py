@@ -15,7 +15,7 @@ from torch import nn
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.simulation.actors import ObservationBatch
-from tests.compression.teachers.making import (
+from tests.compression.teachers.helpers import (
     BATCH,
     DYNAMO,
     FORMS,

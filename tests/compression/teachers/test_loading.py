@@ -12,7 +12,7 @@ from fuzzy_gym.compression.teachers import load_teacher, loading
 from fuzzy_gym.compression.teachers.base import Provenance, TeacherSource
 from fuzzy_gym.compression.teachers.function import FunctionTeacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from tests.compression.teachers.making import BATCH, FREE, SMALL, Noise
+from tests.compression.teachers.helpers import BATCH, FREE, SMALL, Noise
 
 
 class GainMatrixSource(TeacherSource):

@@ -19,8 +19,8 @@ from fuzzy_gym.runtime.partitions import Whole
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Sloped
 from fuzzy_gym.simulation.actors import ObservationBatch
-from fuzzy_gym.simulation.spaces import from_gymnasium
-from tests.compression.teachers.making import (
+from fuzzy_gym.simulation.environment.spaces import from_gymnasium
+from tests.compression.teachers.helpers import (
     EPISODES,
     FREE,
     SMALL,
@@ -221,7 +221,7 @@ def test_our_own_policy_with_memory():
     memory = Memory(3, (Earlier(0, 1), Earlier(1, 1)))
     table = Sloped(Numbers.of(np.zeros((1, 2))), Numbers.of(np.eye(5)[None, 3:]))
     core = Policy(memory.extended(space, head), Whole(5), table, head)
-    policy, expected = core.behind(memory, space), []
+    policy, expected = core.with_memory(memory, space), []
     for episode in EPISODES:
         state = None
         for time, observation in enumerate(episode):

@@ -14,7 +14,7 @@ from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.compression.teachers.numpy_network import Affine, NetworkTeacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.simulation.actors import ObservationBatch
-from tests.compression.teachers.making import BOX, Noise, make_model, observations, write_run
+from tests.compression.teachers.helpers import BOX, Noise, make_model, observations, write_run
 
 RAW = np.float32([[98, 102, 200]])
 

@@ -16,11 +16,11 @@ from fuzzy_gym.agents import CDRL, CompressedAgent
 from fuzzy_gym.cli.main import main
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.compression.teachers.loading import load_teacher_for
-from fuzzy_gym.simulation.describing import input_wrappers
-from fuzzy_gym.simulation.recipe import EnvRecipe
+from fuzzy_gym.simulation.environment.metadata import input_wrappers
+from fuzzy_gym.simulation.environment.recipe import EnvRecipe
 from fuzzy_gym.simulation.task import Task
 from fuzzy_gym.wrappers import FuzzyMembershipEncoder, KMeansDiscretizer, QuantileBinner
-from tests.compression.teachers.making import make_model
+from tests.compression.teachers.helpers import make_model
 
 ID, SEEDS = "FoldingKettle-v0", range(6)
 

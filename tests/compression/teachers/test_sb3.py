@@ -22,7 +22,7 @@ from fuzzy_gym.runtime.errors import FuzzyGymError
 from fuzzy_gym.runtime.heads import Scores
 from fuzzy_gym.simulation.actors import ObservationBatch
 from fuzzy_gym.simulation.task import Task
-from tests.compression.teachers.making import SMALL, Noise, make_model, observations
+from tests.compression.teachers.helpers import SMALL, Noise, make_model, observations
 
 TORQUES = spaces.Box(np.float32([-1, 0]), np.float32([0.5, 10]))
 THREE = spaces.Discrete(3)

@@ -21,9 +21,9 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.simulation.choosing import successor
+from fuzzy_gym.simulation.environment.source import successor
 from fuzzy_gym.simulation.task import Task
-from tests.compression.teachers.making import (
+from tests.compression.teachers.helpers import (
     Touches,
     edit_data,
     make_model,

@@ -1,1 +1,0 @@
-"""Tables after Mazoure et al. (2020): bin, prune, and project onto a basis."""

@@ -1,1 +1,0 @@
-"""`fuzzy-gym benchmark`: algorithms x environments x seeds, side by side."""

@@ -1,0 +1,1 @@
+"""The user's environment: how it is described, saved, copied, wrapped and looked into."""
