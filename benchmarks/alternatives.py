@@ -24,9 +24,9 @@ from benchmarks.compression import CASES, ROBOTS, benchmark, student
 from fuzzy_gym import load_policy
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.simulation.actors import Player, Reflex
+from fuzzy_gym.simulation.actors import FunctionActor, Player
 from fuzzy_gym.simulation.episodes import Episodes
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.task import Task
 
 EPISODES, DEMONSTRATIONS, EPOCHS = 30, 64, 40
@@ -94,7 +94,9 @@ def _rounded_state(data: bytes) -> bytes:
     return output.getvalue()
 
 
-def clone(demonstrations: Episodes, space: Space, nbytes: int, seed: int) -> tuple[Reflex, int]:
+def clone(
+    demonstrations: Episodes, space: Space, nbytes: int, seed: int
+) -> tuple[FunctionActor, int]:
     """The widest two layers that fit at a byte a number, or else a linear policy; and its bytes.
 
     The scales and the standardisation are not counted.
@@ -116,7 +118,7 @@ def clone(demonstrations: Episodes, space: Space, nbytes: int, seed: int) -> tup
         actions = network.predict(scaler.transform(features)).reshape(len(features), -1)
         return space.unflatten(actions.clip(space.low, space.high))
 
-    return Reflex(act), size(units)
+    return FunctionActor(act), size(units)
 
 
 BENCHMARKS = {"alternatives": benchmark(compare, ROBOTS, (22,))}

@@ -28,8 +28,8 @@ from fuzzy_gym.compression.teachers.sb3_zip import read_sb3_zip
 from fuzzy_gym.export import header_of_file, render_header
 from fuzzy_gym.export.files import FIRMWARE
 from fuzzy_gym.runtime.model_paths import find_model
-from fuzzy_gym.simulation.actors import Act, Reflex, at_random
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.actors import Act, FunctionActor, random_actor
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.task import Task
 
 OBSERVATIONS, ROUNDS = 400, 7
@@ -92,14 +92,14 @@ class Case:
         return onnxruntime.InferenceSession(self.scratch / file, options)
 
     def mean_return(self, act: Act, purpose: str, episodes: int) -> float:
-        return self.task.play(Reflex(act), Seeds(purpose, 0).take(episodes)).returns.mean()
+        return self.task.play(FunctionActor(act), Seeds(purpose, 0).take(episodes)).returns.mean()
 
     def scorer(self, purpose: str, episodes: int) -> Callable[[Act], float]:
         """Scores on fixed seeds, where a random policy is 0 and the teacher 1."""
         play = partial(self.mean_return, purpose=purpose, episodes=episodes)
         space, seeds = self.task.action_space, Seeds(purpose, 0).take(episodes)
         floor = self.task.play(
-            at_random(space, self.task.play(self.teacher, seeds[:1], True).actions), seeds
+            random_actor(space, self.task.play(self.teacher, seeds[:1], True).actions), seeds
         ).returns.mean()
         top = play(self.teacher.act)
         return lambda act: (play(act) - floor) / (top - floor)
@@ -181,7 +181,7 @@ def emlearn_trees(case: Case) -> tuple[str, Act]:
         return space.unflatten(np.column_stack(columns))
 
     def visit(driver: Act) -> np.ndarray:
-        played = case.task.play(Reflex(driver), seeds.take(IMITATION_EPISODES), record=True)
+        played = case.task.play(FunctionActor(driver), seeds.take(IMITATION_EPISODES), record=True)
         return played.features.astype(np.float32)
 
     features = visit(case.teacher.act)

@@ -85,7 +85,7 @@ def calibration(make: Make, steps: int, seed: int, _: Places) -> Result:
     # The values assume that no time limit cuts an episode short.
     with Task(partial(make, max_episode_steps=2000)) as task:
         played = task.play(agent.policy, range(400), record=True)
-    returns = np.bincount(played.owners, played.rewards * agent.gamma**played.times)
+    returns = np.bincount(played.episode_indices, played.rewards * agent.gamma**played.times)
     mean = chances @ atoms
     return {
         "Predicted deviation": np.sqrt(chances @ (atoms - mean) ** 2),

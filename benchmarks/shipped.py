@@ -16,7 +16,7 @@ from fuzzy_gym import compress
 from fuzzy_gym.agents import load_agent
 from fuzzy_gym.cli.main import main as fuzzy_gym
 from fuzzy_gym.runtime.archive import read_archive, write_archive
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.task import Task
 from fuzzy_gym.trained import FOLDER, shipped
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fuzzy_gym.certification.claims import worst_of
 from fuzzy_gym.certification.grounds import Grounds, keeping_grounds, standing
-from fuzzy_gym.certification.measuring import Measurement, checked_views, measure
+from fuzzy_gym.certification.measurement import Measurement, checked_views, measure
 from fuzzy_gym.certification.setup import Setup
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.compression.teachers.loading import load_teacher_for
@@ -18,7 +18,7 @@ from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.heads import Probabilities
 from fuzzy_gym.runtime.model_paths import find_model
 from fuzzy_gym.runtime.policy import Policy, policy_in
-from fuzzy_gym.simulation.actors import Sampler
+from fuzzy_gym.simulation.actors import SamplingActor
 from fuzzy_gym.simulation.environment.recipe import recipe_in
 from fuzzy_gym.simulation.environment.source import EnvSource, choose_env
 from fuzzy_gym.simulation.episodes import Ending, Episodes
@@ -80,7 +80,7 @@ def evaluate(
 
     with _task(options, setup, policy, report, source, teacher) as task:
         task.require_fit(policy)
-        player = Sampler(policy) if options.stochastic else policy
+        player = SamplingActor(policy) if options.stochastic else policy
         # The certificate's own spread, so that its episodes under noise can be replayed.
         spread = report.get("environment", {}).get("spread")
         views = checked_views(task, player, setup, options.seed, spread)
@@ -172,7 +172,7 @@ def _replay(
     students = [record(view, player) for view in views]
     teachers = [record(view, teacher) if teacher else None for view in views]
     # Divergence is an error, except a student's beside its teacher: the user came to see that.
-    (teachers[0] or students[0]).played.whole()
+    (teachers[0] or students[0]).played.require_complete()
     return [
         _ConditionResult(*sides, _replay_lines(*sides))
         for sides in zip(students, teachers, strict=True)

@@ -28,10 +28,10 @@ from fuzzy_gym.runtime.parts import digest
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.environment.recipe import recipe_in
 from fuzzy_gym.simulation.environment.source import EnvSource, choose_env, env_source
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds
 
 if TYPE_CHECKING:
-    from fuzzy_gym.compression.reporting import Certified, Compressed
+    from fuzzy_gym.compression.reporter import Certified, Compressed
     from fuzzy_gym.simulation.traces import Trace
 
 # What a compression leaves in its folder.
@@ -216,7 +216,7 @@ class CompressedAgent(PolicyAgent):
         Raises:
             FuzzyGymError: It has no environment.
         """
-        from fuzzy_gym.compression.reporting import student_states
+        from fuzzy_gym.compression.reporter import student_states
         from fuzzy_gym.compression.students.fine_tuning import Refinement
         from fuzzy_gym.compression.teachers.preprocessing import as_student_sees
         from fuzzy_gym.simulation.replay import ReplayCheck

@@ -15,7 +15,7 @@ from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.figures import NUMBER
 
 RETURN = "return"
-_LEAST_EVENT_ALLOWANCE = 0.02
+_MIN_EVENT_ALLOWANCE = 0.02
 # The first cap is the scale, within these multiples of the tolerance. A bound needs about five
 # times that many episodes, and below the lower one it would say little.
 _CAP_IN_TOLERANCES = (10, 200)
@@ -47,7 +47,7 @@ class AcceptanceCriteria:
 
     @cached_property
     def events(self) -> Events:
-        return Events(self.baseline, max(self.criteria.tolerance, _LEAST_EVENT_ALLOWANCE))
+        return Events(self.baseline, max(self.criteria.tolerance, _MIN_EVENT_ALLOWANCE))
 
     def limit_in_place_of(self, event: Event, direction: str) -> Limit | None:
         """The limit that takes the place of this claim, if one does.

@@ -10,14 +10,14 @@ import numpy as np
 from scipy.special import bdtrc, stdtr
 
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.simulation.actors import Actor, Uniform, at_random
+from fuzzy_gym.simulation.actors import Actor, UniformActor, random_actor
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.task import Task
 
 EPISODES = 64
-MOST_SHOWN_STATES = 100_000  # as many as a student is trained on
+MAX_TRAINING_STATES = 100_000  # as many as a student is trained on
 RANDOM = "a random policy"
 # The default tolerance, 2% of the scale, is then 5% of the teacher's own return or cost.
 _OWN_RETURNS_IN_SCALE = 2.5
@@ -25,11 +25,11 @@ _OWN_RETURNS_IN_SCALE = 2.5
 _REGRETS_IN_SCALE = 25
 _GOOD_STEPS = 0.9  # a quantile of its rewards, since the very best may hold a bonus
 _SCREENING_EPISODES, _FIRST_STEPS = 8, 100
-_MOST_CONSTANTS = 8
+_MAX_CONSTANTS = 8
 _SIGNIFICANCE = 0.01
 # Cheap episodes are doubled up to the first number of steps; with an unclear lead, the second.
-_LEAST_STEPS, _MOST_STEPS = 5_000, 50_000
-_MOST_EPISODES = 512
+_MIN_STEPS, _MAX_STEPS = 5_000, 50_000
+_MAX_EPISODES = 512
 _EXTREME_SHARE = 0.03
 _NO_COST = 1e-9
 _FLOOR_SHARE = 0.01  # of the lead: the scale of a teacher that has no cost
@@ -72,20 +72,22 @@ class Baseline:
         if horizon < math.inf:
             horizon = min(horizon, max(1000, 10 * int(demonstrations.lengths.max())))
         short, trivial = (
-            task.cut_at(horizon),
+            task.with_horizon(horizon),
             _trivial_policies(task.action_space, demonstrations.actions),
         )
         screened = short.play_each(trivial, demonstrations.seeds[:_SCREENING_EPISODES])
         kept = [0, max(range(1, len(trivial)), key=lambda index: _strength(screened[index]))]
 
         def play_trivial(batch: np.ndarray) -> list[Episodes]:
-            return short.executor.spread(
+            return short.executor.run_split(
                 [Job(trivial[index], short.scenarios(batch)) for index in kept]
             )
 
         @cache
         def first_rewards(index: int) -> list[np.ndarray]:
-            start = task.cut_at(_FIRST_STEPS).play(trivial[index], screened[0].seeds, record=True)
+            start = task.with_horizon(_FIRST_STEPS).play(
+                trivial[index], screened[0].seeds, record=True
+            )
             return np.split(start.rewards, start.starts[1:])
 
         teachers_first = demonstrations.unrecorded().select(range(min(rollouts, EPISODES)))
@@ -98,9 +100,9 @@ class Baseline:
             baseline = cls(
                 demonstrations, sides[0], sides[1], best, name, screened, horizon, rewards
             )
-            wanted = _LEAST_STEPS if baseline.beats_trivial else _MOST_STEPS
+            wanted = _MIN_STEPS if baseline.beats_trivial else _MAX_STEPS
             is_enough = sides[0].lengths.sum() >= wanted or time.time() >= deadline
-            if len(best) >= (EPISODES if is_enough else _MOST_EPISODES):
+            if len(best) >= (EPISODES if is_enough else _MAX_EPISODES):
                 return baseline
             more = seeds.take(max(len(best), EPISODES - len(best)))
             further = [task.play(teacher, more), *play_trivial(more)]
@@ -175,7 +177,8 @@ class Baseline:
         demonstrations, level = self.demonstrations, self._good_reward
         shortfalls, bonuses = (
             np.bincount(
-                demonstrations.owners, np.maximum(sign * (demonstrations.rewards - level), 0)
+                demonstrations.episode_indices,
+                np.maximum(sign * (demonstrations.rewards - level), 0),
             )
             for sign in (-1, 1)
         )
@@ -222,9 +225,9 @@ class Baseline:
         return 1 + mean_difference / self.unit
 
 
-def _trivial_policies(space: Space, actions: np.ndarray) -> list[Uniform]:
+def _trivial_policies(space: Space, actions: np.ndarray) -> list[UniformActor]:
     """Random play, and then the constant actions that are likeliest to do well."""
-    random, taken = at_random(space, actions), actions.reshape(len(actions), -1)
+    random, taken = random_actor(space, actions), actions.reshape(len(actions), -1)
     low, high = random.low, random.high
     if space.kind == "box":
         average = taken.clip(space.low, space.high).mean(axis=0)
@@ -234,12 +237,12 @@ def _trivial_policies(space: Space, actions: np.ndarray) -> list[Uniform]:
         constants = [*seen[np.argsort(-counts, kind="stable")[:3]], (low + high) // 2]
         constants += [low + step for step in range(int((high - low).min()))]
     distinct = dict.fromkeys(
-        tuple(1.0 * action) for action in [*constants[:_MOST_CONSTANTS], low, high]
+        tuple(1.0 * action) for action in [*constants[:_MAX_CONSTANTS], low, high]
     )
-    return [random, *(Uniform(space, action, action) for action in map(np.array, distinct))]
+    return [random, *(UniformActor(space, action, action) for action in map(np.array, distinct))]
 
 
-def _name(policy: Uniform) -> str:
+def _name(policy: UniformActor) -> str:
     if np.any(policy.low != policy.high):
         return RANDOM
     return "a constant action" if np.ptp(policy.low) else f"the constant action {policy.low[0]:.3g}"

@@ -16,7 +16,7 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 # A bound lies about this many standard errors below the mean, and with no spread at all, this
 # many caps divided by the episodes.
 _BOUND_ERRORS, _BOUND_CAPS = 3.6, 5.5
-_MOST_FAIL_RUNGS = 6  # higher ones have too little of the error probability to show more
+_MAX_FAIL_RUNGS = 6  # higher ones have too little of the error probability to show more
 _BETS = np.array([1, 0.9, 0.7, 0.5, 0.3, 0.15, 0.07, 0.03])[:, None]
 _LOWEST_LOG_MEAN = -40.0
 
@@ -36,7 +36,7 @@ class Claim:
         doubted: Something apart from these numbers forbids a pass.
         needs_no_loss: Any loss at all forbids a pass, though it refutes nothing.
         measured_allowance: A pass also needs the measured mean to be within this.
-        chance: How much of the measured loss may be chance, which an outlook overlooks.
+        chance: How much of the measured loss may be chance, which a forecast overlooks.
         seen: The largest loss that this student made in other episodes.
     """
 
@@ -97,7 +97,7 @@ class Claim:
         """At most this share of episodes loses more than `cap`."""
         return unseen_share_bound(max(len(self.gains), 1), self._at(delta))
 
-    def outlook(self, episodes: int) -> tuple[float, float]:
+    def forecast(self, episodes: int) -> tuple[float, float]:
         """How far a bound from that many episodes would clear the claim, and the error of that."""
         if self.is_barred or not len(self.gains):
             return -math.inf, 0.0
@@ -132,7 +132,7 @@ class Claim:
         not have been yet.
         """
         lowest = replace(self, gains=-self.gains, seen=0.0)._rung
-        for rung in range(lowest, min(max(lowest, self._rung), lowest + _MOST_FAIL_RUNGS) + 1):
+        for rung in range(lowest, min(max(lowest, self._rung), lowest + _MAX_FAIL_RUNGS) + 1):
             cap = self.first_cap * 2.0**rung
             share = 1 if self.bounded else 2.0 ** -(rung + 1)
             yield np.minimum(-self.gains, cap), cap, delta * share

@@ -23,7 +23,7 @@ ENDINGS = {
     EARLY: "ends before the time limit",
     BADLY: "terminates on a low reward",
 }
-_LEAST_SHARE_AT_A_LIMIT = 0.25
+_MIN_SHARE_AT_A_LIMIT = 0.25
 MORE, LESS = "more", "less"
 _OPPOSITE = {MORE: LESS, LESS: MORE}
 _CLAIM_PREFIX = "event"
@@ -34,9 +34,9 @@ _CLEAR_DIFFERENCE = 3.0  # in standard errors
 _CHANCE = 2.0  # in standard errors
 # A flag that changes more often than this in an episode flickers, as a foot's contact does. Its
 # last value then means nothing, unless the teacher has the same one in this share of episodes.
-_MOST_CHANGES, _STEADY_SHARE = 4, 0.9
+_MAX_CHANGES, _STEADY_SHARE = 4, 0.9
 # A whole number with no more values than this, whoever plays, is a code and no count.
-_MOST_CODES, _EXTREMES = 5, ("last", "max", "min")
+_MAX_CODES, _EXTREMES = 5, ("last", "max", "min")
 _GIVES = "gives {}"
 
 Occurs = Callable[[Episodes], np.ndarray]
@@ -61,7 +61,7 @@ class EndingKinds:
         is_limit = not baseline.all_episodes.terminated[
             baseline.all_episodes.lengths == longest
         ].all() or any(
-            np.mean(played.lengths == longest) >= _LEAST_SHARE_AT_A_LIMIT
+            np.mean(played.lengths == longest) >= _MIN_SHARE_AT_A_LIMIT
             for played in (baseline.teacher, baseline.random, baseline.trivial)
         )
         return cls(longest if is_limit else None, _low_reward(baseline, longest + (not is_limit)))
@@ -217,7 +217,7 @@ class Events:
         taken = np.hstack([figures.values(key, statistic) for statistic in _EXTREMES])
         codes = np.unique(taken[~np.isnan(taken)])
         is_flag, is_sparse = set(codes) <= {0, 1}, figures.is_given_only_when_set(key)
-        if figures.kind(key) == NUMBER or len(codes) > _MOST_CODES:
+        if figures.kind(key) == NUMBER or len(codes) > _MAX_CODES:
             return
         equals = partial(_equals, key, is_sparse)
         # For a flag such as `upright` it matters whether it was ever clear, and for one such as
@@ -226,7 +226,7 @@ class Events:
             yield self._event(
                 f"min({key})", f"keeps {key} set throughout", key, partial(equals, "min", 1)
             )
-        flickers = np.mean(teacher.figures.values(key, "changes") > _MOST_CHANGES) > 0.5
+        flickers = np.mean(teacher.figures.values(key, "changes") > _MAX_CHANGES) > 0.5
         for statistic, code in [("last", 1)] if is_flag else product(_EXTREMES, codes):
             name, description = f"{statistic}({key})", f"ends with {key} set"
             if not is_flag:

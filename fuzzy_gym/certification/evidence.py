@@ -22,7 +22,7 @@ from fuzzy_gym.certification.events import DIVERGED, TERMINATED, TRUNCATED, Even
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.simulation.episodes import Episodes
 
-LEAST_EXACT_EPISODES = 100
+MIN_EXACT_EPISODES = 100
 # Of the error probability: for the claims that make a pass, and for each of the two printed rates.
 _PASS_SHARE, _RATE_SHARE = 0.8, 0.1
 _FAIL_SHARE = 0.2
@@ -61,7 +61,7 @@ class Evidence:
 
     @cached_property
     def exact(self) -> bool:
-        is_enough = self.attempt.paired and len(self.teacher) >= LEAST_EXACT_EPISODES
+        is_enough = self.attempt.paired and len(self.teacher) >= MIN_EXACT_EPISODES
         is_alike = is_enough and self.teacher.all_alike and self.student.all_alike
         return is_alike and all(
             claim.seen <= abs(claim.mean) * 1.001 for claim in self.claims.values()
@@ -74,8 +74,8 @@ class Evidence:
 
     def is_hopeless(self, episodes: int) -> bool:
         """Whether that many episodes are unlikely to bring a pass."""
-        outlooks = (claim.outlook(episodes) for claim in self.claims.values())
-        return any(lead + 1.5 * error < 0 for lead, error in outlooks)
+        forecasts = (claim.forecast(episodes) for claim in self.claims.values())
+        return any(lead + 1.5 * error < 0 for lead, error in forecasts)
 
     def certificate(self) -> Certificate:
         acceptance, claim, delta = self.acceptance, self.claims[RETURN], self._delta

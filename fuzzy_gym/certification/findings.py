@@ -5,7 +5,7 @@ from typing import Literal
 
 from fuzzy_gym.certification.certificate import Certificate, Figure, LimitResult
 from fuzzy_gym.certification.claims import Verdict
-from fuzzy_gym.certification.robustness import Probe
+from fuzzy_gym.certification.probes import Probe
 
 
 @dataclass(frozen=True)

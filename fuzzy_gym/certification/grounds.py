@@ -13,7 +13,7 @@ from fuzzy_gym.simulation.environment import arguments
 
 if TYPE_CHECKING:
     from fuzzy_gym.certification.plan import TestPlan
-    from fuzzy_gym.certification.sequential import Seen
+    from fuzzy_gym.certification.sequential import WorstSeen
     from fuzzy_gym.certification.setup import Setup
     from fuzzy_gym.simulation.conditions import Condition
 
@@ -66,7 +66,7 @@ class Grounds:
             **saved | {"worst": [WorstLosses(**record) for record in saved.get("worst", ())]}
         )
 
-    def seen_in(self, test_plan: "TestPlan") -> "Seen":
+    def seen_in(self, test_plan: "TestPlan") -> "WorstSeen":
         """For each case, the worst losses that still count there."""
         return {
             name: next((record.losses for record in self.worst if record.has_same_task(blank)), {})
@@ -74,7 +74,7 @@ class Grounds:
         }
 
     def renewed(
-        self, policy: Policy, setup: "Setup", test_plan: "TestPlan", seen: "Seen"
+        self, policy: Policy, setup: "Setup", test_plan: "TestPlan", seen: "WorstSeen"
     ) -> "Grounds":
         """After a test in which the policy was `seen` to lose so much."""
         worst, earlier = self.worst, self.seen_in(test_plan)

@@ -24,7 +24,7 @@ _STATISTIC = re.compile(rf"(any|{'|'.join(STATISTICS)})\s*\(\s*(.+?)\s*\)")
 # A number's first cap is at most so many times the room that the teacher leaves to the limit,
 # and at least so many of its deviations.
 _CAP_IN_SLACKS, _CAP_IN_DEVIATIONS = 50, 4
-_LEAST_SHARE = 1e-12
+_MIN_SHARE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Limit:
 
     @property
     def allowed_share(self) -> float:
-        return (self.value if self.at_most else 1 - self.value) - self.strict * _LEAST_SHARE
+        return (self.value if self.at_most else 1 - self.value) - self.strict * _MIN_SHARE
 
     def figures(self, played: Episodes) -> np.ndarray:
         """One for each episode; NaN if it never gave the number, and the worst if it diverged."""

@@ -8,22 +8,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fuzzy_gym.certification.acceptance import AcceptanceCriteria
-from fuzzy_gym.certification.baseline import EPISODES, MOST_SHOWN_STATES, Baseline
+from fuzzy_gym.certification.baseline import EPISODES, MAX_TRAINING_STATES, Baseline
 from fuzzy_gym.certification.events import MORE
 from fuzzy_gym.certification.limits import Limit
-from fuzzy_gym.certification.robustness import DELAY, NOISE, Probe, probe_episodes
+from fuzzy_gym.certification.probes import DELAY, NOISE, Probe, probe_episodes
 from fuzzy_gym.options import CertificateOptions
 from fuzzy_gym.simulation.actors import Actor, Player
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 from fuzzy_gym.simulation.episodes import Ending, Episodes
 from fuzzy_gym.simulation.figures import Figures
 from fuzzy_gym.simulation.replay import ReplayCheck
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.slots import distinct_slots
 from fuzzy_gym.simulation.task import Task
 
 _SELDOM = 0.05
-_LEAST_ROLLOUTS = 8
+_MIN_ROLLOUTS = 8
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Case:
     @property
     def student_task(self) -> Task:
         """With episodes cut where the teacher's have long been over, lest a student's never end."""
-        return self.task.cut_at(self.baseline.horizon)
+        return self.task.with_horizon(self.baseline.horizon)
 
 
 class TestPlan:
@@ -90,15 +90,15 @@ class TestPlan:
         self.deadline = time.time() + criteria.time_limit
         check = ReplayCheck(task, self.teacher, seed, expert)
         check.bind(conditions, check.played.features.std(axis=0))  # a misspelling is refused early
-        useful = math.ceil(MOST_SHOWN_STATES / check.played.lengths.mean())
-        default_rollouts = min(EPISODES, max(useful, _LEAST_ROLLOUTS, 2 * len(conditions) + 2))
+        useful = math.ceil(MAX_TRAINING_STATES / check.played.lengths.mean())
+        default_rollouts = min(EPISODES, max(useful, _MIN_ROLLOUTS, 2 * len(conditions) + 2))
         rollouts = rollouts or default_rollouts
         baseline = Baseline.measure(task, self.teacher, seed, rollouts, expert, self.deadline)
-        self.spread = spread = baseline.demonstrations.whole().features.std(axis=0)
+        self.spread = spread = baseline.demonstrations.require_complete().features.std(axis=0)
         self.objection = doubt(baseline.teacher.returns) or self._weakness(baseline)
         in_plants = distinct_slots(task, baseline.demonstrations, conditions)
         admitted = check.admit([*conditions, *in_plants], spread, {limit.key for limit in limits})
-        views = [task.under(condition) for condition in admitted]
+        views = [task.with_conditions(condition) for condition in admitted]
         baselines = [
             Baseline.measure(view, self.teacher, seed, default_rollouts, expert, self.deadline)
             for view in views
@@ -133,7 +133,7 @@ class TestPlan:
         seeds = Seeds(purpose, self.seed).take(count)
         for condition in self.probes:
             view, key = (
-                self.task.cut_at(acceptance.baseline.horizon).under(condition),
+                self.task.with_horizon(acceptance.baseline.horizon).with_conditions(condition),
                 condition.name,
             )
             if (key, purpose, count) not in self._probed:

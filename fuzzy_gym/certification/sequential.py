@@ -17,15 +17,15 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.conditions import AS_TRAINED
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds
 
 # For each case, the worst that was seen of a student, as `AcceptanceCriteria.worst` gives it.
-Seen = Mapping[str, Mapping[str, float]]
+WorstSeen = Mapping[str, Mapping[str, float]]
 
 BATCH = 50
 # A pass waits for this many steps a side, if `max_episodes` allows: in a cheap task, looking for
 # rare ruin costs next to nothing.
-_LEAST_STEPS = 50_000
+_MIN_STEPS = 50_000
 _EXACT_EPISODES = 300
 _JOBS_PER_BATCH = 4
 
@@ -40,7 +40,7 @@ class SequentialTest:
         purpose: str,
         number: int = 1,
         share: float = 1.0,
-        seen: Seen | None = None,
+        seen: WorstSeen | None = None,
     ) -> None:
         self._test_plan, self.student, self._seen = test_plan, student, seen or {}
         plan, most = test_plan.task.plan, test_plan.criteria.max_episodes
@@ -62,7 +62,7 @@ class SequentialTest:
         return all(self.evidence[case.name].verdict == "pass" for case in cases)
 
     @property
-    def seen(self) -> Seen:
+    def seen(self) -> WorstSeen:
         """What a later test of this student must still count."""
         return {
             name: evidence.acceptance.worst(evidence.claims, evidence.student)
@@ -132,7 +132,7 @@ class SequentialTest:
 
     def _add(self, case: Case, teacher: Episodes, student: Episodes) -> None:
         if case.condition is AS_TRAINED:
-            teacher.whole()
+            teacher.require_complete()
         if before := self.evidence.get(case.name):
             teacher = Episodes.join([before.teacher, teacher])
             student = Episodes.join([before.student, student])
@@ -150,7 +150,7 @@ class SequentialTest:
         if evidence.verdict == "fail":
             return False
         # A task that looks deterministic may only have rare accidents.
-        is_brief = evidence.teacher.lengths.sum() < _LEAST_STEPS
+        is_brief = evidence.teacher.lengths.sum() < _MIN_STEPS
         return (
             is_brief or evidence.verdict != "pass" or (evidence.exact and played < _EXACT_EPISODES)
         )

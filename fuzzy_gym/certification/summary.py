@@ -12,20 +12,22 @@ from fuzzy_gym.certification.baseline import RANDOM, Baseline
 from fuzzy_gym.certification.certificate import Certificate, EndingCounts, LimitResult
 from fuzzy_gym.certification.claims import Verdict
 from fuzzy_gym.certification.findings import ConditionResult, Findings
-from fuzzy_gym.certification.robustness import chattering
-from fuzzy_gym.certification.spelling import beside, number, percent
-from fuzzy_gym.certification.statements import (
+from fuzzy_gym.certification.formatting import (
     READINGS,
+    beside,
     event_counts,
     event_sentences,
     limit_sentence,
+    number,
+    percent,
     telling_events,
 )
+from fuzzy_gym.certification.probes import chattering
 from fuzzy_gym.options import CertificateOptions
 from fuzzy_gym.simulation.episodes import RUIN
 from fuzzy_gym.simulation.figures import CHATTER, SATURATION, is_action_figure
 
-_MOST_FIGURES = 8
+_MAX_FIGURES = 8
 
 
 def summarize(findings: Findings, criteria: CertificateOptions) -> list[str]:
@@ -268,8 +270,8 @@ def _figures(findings: Findings) -> Iterator[str]:
         if not (figure.is_flag or is_action_figure(key)) or key in (CHATTER, SATURATION)
     ]
     if means:
-        if len(means) > _MOST_FIGURES:
-            means[_MOST_FIGURES - 2 : -2] = [f"{len(means) - _MOST_FIGURES} more in the report"]
+        if len(means) > _MAX_FIGURES:
+            means[_MAX_FIGURES - 2 : -2] = [f"{len(means) - _MAX_FIGURES} more in the report"]
         yield f"Means for the student and the teacher: {'; '.join(means)}."
     if rough := chattering(figures):
         yield (

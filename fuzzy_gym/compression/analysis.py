@@ -10,7 +10,7 @@ from fuzzy_gym.compression.tabulation import Tabulation, teacher_probabilities
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.runtime.heads import Probabilities
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.simulation.actors import at_random
+from fuzzy_gym.simulation.actors import random_actor
 from fuzzy_gym.simulation.episodes import Episodes
 
 _USUAL_GAMMA = 0.99
@@ -44,7 +44,7 @@ def applicable_bounds(
     reward_range = _reward_range(fresh)
     found = []
     if action_space.kind == "box":
-        random = at_random(action_space, fresh.actions)
+        random = random_actor(action_space, fresh.actions)
         widest = float(np.mean(random.high - random.low))
         statement = (
             f"On the teacher's states, the mean actions differ by at most {w1:.3g} on average. "
@@ -68,7 +68,7 @@ def applicable_bounds(
 def pruning_bound(tabulation: Tabulation, binned: Episodes) -> dict[str, Any]:
     """`binned` records the unpruned table on seeds that had no part in the pruning."""
     pruned = ~tabulation.kept[tabulation.partition.cell(binned.features.astype(np.float32))]
-    touched, episodes = len(np.unique(binned.owners[pruned])), len(binned.seeds)
+    touched, episodes = len(np.unique(binned.episode_indices[pruned])), len(binned.seeds)
     horizon = int(binned.lengths.max())
     reward_range = _reward_range(binned)
     value = bounds.sampled_pruning_bound(

@@ -12,15 +12,14 @@ from fuzzy_gym.certification.acceptance import RETURN
 from fuzzy_gym.certification.certificate import compare_figures
 from fuzzy_gym.certification.claims import Claim
 from fuzzy_gym.certification.plan import Case, TestPlan
-from fuzzy_gym.certification.robustness import chattering
-from fuzzy_gym.certification.sequential import Seen
+from fuzzy_gym.certification.probes import chattering
+from fuzzy_gym.certification.sequential import WorstSeen
 from fuzzy_gym.compression.counterexamples import MAX_COUNTEREXAMPLES, RegressionSuite, failed_seeds
 from fuzzy_gym.compression.tabulation import Tabulation
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
-from fuzzy_gym.simulation.scenario import Scenario
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Scenario, Seeds
 
 
 class _Stage(NamedTuple):
@@ -98,7 +97,7 @@ class Trial:
     median_loss: float
     accepted: bool
     flaws: tuple[str, ...] = ()
-    seen: Seen = field(default_factory=dict)
+    seen: WorstSeen = field(default_factory=dict)
     counterexamples: list[Scenario] = field(default_factory=list)
     is_erratic: bool = False
 
@@ -218,7 +217,7 @@ class CandidateEvaluator:
             if len(self._teacher_batches[case.name]) == stage:
                 jobs.append(Job(test_plan.teacher, case.task.scenarios(seeds)))
                 destinations.append(self._teacher_batches[case.name])
-        played = test_plan.task.executor.spread(jobs)
+        played = test_plan.task.executor.run_split(jobs)
         for destination, episodes in zip(destinations, played, strict=True):
             destination.append(episodes)
 
@@ -231,7 +230,7 @@ class CandidateEvaluator:
         affordable = _LATER_CERTIFICATE_STEPS if is_later else _CERTIFICATE_STEPS
         planned = max(_MIN_CERTIFICATE_EPISODES, int(affordable / teacher.lengths.mean()))
         planned = min(planned, self._test_plan.criteria.max_episodes)
-        margins = [claim.outlook(planned) for claim in claims]
+        margins = [claim.forecast(planned) for claim in claims]
         _, drop_below, accept_above = _STAGES[stage]
         steps, may_accept = int(result.student.lengths.sum()), accept_above < math.inf
         if any(margin < drop_below * error for margin, error in margins):

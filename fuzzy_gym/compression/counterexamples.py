@@ -12,8 +12,7 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.conditions import at_the_edges
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
-from fuzzy_gym.simulation.scenario import Scenario
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Scenario, Seeds
 
 MAX_COUNTEREXAMPLES = 4  # from one student in one condition
 _EDGE_EPISODES = 100
@@ -71,7 +70,7 @@ class RegressionSuite:
         return []
 
     def _add_edges(self, case: Case, rejected: Policy) -> None:
-        task = case.student_task.under(at_the_edges(case.condition))
+        task = case.student_task.with_conditions(at_the_edges(case.condition))
         # The user did not ask for the edges, and not every teacher or task can run there.
         with suppress(Exception):
             seeds = self._edge_seeds.take(_EDGE_EPISODES)
@@ -82,7 +81,7 @@ class RegressionSuite:
             self._tests.append(test)
 
     def _failed_scenarios(self, test: _RegressionTest, policy: Policy) -> list[Scenario]:
-        (episodes,) = self._test_plan.task.executor.spread([Job(policy, test.scenarios)])
+        (episodes,) = self._test_plan.task.executor.run_split([Job(policy, test.scenarios)])
         claims = test.case.acceptance.claims(test.teacher_episodes, episodes)
         return [test.scenarios[index] for index in _fatal_episodes(claims)]
 

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from fuzzy_gym.certification.findings import Findings
 from fuzzy_gym.certification.grounds import Grounds
 from fuzzy_gym.certification.plan import TestPlan
-from fuzzy_gym.certification.sequential import Seen, SequentialTest, no_verdict
+from fuzzy_gym.certification.sequential import SequentialTest, WorstSeen, no_verdict
 from fuzzy_gym.certification.setup import Setup
 from fuzzy_gym.certification.summary import describe_baseline, is_a_cause, tolerance_could_help
 from fuzzy_gym.compression.candidates import Candidate
 from fuzzy_gym.compression.clock import Clock
 from fuzzy_gym.compression.progress import Progress
 from fuzzy_gym.compression.report import Run
-from fuzzy_gym.compression.reporting import Certified, Compressed, Reporter
+from fuzzy_gym.compression.reporter import Certified, Compressed, Reporter
 from fuzzy_gym.compression.search import Search
 from fuzzy_gym.compression.tabulation import MAX_TABULATED_CELLS, planned_counts
 from fuzzy_gym.compression.teachers import Teacher
@@ -46,7 +46,7 @@ def compress_teacher(
         reporter = Reporter(test_plan, teacher, setup)
 
         def report(
-            chosen: Candidate, findings: Findings, seen: Seen, interrupted: bool = False
+            chosen: Candidate, findings: Findings, seen: WorstSeen, interrupted: bool = False
         ) -> Compressed:
             steps = test_plan.task.steps
             run = Run(clock.seconds, steps, clock.stopped_early, interrupted, command)

@@ -37,7 +37,7 @@ from fuzzy_gym.folders import claim_folder
 from fuzzy_gym.reports import drawing
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.files import write_text
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.zoo import config, lookup, registry
 from fuzzy_gym.zoo.training import Manager
 

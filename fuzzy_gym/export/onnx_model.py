@@ -14,9 +14,9 @@ from onnx import helper
 from fuzzy_gym.export.onnx_tensors import BASE, LARGEST_EXACT, GraphBuilder, Int32, Tensor
 from fuzzy_gym.export.reference import as_features, check_steps, synthetic_features
 from fuzzy_gym.runtime.errors import require
+from fuzzy_gym.runtime.fixed_point import INT16_MAX, Q15_ONE, Affine
 from fuzzy_gym.runtime.heads import Choice, Continuous, DiscreteHead
-from fuzzy_gym.runtime.integer.arithmetic import INT16_MAX, Q15_ONE, Affine
-from fuzzy_gym.runtime.integer.program import IntegerContinuous, Linear, Rules
+from fuzzy_gym.runtime.integer_program import IntegerContinuous, Linear, Rules
 from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.partitions import TINY_DISTANCE, Memberships
 from fuzzy_gym.runtime.policy import Policy

@@ -51,7 +51,7 @@ def environment_notes(recipe: EnvRecipe | None, wrappers: Sequence[str] | None) 
     """The environment that the policy is for, and the preprocessing left to its caller."""
     if recipe is None and wrappers is None:
         return ["Environment: not recorded. Give it what the agent was given, wrappers included."]
-    notes = [f"Environment: {recipe.shown() if recipe else 'not recorded'}"]
+    notes = [f"Environment: {recipe.describe() if recipe else 'not recorded'}"]
     paths = [path for path, _ in recipe.wrappers] if recipe else wrappers or []
     notes += [f"Not in this file, so yours to apply: the wrapper {path}" for path in paths]
     if recipe and recipe.frame_stack > 1:

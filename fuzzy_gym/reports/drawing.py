@@ -25,7 +25,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Patch
 from matplotlib.typing import ColorType
 
-from fuzzy_gym.certification import spelling
+from fuzzy_gym.certification import formatting
 from fuzzy_gym.envs import surface
 from fuzzy_gym.envs.terrain import PUSHES, Terrain
 from fuzzy_gym.runtime.errors import require
@@ -107,7 +107,7 @@ def format_number(value: float | None, digits: int = 4) -> str:
         return "not measured"
     if 1000 <= abs(value) < 1e9:
         return f"{round(value, max(digits - 1 - int(math.log10(abs(value))), 0)):,.15g}"
-    return spelling.number(value, digits)
+    return formatting.number(value, digits)
 
 
 def cell_edges(points: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ from fuzzy_gym.reports.maps import Plane
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.heads import Choice, Probabilities
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation.actors import Student
+from fuzzy_gym.simulation.actors import PolicyActor
 from fuzzy_gym.simulation.environment.source import choose_env
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.task import Task
@@ -123,7 +123,7 @@ def _play(agent: Any, policy: Policy, env: Any, seeds: range) -> _Rollouts:
         source = as_student_sees(source, policy, getattr(agent, "report", {}))
         with Task(source) as task:
             task.require_fit(policy)
-            episodes = task.play(policy, seeds, record=True).whole()
+            episodes = task.play(policy, seeds, record=True).require_complete()
     except (FuzzyGymError, gym.error.Error) as error:
         if env is not None:
             raise
@@ -135,7 +135,7 @@ def _play(agent: Any, policy: Policy, env: Any, seeds: range) -> _Rollouts:
         terrain = bare.terrain if isinstance(bare, SurfaceEnv) and unchanged else None
     # What a policy remembers is drawn as further features.
     return _Rollouts(
-        source.name, replace(episodes, features=Student(policy).inputs(episodes)), terrain
+        source.name, replace(episodes, features=PolicyActor(policy).inputs(episodes)), terrain
     )
 
 
@@ -220,7 +220,7 @@ class _Overview:
         episodes = self.rollouts.episodes
         if episodes and (self._terrain or not (self.plane.is_line or self.plane.is_slice)):
             for episode in range(min(_PATHS, len(episodes.seeds))):
-                path = episodes.features[episodes.owners == episode][:, self.plane.plotted]
+                path = episodes.features[episodes.episode_indices == episode][:, self.plane.plotted]
                 axes.plot(*path.T, color=color, linewidth=1, scalex=False, scaley=False)
 
     def _taken_actions(self, axes: Axes, states: np.ndarray) -> None:

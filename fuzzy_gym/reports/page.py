@@ -13,9 +13,15 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from fuzzy_gym.certification.robustness import chatters
-from fuzzy_gym.certification.spelling import beside, percent, share_beside
-from fuzzy_gym.certification.statements import READINGS, event_bound, limit_figure
+from fuzzy_gym.certification.formatting import (
+    READINGS,
+    beside,
+    event_bound,
+    limit_figure,
+    percent,
+    share_beside,
+)
+from fuzzy_gym.certification.probes import chatters
 from fuzzy_gym.compression.readable import description
 from fuzzy_gym.options import CertificateOptions
 from fuzzy_gym.reports import charts

@@ -18,7 +18,7 @@ from fuzzy_gym.reports.influence import Influence
 from fuzzy_gym.reports.video import RENDER_MODE, record_video
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation.actors import Student
+from fuzzy_gym.simulation.actors import PolicyActor
 from fuzzy_gym.simulation.conditions import Condition
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.task import Task
@@ -111,12 +111,12 @@ def _picture(task: Task, policy: Policy, replay: Replay, period: float | None, k
     trace = Trace(title="", seed=replay.seed, condition=replay.condition.name, tracks=tracks)
     features: Sequence[int] = range(policy.observation_space.size)
     recipe, condition = task.source.recipe, replay.condition
-    title = f"Seed {replay.seed} in {recipe.shown() if recipe else task.source.name}"
+    title = f"Seed {replay.seed} in {recipe.describe() if recipe else task.source.name}"
     title += f", {condition.name} ({condition})" * bool(condition.settings)
     heading = [title, *outcomes(trace, period)]
     if len(features) > _MAX_FEATURES:
         heading.append(f"The {_MAX_FEATURES} of {len(features)} inputs that matter most.")
-        states = Student(policy).inputs(replay.policy_episode)
+        states = PolicyActor(policy).inputs(replay.policy_episode)
         features = Influence.of(policy, states).top_features(_MAX_FEATURES)
     actions, buffer = range(min(policy.action_space.size, _MAX_ACTIONS)), io.BytesIO()
     with trace_figure(trace, policy, period, features, actions, heading) as figure:

@@ -99,7 +99,7 @@ def _render(
 
     with Task(EnvSource(build, None), masked=False) as task:
         task.plan.mode = PLAIN_LOOP  # so that only one instance is made
-        view = task.under(condition).cut_at(episode.lengths[0])
+        view = task.with_conditions(condition).with_horizon(episode.lengths[0])
         again = view.play(Tape.of(episode), episode.seeds, record=True)
     size = np.abs(episode.features).max(axis=0)
     require(

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from fuzzy_gym.runtime.archive import read_archive
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
+from fuzzy_gym.runtime.fixed_point import Scales
 from fuzzy_gym.runtime.heads import Head
-from fuzzy_gym.runtime.integer.arithmetic import Scales
-from fuzzy_gym.runtime.integer.program import Program
+from fuzzy_gym.runtime.integer_program import Program
 from fuzzy_gym.runtime.layers import Layers
 from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.numbers import Component, Numbers

@@ -13,7 +13,7 @@ from fuzzy_gym.simulation.episodes import Episodes
 
 Act = Callable[..., np.ndarray]
 
-_MOST_UNUSED_RANGE = 20
+_MAX_UNUSED_RANGE = 20
 
 
 class ObservationBatch(NamedTuple):
@@ -50,7 +50,7 @@ Player = Actor | Policy
 
 
 @dataclass(frozen=True)
-class Student(Actor):
+class PolicyActor(Actor):
     """A policy, given its features in float32 as a chip would get them."""
 
     policy: Policy
@@ -92,7 +92,7 @@ class Student(Actor):
 
 
 @dataclass(frozen=True)
-class Sampler(Actor):
+class SamplingActor(Actor):
     """A policy that draws from its table of probabilities, with the episode's seed."""
 
     policy: Policy
@@ -110,7 +110,7 @@ class Sampler(Actor):
 
 
 @dataclass(frozen=True)
-class Reflex(Actor):
+class FunctionActor(Actor):
     """A function of float32 features (n, d), and of masks too in a task that has them."""
 
     act: Act
@@ -121,7 +121,7 @@ class Reflex(Actor):
 
 
 @dataclass(frozen=True)
-class Uniform(Actor):
+class UniformActor(Actor):
     """Draws each action uniformly from `space`, or from what a mask allows.
 
     With equal bounds it is a constant, and takes a random allowed action where that is masked.
@@ -148,15 +148,15 @@ class Uniform(Actor):
         return space.unflatten(space.low + np.stack([part.argmax(1) for part in ranks], 1))
 
 
-def at_random(space: Space, actions: np.ndarray) -> Uniform:
+def random_actor(space: Space, actions: np.ndarray) -> UniformActor:
     """Random play. Where bounds are absent or far beyond a teacher's `actions`, theirs serve."""
     if space.kind != "box":
-        return Uniform(space, space.low, space.high)
+        return UniformActor(space, space.low, space.high)
     used = actions.reshape(len(actions), -1).astype(np.float64).clip(space.low, space.high)
-    reach = _MOST_UNUSED_RANGE * (np.abs(used).max() or 1)
+    reach = _MAX_UNUSED_RANGE * (np.abs(used).max() or 1)
     low = np.where(space.low < -reach, used.min(axis=0), space.low)
-    return Uniform(space, low, np.where(space.high > reach, used.max(axis=0), space.high))
+    return UniformActor(space, low, np.where(space.high > reach, used.max(axis=0), space.high))
 
 
 def as_actor(player: Player) -> Actor:
-    return Student(player) if isinstance(player, Policy) else player
+    return PolicyActor(player) if isinstance(player, Policy) else player

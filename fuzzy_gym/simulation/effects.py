@@ -31,12 +31,11 @@ from fuzzy_gym.simulation.environment.source import suppress_warnings
 from fuzzy_gym.simulation.environment.wrapper_stack import Env
 from fuzzy_gym.simulation.episodes import Ending, Episodes
 from fuzzy_gym.simulation.executor import Job
-from fuzzy_gym.simulation.scenario import fields_of
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds, fields_of
 from fuzzy_gym.simulation.tapes import Tape, same_episodes
 from fuzzy_gym.simulation.task import Task
 
-_EPISODES_TO_FIND_AN_EFFECT, _MOST_STEPS = (2, 16, 256), 10_000
+_EPISODES_TO_FIND_AN_EFFECT, _MAX_STEPS = (2, 16, 256), 10_000
 _EPISODES_TO_FIND_A_CLOCK, _EPISODES_TO_COMPARE, _BY_CHANCE = 8, 32, 1e-4
 
 
@@ -142,11 +141,11 @@ class EffectCheck:
         """Whether any episode tells them apart. More are played while none does."""
         for count in _EPISODES_TO_FIND_AN_EFFECT:
             for view, actor in ((self.task, self.player), (self.short, self.random)):
-                tape = view.under(first).play(actor, self.seeds.take(count), record=True)
-                other = view.under(second).play(Tape.of(tape), tape.seeds, record=True)
+                tape = view.with_conditions(first).play(actor, self.seeds.take(count), record=True)
+                other = view.with_conditions(second).play(Tape.of(tape), tape.seeds, record=True)
                 if not same_episodes(tape, other, self.keys):
                     return True
-            if tape.lengths.sum() > _MOST_STEPS:
+            if tape.lengths.sum() > _MAX_STEPS:
                 break
         return False
 
@@ -197,8 +196,10 @@ class EffectCheck:
         if self._play(limited_to(limit), 1).lengths.max() >= limit:
             return True
         by_player = self._play(limited_to(limit), count)
-        at_random = self.short.under(limited_to(limit)).play(self.random, self.seeds.take(count))
-        played = Episodes.join([by_player, at_random])
+        by_chance = self.short.with_conditions(limited_to(limit)).play(
+            self.random, self.seeds.take(count)
+        )
+        played = Episodes.join([by_player, by_chance])
         longest = played.lengths.max()
         different_ends = len(np.unique(played.ends[played.lengths == longest], axis=0))
         is_regular = different_ends >= 3 and longest >= self.played.lengths.max()
@@ -219,12 +220,12 @@ class EffectCheck:
         return None
 
     def _play(self, condition: Condition, count: int) -> Episodes:
-        scenarios = self.short.under(condition).scenarios(self.seeds.take(count))
+        scenarios = self.short.with_conditions(condition).scenarios(self.seeds.take(count))
         mode = replace(self.task.plan.teacher_mode, serial=True, in_workers=False)
         return self.task.executor.run([Job(self.player, scenarios, mode=mode)])[0]
 
     def _lent(self, condition: Condition, seed: int) -> AbstractContextManager[EnvInstance]:
-        (scenario,) = self.task.under(condition).scenarios([seed])
+        (scenario,) = self.task.with_conditions(condition).scenarios([seed])
         return self.task.executor.cache.lend(self.task.plan.mode, scenario)
 
 

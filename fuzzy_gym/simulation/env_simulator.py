@@ -21,7 +21,7 @@ from fuzzy_gym.simulation.instability import InstabilityWatch
 from fuzzy_gym.simulation.scenario import Scenario
 from fuzzy_gym.simulation.simulator import Simulator, Transition
 
-_MOST_COPIES = 32
+_MAX_COPIES = 32
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ class EnvSimulator(Simulator):
         return True
 
     def free_slots(self) -> int:
-        return (1 if self._mode.on_original else _MOST_COPIES) - len(self._running)
+        return (1 if self._mode.on_original else _MAX_COPIES) - len(self._running)
 
     def start(self, scenarios: Sequence[Scenario]) -> None:
         for scenario in scenarios:

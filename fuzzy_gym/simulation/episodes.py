@@ -84,14 +84,14 @@ class Episodes:
         return np.cumsum(self.lengths) - self.lengths
 
     @cached_property
-    def owners(self) -> np.ndarray:
+    def episode_indices(self) -> np.ndarray:
         """The position in `seeds` of each step's episode."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
     @cached_property
     def times(self) -> np.ndarray:
         """How many steps into its episode each step came."""
-        return np.arange(len(self.owners)) - self.starts[self.owners]
+        return np.arange(len(self.episode_indices)) - self.starts[self.episode_indices]
 
     @property
     def terminated(self) -> np.ndarray:
@@ -104,7 +104,7 @@ class Episodes:
         outcomes = (self.returns, self.lengths, self.ends, *self.figures.table.values())
         return all(np.allclose(rows, rows[0], 0, 0, equal_nan=True) for rows in outcomes)
 
-    def whole(self) -> "Episodes":
+    def require_complete(self) -> "Episodes":
         """The same episodes, if each has a return. Otherwise, an error that says why not."""
         for seed, steps, ending in zip(self.seeds, self.lengths, self.endings, strict=True):
             if ending == Ending.CUT:

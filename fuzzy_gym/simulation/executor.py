@@ -120,7 +120,7 @@ class Executor:
         self.steps += sum(int(episodes.lengths.sum()) for episodes in played)
         return played
 
-    def spread(self, jobs: Sequence[Job]) -> list[Episodes]:
+    def run_split(self, jobs: Sequence[Job]) -> list[Episodes]:
         """Each job in pieces, so that all the workers have a part in it."""
         if self.cache.source.simulator:  # it stays in this process, and a larger batch is faster
             return self.run(jobs)
@@ -135,7 +135,7 @@ class Executor:
         decides who goes first in each scenario, so that no player gets the easier turns.
         """
         if (mode := self.plan.verdict_mode) is None:
-            played = iter(self.spread([job for group in groups for job in group]))
+            played = iter(self.run_split([job for group in groups for job in group]))
             return [[next(played) for _ in group] for group in groups]
         return [self._take_turns(group, mode) for group in groups]
 

@@ -23,13 +23,13 @@ NUMBER, WHOLE, FLAG = 0, 1, 2
 _COLUMNS = (*STATISTICS, "changes", "share given", "given last", "kind")
 ABSENT = (math.nan,) * len(_COLUMNS)
 _GIVEN_THROUGHOUT = (0.0, 1.0, 1.0, NUMBER)  # the end of a row
-_MOST_LABELS = 16  # a key with more holds ids or messages
-MOST_ARRAY_ENTRIES = 32
-_MOST_DEPTH = 8
+_MAX_LABELS = 16  # a key with more holds ids or messages
+MAX_ARRAY_ENTRIES = 32
+_MAX_DEPTH = 8
 _SCALARS = frozenset({bool, int, float, np.bool_, np.int64, np.float32, np.float64})
 # A few words or a short code, such as "docked" or "E12", and no path, address, time or long id.
 _WORDS = r"(?:[^\W\d]|[ .,:;!?'()-])*"
-_LABEL, _MOST_LETTERS = re.compile(rf"{_WORDS}\d{{0,3}}{_WORDS}"), 40
+_LABEL, _MAX_LETTERS = re.compile(rf"{_WORDS}\d{{0,3}}{_WORDS}"), 40
 _NEAR_BOUND = 0.005  # of the action's range; a squashed action never quite arrives
 
 # One episode's row of `Figures` for each key.
@@ -68,7 +68,7 @@ class Figures:
     def outcome_keys(self) -> list[str]:
         """Without the labels of any key that has too many for them to name outcomes."""
         labelled = Counter(key.partition("=")[0] for key in self.table if "=" in key)
-        return [key for key in self.table if labelled[key.partition("=")[0]] <= _MOST_LABELS]
+        return [key for key in self.table if labelled[key.partition("=")[0]] <= _MAX_LABELS]
 
     def is_given_only_when_set(self, key: str) -> bool:
         """As a label is, and some environments' flags."""
@@ -118,7 +118,7 @@ class InfoLog:
             if type(value) in _SCALARS:
                 self._values[key].append(value)
                 self._steps[key].append(step)
-            elif depth < _MOST_DEPTH:
+            elif depth < _MAX_DEPTH:
                 self.add(_unpacked(key, value), step, depth + 1)
 
     def summary(self, length: int) -> Summary:
@@ -156,7 +156,7 @@ def _unpacked(key: Any, value: Any) -> Mapping[Any, Any]:
         value = {field.name: getattr(value, field.name, None) for field in fields(value)}
     if isinstance(value, Mapping):
         return {f"{key}.{name}": member for name, member in value.items()}
-    if isinstance(value, list | tuple | set | frozenset) and len(value) <= MOST_ARRAY_ENTRIES:
+    if isinstance(value, list | tuple | set | frozenset) and len(value) <= MAX_ARRAY_ENTRIES:
         if isinstance(value, set | frozenset) or all(
             isinstance(item, str | Enum) for item in value
         ):
@@ -164,7 +164,7 @@ def _unpacked(key: Any, value: Any) -> Mapping[Any, Any]:
             return {name: member for unpacked in items for name, member in unpacked.items()}
         return {f"{key}[{i}]": member for i, member in enumerate(value)}
     with suppress(AttributeError, TypeError, ValueError):  # an array, a tensor or a pandas Series
-        if math.prod(value.shape) <= MOST_ARRAY_ENTRIES:
+        if math.prod(value.shape) <= MAX_ARRAY_ENTRIES:
             entries = dict(value.items()) if hasattr(value, "items") else value.reshape(-1).tolist()
             return {key: entries[0] if isinstance(entries, list) and len(entries) == 1 else entries}
     return {}
@@ -173,7 +173,7 @@ def _unpacked(key: Any, value: Any) -> Mapping[Any, Any]:
 @lru_cache(maxsize=1024)
 def _label_key(key: Any, text: str) -> Any:
     """Any other text is kept out of reports, and only sets the key itself."""
-    is_label = len(text) <= _MOST_LETTERS and _LABEL.fullmatch(text) and not is_secret_name(key)
+    is_label = len(text) <= _MAX_LETTERS and _LABEL.fullmatch(text) and not is_secret_name(key)
     return f"{key}={text}" if is_label else key
 
 

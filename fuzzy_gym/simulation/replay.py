@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from fuzzy_gym.runtime.errors import FuzzyGymError
-from fuzzy_gym.simulation.actors import Actor, Player, as_actor, at_random
+from fuzzy_gym.simulation.actors import Actor, Player, as_actor, random_actor
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 from fuzzy_gym.simulation.conditions.plant import OverwrittenError
 from fuzzy_gym.simulation.effects import EffectCheck
@@ -24,8 +24,7 @@ from fuzzy_gym.simulation.environment.source import env_source, suppress_warning
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.rollout import rollout
-from fuzzy_gym.simulation.scenario import InSlots
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import InSlots, Seeds
 from fuzzy_gym.simulation.tapes import (
     Tape,
     differing_keys,
@@ -43,7 +42,7 @@ _MODES = (
     ExecutionMode(serial=True),
     _ON_ONE_COPY,
 )
-_TAPED_STEPS, _LEAST_EPISODES, _MOST_EPISODES = 1000, 3, 32
+_TAPED_STEPS, _MIN_EPISODES, _MAX_EPISODES = 1000, 3, 32
 # Box2D keeps the order of its contacts through a reset. Many episodes then part by no more than
 # rounding, and none by more than the second share. Hidden randomness would move them all.
 _ROUNDING, _SOLVER_NOISE = 1e-5, 0.05
@@ -63,11 +62,11 @@ class ReplayCheck:
         self._plan, self._cache = task.plan, task.executor.cache
         self._seeds, self._taping_mode = Seeds("checks", seed), PLAIN_LOOP
         self._unsteady_keys: set[str] = set()
-        first = self._record(task, self._player, 1).whole()
-        self._count = int(np.clip(_TAPED_STEPS / first.lengths[0], _LEAST_EPISODES, _MOST_EPISODES))
-        self.played = self._record(task, self._player, self._count, expert).whole()
-        self._random = at_random(task.action_space, self.played.actions)
-        self._short = task.cut_at(max(_TAPED_STEPS, self.played.lengths.max() + 1))
+        first = self._record(task, self._player, 1).require_complete()
+        self._count = int(np.clip(_TAPED_STEPS / first.lengths[0], _MIN_EPISODES, _MAX_EPISODES))
+        self.played = self._record(task, self._player, self._count, expert).require_complete()
+        self._random = random_actor(task.action_space, self.played.actions)
+        self._short = task.with_horizon(max(_TAPED_STEPS, self.played.lengths.max() + 1))
         self._hidden_generators = self._find_hidden_generators()
         if tapes := self._repeatable_tapes():
             self._choose_modes(task, tapes)
@@ -90,7 +89,7 @@ class ReplayCheck:
             if plan.repeats:
                 # Beside episodes as trained, it shows whether copies share an attribute.
                 mixed = (condition, AS_TRAINED) if condition.edit else (condition,)
-                view = self._short.under(*mixed)
+                view = self._short.with_conditions(*mixed)
                 tape = self._record(view, self._player, 2 * len(mixed), self._expert)
                 self._choose_modes(view, [tape])
             if not isinstance(condition, InSlots):  # one plant may already have what is set
@@ -262,7 +261,7 @@ class ReplayCheck:
         if self._task.source.simulator:  # nothing is seeded for it, so it repeats or it does not
             return set()
         tape = self.played.select([0])
-        scenarios = self._task.cut_at(tape.lengths[0]).scenarios(tape.seeds)
+        scenarios = self._task.with_horizon(tape.lengths[0]).scenarios(tape.seeds)
         with preserve_states(global_generators()), suppress_warnings():
             rollout(self._cache.simulator(PLAIN_LOOP), Tape.of(tape), scenarios, may_crash=True)
             return self._cache.original.generators.drawn_from(scenarios[0].seed)

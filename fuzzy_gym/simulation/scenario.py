@@ -1,4 +1,4 @@
-"""`Scenario`: the data that repeats one episode."""
+"""`Scenario`, the data that repeats one episode, and the seeds from which scenarios are drawn."""
 
 import math
 from dataclasses import dataclass, fields
@@ -9,6 +9,19 @@ import numpy as np
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 
 _SLOT_STREAM = 3  # other uses of an episode's seed have other numbers
+# Ranges cannot meet, whatever seeds the user picks: no certificate reuses a seed that chose it.
+PURPOSES = (
+    "imitation",
+    "refinement",
+    "selection",
+    "certificate",
+    "evaluation",
+    "baseline",
+    "checks",
+    "robustness",
+    "edges",
+)
+_RANGE = 10**8
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,3 +70,15 @@ class InSlots(Condition):
 def fields_of(condition: Condition) -> dict[str, Any]:
     """The keywords from which a subclass makes the same condition."""
     return {field.name: getattr(condition, field.name) for field in fields(Condition)}
+
+
+class Seeds:
+    """Hands out seeds that it has not handed out before."""
+
+    def __init__(self, purpose: str, seed: int) -> None:
+        start = int(np.random.default_rng(seed).integers(_RANGE // 2))
+        self._next = (1 + PURPOSES.index(purpose)) * _RANGE + start
+
+    def take(self, count: int) -> np.ndarray:
+        self._next += count
+        return np.arange(self._next - count, self._next)

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from fuzzy_gym.simulation.actors import Actor, at_random
+from fuzzy_gym.simulation.actors import Actor, random_actor
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 from fuzzy_gym.simulation.environment.object_graph import reachable
 from fuzzy_gym.simulation.environment.preprocessing import visible_env
@@ -58,13 +58,13 @@ def _groups(task: Task, demonstrations: Episodes) -> list[tuple[int, ...]]:
     slot is state, such as a count of episodes, and no setting.
     """
     taped = demonstrations.select(range(min(_EPISODES, len(demonstrations))))
-    actors: list[Actor] = [at_random(task.action_space, demonstrations.actions)]
+    actors: list[Actor] = [random_actor(task.action_space, demonstrations.actions)]
     if not task.masked:  # another plant might forbid a recorded action
         actors.append(Tape.of(taped))
-    short = task.cut_at(int(demonstrations.lengths.max()))
+    short = task.with_horizon(int(demonstrations.lengths.max()))
     played, values, state = [], [], set[str]()
     for slot in range(len(task.source.slots)):
-        scenarios = short.under(InSlots.of((slot,))).scenarios(taped.seeds)
+        scenarios = short.with_conditions(InSlots.of((slot,))).scenarios(taped.seeds)
         env = task.executor.cache.original_in(slot).env
         before = call_on(env, _values)
         jobs = [Job(actor, scenarios, record=True, mode=task.plan.plain_loop) for actor in actors]

@@ -36,8 +36,8 @@ MAX_UNLIMITED_STEPS = 20_000
 class Task:
     """An environment and a way to draw its scenarios from seeds. Use it in a `with` block.
 
-    `under` and `cut_at` give views that draw other scenarios and share the executor. Until a
-    `ReplayCheck` has run, nothing shows that its episodes are those of a plain loop.
+    `with_conditions` and `with_horizon` give views that draw other scenarios and share the
+    executor. Until a `ReplayCheck` has run, nothing shows that its episodes are a plain loop's.
 
     Args:
         env: An id, a recipe, an Env, a VecEnv, a factory, a `Simulator` or an `EnvSource`.
@@ -87,13 +87,13 @@ class Task:
         with self._resources:
             self.executor.stop_workers(at_once=error is not None)
 
-    def under(self, *conditions: Condition) -> Self:
+    def with_conditions(self, *conditions: Condition) -> Self:
         """A view in which each scenario has one of these conditions, picked by its seed."""
         view = copy.copy(self)
         view.conditions = conditions
         return view
 
-    def cut_at(self, horizon: float) -> Self:
+    def with_horizon(self, horizon: float) -> Self:
         """A view in which no episode is longer, unless its condition asks for that."""
         view = copy.copy(self)
         view.horizon = horizon
@@ -110,7 +110,7 @@ class Task:
         self, player: Player, seeds: SeedList, record: bool = False, expert: Actor | None = None
     ) -> Episodes:
         """An episode for each seed. An expert's answer at each step is recorded as `labels`."""
-        return self.executor.spread([Job(player, self.scenarios(seeds), record, expert)])[0]
+        return self.executor.run_split([Job(player, self.scenarios(seeds), record, expert)])[0]
 
     def play_each(
         self, players: Sequence[Player], seeds: SeedList, record: bool = False

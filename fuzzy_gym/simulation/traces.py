@@ -10,7 +10,7 @@ from fuzzy_gym.simulation.actors import Player
 from fuzzy_gym.simulation.episodes import RUIN, Ending, Episodes
 from fuzzy_gym.simulation.task import Task
 
-_MOST_ENTRIES = 64_000
+_MAX_ENTRIES = 64_000
 
 
 class Track(TypedDict):
@@ -39,7 +39,7 @@ def trace(task: Task, players: Mapping[str, Player], seed: int, title: str) -> T
 
 def track(episode: Episodes, space: Space) -> Track:
     """Of one recorded episode. A long one with many features keeps only some of its steps."""
-    length, stride = int(episode.lengths[0]), 1 + episode.features.size // _MOST_ENTRIES
+    length, stride = int(episode.lengths[0]), 1 + episode.features.size // _MAX_ENTRIES
     steps = np.union1d(np.arange(0, length, stride), length - 1)
     actions = episode.actions.reshape(length, -1).clip(space.low, space.high)
     return Track(

@@ -26,7 +26,7 @@ AnyJob = Callable[[EnvCache], Any]
 
 CONNECT_SECONDS = 10
 # A batch of episodes makes about this many jobs, so more workers would mostly wait.
-_MOST_DEFAULT_WORKERS = 8
+_MAX_DEFAULT_WORKERS = 8
 _ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
 _LOST = "workers keep dying: the environment crashes them, or they run out of memory"
 
@@ -174,7 +174,7 @@ def start_workers(
     cache: EnvCache, resident: object, n_jobs: int | None, scheduler: str | None
 ) -> Workers | None:
     """None where this process must do all the work."""
-    count = n_jobs or min(loky.cpu_count(), _MOST_DEFAULT_WORKERS)
+    count = n_jobs or min(loky.cpu_count(), _MAX_DEFAULT_WORKERS)
     if scheduler is None and (count == 1 or multiprocessing.current_process().daemon):
         return None
     try:

@@ -14,7 +14,7 @@ from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Representatives
 from fuzzy_gym.runtime.spaces import Space
-from fuzzy_gym.simulation.actors import Reflex
+from fuzzy_gym.simulation.actors import FunctionActor
 from fuzzy_gym.simulation.environment.source import env_source
 from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 from fuzzy_gym.simulation.environment.wrapper_stack import Env
@@ -105,13 +105,13 @@ def _random_rollouts(env: Env, seed: int) -> np.ndarray:
     )
     actions = from_gymnasium(env.action_space)
     require(actions.bounded, "random rollouts need bounded actions; pass `observations` or `fit`")
-    actor = Reflex(partial(_random_actions, actions, np.random.default_rng(seed)))
+    actor = FunctionActor(partial(_random_actions, actions, np.random.default_rng(seed)))
     rng, steps = np.random.default_rng(seed), 0
     batches: list[np.ndarray] = []
     with Task(source.make) as task:
         while steps < ROLLOUT_STEPS:
             seeds = rng.integers(2**31, size=_PARALLEL_EPISODES)
-            (played,) = task.cut_at(MAX_EPISODE_STEPS).play_each([actor], seeds, record=True)
+            (played,) = task.with_horizon(MAX_EPISODE_STEPS).play_each([actor], seeds, record=True)
             batches.append(played.features[np.argsort(played.times, kind="stable")])
             steps += len(batches[-1])
     return np.concatenate(batches, dtype=np.float32)

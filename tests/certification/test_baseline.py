@@ -5,7 +5,7 @@ import numpy as np
 
 from fuzzy_gym.certification import plan
 from fuzzy_gym.options import CertificateOptions
-from fuzzy_gym.simulation.actors import Reflex
+from fuzzy_gym.simulation.actors import FunctionActor
 from fuzzy_gym.simulation.task import Task
 
 
@@ -25,8 +25,8 @@ class Wide(gym.Env):
 
 
 def test_a_baseline_records_only_the_steps_that_a_student_is_trained_on(monkeypatch):
-    monkeypatch.setattr(plan, "MOST_SHOWN_STATES", 3000)
-    teacher = Reflex(lambda features: -features[:, :1])
+    monkeypatch.setattr(plan, "MAX_TRAINING_STATES", 3000)
+    teacher = FunctionActor(lambda features: -features[:, :1])
     with Task(Wide, teacher) as task:
         tracemalloc.start()
         baseline = plan.TestPlan(task, teacher, CertificateOptions(), 0).as_trained.baseline

@@ -7,7 +7,7 @@ from fuzzy_gym.certification.plan import TestPlan
 from fuzzy_gym.certification.sequential import SequentialTest
 from fuzzy_gym.compression.counterexamples import RegressionSuite
 from fuzzy_gym.options import CertificateOptions
-from fuzzy_gym.simulation.actors import Student
+from fuzzy_gym.simulation.actors import PolicyActor
 from fuzzy_gym.simulation.conditions import AS_TRAINED, at_the_edges
 from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.task import Task
@@ -23,7 +23,7 @@ class Gusty(Servo):
 
 def test_at_the_edges_every_uniform_draw_is_near_an_end_and_a_seed_repeats_it():
     with Task(Gusty) as task:
-        view = task.under(at_the_edges(AS_TRAINED))
+        view = task.with_conditions(at_the_edges(AS_TRAINED))
         played, again = (view.play(linear(), range(40)) for _ in range(2))
         ordinary = task.play(linear(), range(5))
     starts = played.ends[:, 0, 0]
@@ -61,7 +61,7 @@ class Crane(gym.Env):
 
 def test_later_students_must_get_through_what_cost_an_earlier_one_its_certificate():
     careful, hasty = linear((-1, 0.5), env=Crane), linear((-1, 0), env=Crane)
-    with Task(Crane, teacher := Student(careful)) as task:
+    with Task(Crane, teacher := PolicyActor(careful)) as task:
         test_plan = TestPlan(task, teacher, CertificateOptions(max_episodes=1500), seed=0)
         test, suite = SequentialTest(test_plan, hasty, "certificate"), RegressionSuite(test_plan)
         test.run()

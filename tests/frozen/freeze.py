@@ -13,7 +13,7 @@ import numpy as np
 
 from fuzzy_gym import compress, load_policy
 from fuzzy_gym.agents import CDRL, FCDRL, GFCDRL, AdaptiveFCDRL, FastFCDRL, NaturalActorCritic
-from fuzzy_gym.simulation.actors import Uniform
+from fuzzy_gym.simulation.actors import UniformActor
 from fuzzy_gym.simulation.task import Task
 from fuzzy_gym.wrappers import FuzzyMembershipEncoder, KMeansDiscretizer, QuantileBinner
 
@@ -80,7 +80,9 @@ def visited(env):
     """Flat observations of a random policy."""
     with Task(env) as task:
         space = task.action_space
-        return task.play(Uniform(space, space.low, space.high), range(20), record=True).sample(100)
+        return task.play(UniformActor(space, space.low, space.high), range(20), record=True).sample(
+            100
+        )
 
 
 def main():

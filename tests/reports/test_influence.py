@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from fuzzy_gym.compression.reporting import student_states
+from fuzzy_gym.compression.reporter import student_states
 from fuzzy_gym.reports.influence import Influence
 from fuzzy_gym.runtime.integer.converting import to_integer
 from fuzzy_gym.runtime.layers import Layers

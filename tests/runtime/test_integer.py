@@ -9,9 +9,8 @@ from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError, load_policy
 from fuzzy_gym.runtime.archive import write_archive
+from fuzzy_gym.runtime.fixed_point import Scales
 from fuzzy_gym.runtime.heads import Continuous
-from fuzzy_gym.runtime.integer import arithmetic
-from fuzzy_gym.runtime.integer.arithmetic import Scales
 from fuzzy_gym.runtime.integer.converting import to_integer
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.partitions import Lattice, Whole

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.simulation.actors import Reflex
+from fuzzy_gym.simulation.actors import FunctionActor
 from fuzzy_gym.simulation.conditions import read_conditions
 from fuzzy_gym.simulation.conditions.schema import ConditionSchema
 from fuzzy_gym.simulation.replay import ReplayCheck
@@ -16,7 +16,7 @@ from tests.plants import Servo, linear, pd, plain_loop
 
 SPREAD = np.array([2.0, 10.0])
 SEEDS = range(6)
-IDLE = Reflex(lambda features: np.zeros((len(features), 1), np.float32))
+IDLE = FunctionActor(lambda features: np.zeros((len(features), 1), np.float32))
 
 
 def play(settings, player=None, env=Servo, seeds=SEEDS):
@@ -25,7 +25,10 @@ def play(settings, player=None, env=Servo, seeds=SEEDS):
     with Task(env) as task:
         spread = np.resize(SPREAD, task.observation_space.size)
         (condition,) = ReplayCheck(task, player, 0).admit(read_conditions({"it": settings}), spread)
-        return [view.play(player, seeds, record=True) for view in (task.under(condition), task)]
+        return [
+            view.play(player, seeds, record=True)
+            for view in (task.with_conditions(condition), task)
+        ]
 
 
 def test_noise_has_the_asked_size_and_is_the_same_for_any_player():
@@ -192,7 +195,7 @@ def test_an_attribute_is_put_back_as_the_conditions_arguments_made_it():
     with Task(Servo) as task:
         check = ReplayCheck(task, linear(), 0)
         bound = check.bind(read_conditions({"both": both, "heavy": heavy}), SPREAD)
-        _, played = (task.under(each).play(linear(), SEEDS) for each in bound)
+        _, played = (task.with_conditions(each).play(linear(), SEEDS) for each in bound)
     np.testing.assert_array_equal(played.returns, plain_loop(Servo(2.0), linear(), SEEDS))
 
 
@@ -337,6 +340,6 @@ def test_text_stays_out_of_a_conditions_description():
 
 @pytest.mark.parametrize("value", [None, [1, 2], 2.5])
 def test_an_argument_that_is_a_flag_must_be_true_or_false(value):
-    left = Reflex(lambda features: np.zeros(len(features), int))
+    left = FunctionActor(lambda features: np.zeros(len(features), int))
     with pytest.raises(FuzzyGymError, match="sutton_barto_reward: must be true or false"):
         play({"env_kwargs": {"sutton_barto_reward": value}}, left, "CartPole-v1")

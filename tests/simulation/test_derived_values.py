@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.simulation.actors import Reflex
+from fuzzy_gym.simulation.actors import FunctionActor
 from fuzzy_gym.simulation.conditions import read_conditions
 from fuzzy_gym.simulation.replay import ReplayCheck
 from fuzzy_gym.simulation.task import Task
@@ -18,7 +18,7 @@ from tests.plants import Servo, linear, plain_loop
 from tests.simulation.test_conditions import SEEDS, SPREAD, play
 
 RADIUS = 0.9
-BALANCE = Reflex(lambda features: (features @ [0.1, 0.5, 10, 2] > 0).astype(int))
+BALANCE = FunctionActor(lambda features: (features @ [0.1, 0.5, 10, 2] > 0).astype(int))
 
 
 class Wheel(Servo):
@@ -177,7 +177,7 @@ def test_a_range_reaches_workers_and_the_notes_say_what_followed():
     conditions = read_conditions({"it": {"set": {"mass": {"low": 1.0, "high": 2.0}}}})
     with Task(FromArgument, n_jobs=2) as task:
         (heavy,) = ReplayCheck(task, linear(), 0).admit(conditions, SPREAD)
-        played = task.under(heavy).play(linear((0, 0), offset=1), SEEDS, record=True)
+        played = task.with_conditions(heavy).play(linear((0, 0), offset=1), SEEDS, record=True)
         assert "moment changed too" in task.notes[-1]
     first, second = played.features[played.starts], played.features[played.starts + 1]
     push = second[:, 1] / Servo.dt - first[:, 0]  # 1 / (m r^2) + m / 10
@@ -190,7 +190,9 @@ def test_a_bound_condition_is_plain_data():
     with Task(FromArgument) as task:
         (bound,) = ReplayCheck(task, linear(), 0).bind(conditions, SPREAD)
         copied = pickle.loads(pickle.dumps(bound))  # its formula reads the modules math and np
-        first, second = (task.under(each).play(linear(), SEEDS) for each in (bound, copied))
+        first, second = (
+            task.with_conditions(each).play(linear(), SEEDS) for each in (bound, copied)
+        )
     np.testing.assert_array_equal(first.returns, second.returns)
 
 
@@ -260,6 +262,6 @@ def test_a_constructor_with_no_source_is_refused_for_what_it_computes_with():
 
 def test_an_argument_is_not_taken_for_one_of_another_constructor():
     env = gym.make("Swimmer-v5", max_episode_steps=3)
-    push = Reflex(lambda features: np.ones((len(features), 2), np.float32))
+    push = FunctionActor(lambda features: np.ones((len(features), 2), np.float32))
     changed, usual = play({"set": {"_ctrl_cost_weight": 1.0001}}, push, env)
     np.testing.assert_allclose(usual.returns - changed.returns, 3 * 2, rtol=1e-5)

@@ -5,10 +5,10 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.simulation.actors import Reflex, Student, Uniform, at_random
+from fuzzy_gym.simulation.actors import FunctionActor, PolicyActor, UniformActor, random_actor
 from fuzzy_gym.simulation.episodes import RUIN, Ending
 from fuzzy_gym.simulation.figures import CHATTER, FLAG, NUMBER, SATURATION, WHOLE
-from fuzzy_gym.simulation.seeds import PURPOSES, Seeds
+from fuzzy_gym.simulation.scenario import PURPOSES, Seeds
 from fuzzy_gym.simulation.task import Task
 from tests.plants import Servo, linear, plain_loop
 
@@ -25,7 +25,9 @@ def play(env, player, seeds=range(3), **options):
 def test_lockstep_episodes_equal_a_plain_loop():
     seeds = np.random.default_rng(0).permutation(80).tolist()
     with Task("CartPole-v1") as task:
-        (played,) = task.play_each([Reflex(lean)], seeds, record=True)  # more than play at once
+        (played,) = task.play_each(
+            [FunctionActor(lean)], seeds, record=True
+        )  # more than play at once
         assert task.steps == played.lengths.sum()
     env = gym.make("CartPole-v1")
     for episode, seed in enumerate(seeds):
@@ -38,14 +40,16 @@ def test_lockstep_episodes_equal_a_plain_loop():
         assert own.endings == Ending.TERMINATED
         np.testing.assert_array_equal(own.features, shown[:-1])
         np.testing.assert_array_equal(own.actions, lean(np.array(shown[:-1])))
-        assert played.times[played.owners == episode].tolist() == list(range(len(shown) - 1))
+        assert played.times[played.episode_indices == episode].tolist() == list(
+            range(len(shown) - 1)
+        )
         np.testing.assert_array_equal(own.ends[0], [shown[0], shown[-1]])
 
 
 def test_an_endless_episode_gets_a_message():
     played = play(lambda: Servo(steps=-1), linear(), [0])
     with pytest.raises(FuzzyGymError, match=r"did not end within 20,000.*max_episode_steps"):
-        played.whole()
+        played.require_complete()
 
 
 @pytest.mark.parametrize("fault", ["reward", "observation", "overflow"])
@@ -68,7 +72,7 @@ def test_an_episode_whose_numbers_break_is_ruined_and_the_others_go_on(fault):
     expected = plain_loop(Servo(), linear(), range(3))
     np.testing.assert_allclose(played.returns, [expected[0], RUIN, expected[2]])
     with pytest.raises(FuzzyGymError, match=r"non-finite reward or observation at step 5.*seed 1"):
-        played.whole()
+        played.require_complete()
 
 
 class OneArray(Servo):
@@ -136,7 +140,10 @@ class Valves(gym.Env):
 def test_every_form_of_mask_is_obeyed(masks):
     with Task(lambda: Valves(masks)) as task:
         space = task.action_space
-        for actor in (Uniform(space, space.low, space.high), Uniform(space, space.low, space.low)):
+        for actor in (
+            UniformActor(space, space.low, space.high),
+            UniformActor(space, space.low, space.low),
+        ):
             assert set(task.play(actor, range(20)).returns) == {1}
 
 
@@ -145,7 +152,7 @@ def test_discrete_actions_are_numpy_integers():
     env = gym.wrappers.TransformAction(
         gym.make("CartPole-v1"), lambda a: kinds.add(type(a)) or a, None
     )
-    play(env, Reflex(lean))
+    play(env, FunctionActor(lean))
     assert kinds == {np.int64}
 
 
@@ -154,7 +161,7 @@ def test_random_play_keeps_to_the_teachers_range_only_where_bounds_say_nothing()
         action_space = spaces.Box(np.float32([-np.inf, -1e6, -3]), np.float32([np.inf, 1e6, 3]))
 
     with Task(Wide) as task:
-        actor = at_random(task.action_space, np.array([[-1, 0, 0], [2, 1, 0.5]]))
+        actor = random_actor(task.action_space, np.array([[-1, 0, 0], [2, 1, 0.5]]))
         actions = task.play(actor, range(30), record=True).actions
     np.testing.assert_allclose(
         [actions.min(0), actions.max(0)], [[-1, 0, -3], [2, 1, 3]], atol=0.06
@@ -208,7 +215,7 @@ def test_info_is_summarised_for_each_episode():
 
 def test_chatter_and_saturation_by_hand():
     volts = iter([12.0, 6.0, -20.0, -12.0])
-    actor = Reflex(lambda _: np.array([[next(volts)]]))
+    actor = FunctionActor(lambda _: np.array([[next(volts)]]))
     figures = play(lambda: Servo(steps=4), actor, [0]).figures
     assert figures.values(CHATTER, "mean") == pytest.approx((6 + 18 + 0) / 3 / 24)
     assert figures.values(SATURATION, "mean") == 3 / 4
@@ -217,7 +224,7 @@ def test_chatter_and_saturation_by_hand():
 def test_one_actuator_of_many_that_chatters_is_not_averaged_away():
     env = type("Wide", (Servo,), {"action_space": spaces.Box(-12, 12, (8,), np.float32)})
     signs = iter([1, -1, 1, -1])
-    actor = Reflex(lambda _: 12.0 * next(signs) * np.eye(8)[[5]])
+    actor = FunctionActor(lambda _: 12.0 * next(signs) * np.eye(8)[[5]])
     figures = play(lambda: env(steps=4), actor, [0]).figures
     for key in (CHATTER, SATURATION):
         assert figures.values(key, "mean") == 1
@@ -228,7 +235,7 @@ def test_a_student_can_answer_along_anothers_episodes():
     played = play(Servo, linear(), record=True)
     expected = (played.features @ [-2, -1] + 0.5).clip(-12, 12)
     np.testing.assert_allclose(
-        Student(linear((-2, -1), 0.5)).along(played)[:, 0], expected, atol=1e-6
+        PolicyActor(linear((-2, -1), 0.5)).along(played)[:, 0], expected, atol=1e-6
     )
 
 

@@ -5,7 +5,7 @@ import mujoco
 import numpy as np
 import pytest
 
-from fuzzy_gym.simulation.actors import Reflex
+from fuzzy_gym.simulation.actors import FunctionActor
 from fuzzy_gym.simulation.env_simulator import PLAIN_LOOP
 from fuzzy_gym.simulation.episodes import Ending
 from fuzzy_gym.simulation.task import Task
@@ -45,7 +45,7 @@ class Rebuilt(Slider):
 
 
 def controller(gain):
-    return Reflex(lambda x: np.float32(-gain * x @ [[10], [5]]))
+    return FunctionActor(lambda x: np.float32(-gain * x @ [[10], [5]]))
 
 
 @pytest.mark.parametrize("plant", [Slider, Rebuilt])

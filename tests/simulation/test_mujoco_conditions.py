@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fuzzy_gym import FuzzyGymError
-from fuzzy_gym.simulation.actors import Reflex
+from fuzzy_gym.simulation.actors import FunctionActor
 from tests.plants import linear, plain_loop
 from tests.simulation.test_conditions import play
 
@@ -33,7 +33,7 @@ USUAL = {
     "gravcomp": 0, "centre": 0.02, "hand": 0.3, "inertia": ".01 .01 .01", "gear": 5,
     "forces": "0 0", "kp": 2,
 }  # fmt: skip
-PUSH = Reflex(lambda features: np.ones((len(features), 2), np.float32))
+PUSH = FunctionActor(lambda features: np.ones((len(features), 2), np.float32))
 
 
 class Crane(gym.Env):

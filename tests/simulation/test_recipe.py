@@ -92,12 +92,13 @@ def test_text_is_never_shown():
     kwargs = {"g": 9.5, "site": "hunter2", "rig": {"login": ("hunter2", 3)}, "at": Path("hunter2")}
     recipe = EnvRecipe(ENV, kwargs)
     assert (
-        recipe.shown() == f"{ENV} with g=9.5, site=<text>, rig={{'login': (<text>, 3)}}, at=<text>"
+        recipe.describe()
+        == f"{ENV} with g=9.5, site=<text>, rig={{'login': (<text>, 3)}}, at=<text>"
     )
     _, notes = choose_env(None, {"site": "hunter2"}, recipe)
     with pytest.raises(FuzzyGymError, match="unexpected keyword") as caught:
         recipe.make()
-    assert "hunter2" not in str([notes, recipe.shown_kwargs(), caught.value])
+    assert "hunter2" not in str([notes, recipe.describe_kwargs(), caught.value])
 
 
 @pytest.mark.parametrize(

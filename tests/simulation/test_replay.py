@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 import fuzzy_gym
 from fuzzy_gym.compression.teachers import load_teacher
-from fuzzy_gym.simulation.actors import at_random
+from fuzzy_gym.simulation.actors import random_actor
 from fuzzy_gym.simulation.env_simulator import ExecutionMode
 from fuzzy_gym.simulation.replay import ReplayCheck
 from fuzzy_gym.simulation.task import Task
@@ -281,7 +281,7 @@ def test_a_setting_changed_in_a_class_is_not_lost_in_workers(monkeypatch):
 @pytest.mark.parametrize("name", ["CartPole-v1", "LunarLander-v3", "Hopper-v5"])
 def test_gymnasiums_own_tasks_are_played_side_by_side_in_workers(name):
     with Task(name, n_jobs=2) as task:
-        ReplayCheck(task, at_random(task.action_space, np.zeros((1, task.action_space.size))), 0)
+        ReplayCheck(task, random_actor(task.action_space, np.zeros((1, task.action_space.size))), 0)
         assert (task.plan.mode, task.notes) == (ExecutionMode(), [])
 
 

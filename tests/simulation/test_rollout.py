@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError, compress
-from fuzzy_gym.simulation.actors import Actor, ObservationBatch, Reflex
+from fuzzy_gym.simulation.actors import Actor, FunctionActor, ObservationBatch
 from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 from fuzzy_gym.simulation.episodes import RUIN, Ending
 from fuzzy_gym.simulation.rollout import rollout
@@ -43,7 +43,7 @@ class Countdown(Simulator):
         return last, [{}] * len(rows)
 
 
-BY_ONE = Reflex(np.ones_like)
+BY_ONE = FunctionActor(np.ones_like)
 
 
 class Clock(Actor):
@@ -87,7 +87,7 @@ def test_an_experts_memory_stays_with_its_episode_as_others_end(serial):
 
 
 def test_an_episode_that_runs_away_is_ruined_alone():
-    actor = Reflex(lambda counts: np.where(counts == 5, -1e300, np.ones((len(counts), 1))))
+    actor = FunctionActor(lambda counts: np.where(counts == 5, -1e300, np.ones((len(counts), 1))))
     played = rollout(Countdown(), actor, [Scenario(seed) for seed in (1, 5, 2)])
     assert played.returns.tolist() == [3, RUIN, 6]
     assert played.lengths.tolist() == [2, 2, 3]

@@ -13,7 +13,7 @@ from fuzzy_gym import FuzzyGymError, compress
 from fuzzy_gym.certification.plan import TestPlan
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.options import CertificateOptions
-from fuzzy_gym.simulation.actors import Reflex
+from fuzzy_gym.simulation.actors import FunctionActor
 from fuzzy_gym.simulation.conditions import read_conditions
 from fuzzy_gym.simulation.environment.recipe import EnvRecipe
 from fuzzy_gym.simulation.environment.source import env_source
@@ -70,7 +70,7 @@ def returns_in(env, act, seeds):
 
 def plants_in(env, actor=None):
     """The slots of each plant, and the recipe that is left."""
-    actor = actor or Reflex(helm)
+    actor = actor or FunctionActor(helm)
     with closing(env), Task(env, actor) as task:
         check = ReplayCheck(task, actor, 0)
         return [one.slots for one in distinct_slots(task, check.played)], task.source.recipe
@@ -87,7 +87,7 @@ def test_the_seed_picks_the_slot(vector, can_be_copied):
     currents = (0.0, 0.25, 0.5)
     with closing(vector([partial(make, one) for one in currents])) as env, Task(env) as task:
         assert (task.source.build is not None) == can_be_copied
-        played = task.play(Reflex(helm), range(60))
+        played = task.play(FunctionActor(helm), range(60))
     met = played.ends[:, 0, 1]
     assert all((met == current).sum() >= 10 for current in currents)
     truth = [returns_in(Boat(current), helm, [seed])[0] for seed, current in enumerate(met)]
@@ -131,7 +131,7 @@ def test_the_slots_of_an_ordinary_training_run_are_one_plant(env_id):
     for _ in range(40):
         env.step(np.array([env.action_space.sample() for _ in range(3)]))
     idle = env.action_space.sample()
-    actor = Reflex(lambda features: np.array([idle] * len(features)))
+    actor = FunctionActor(lambda features: np.array([idle] * len(features)))
     assert plants_in(env, actor) == ([], EnvRecipe(env_id))
 
 
@@ -144,7 +144,7 @@ def test_no_recipe_stands_for_slots_that_differ(vector):
         assert EnvRecipe.from_env(env) is None
     env = vector([make] * 2)
     env.env_method("set_wrapper_attr", "m", 2.0, indices=1)
-    assert plants_in(env, Reflex(lambda features: features[:, :1])) == ([(0,), (1,)], None)
+    assert plants_in(env, FunctionActor(lambda features: features[:, :1])) == ([(0,), (1,)], None)
 
 
 def test_each_slot_stacks_its_frames():

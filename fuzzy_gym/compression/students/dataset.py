@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fuzzy_gym.certification.baseline import MOST_SHOWN_STATES
+from fuzzy_gym.certification.baseline import MAX_TRAINING_STATES
 from fuzzy_gym.compression.students.model import Scaler
 from fuzzy_gym.compression.students.training import Examples, loss_for
 from fuzzy_gym.fuzzy.fitting import feature_scale
@@ -18,8 +18,7 @@ from fuzzy_gym.simulation.actors import Actor
 from fuzzy_gym.simulation.conditions import at_the_edges
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
-from fuzzy_gym.simulation.scenario import Scenario
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Scenario, Seeds
 from fuzzy_gym.simulation.task import Task
 
 _MAX_ROUNDS, _MAX_COUNTEREXAMPLE_BATCHES = 24, 8  # older ones are dropped
@@ -56,7 +55,7 @@ class DaggerDataset:
         self._task, self._disturbed_task, self._expert = task, disturbed_task, expert
         self.edge_task: Task | None = None
         self.seeds = Seeds("imitation", seed)
-        kept = np.flatnonzero(demonstrations.starts < MOST_SHOWN_STATES)
+        kept = np.flatnonzero(demonstrations.starts < MAX_TRAINING_STATES)
         self.demonstrations = demonstrations.select(kept)
         self.rounds: deque[Episodes] = deque(maxlen=_MAX_ROUNDS)
         self._counterexamples: deque[Episodes] = deque(maxlen=_MAX_COUNTEREXAMPLE_BATCHES)
@@ -96,7 +95,7 @@ class DaggerDataset:
 
     def include_edges(self) -> None:
         """From now on, also collect episodes whose random draws are at the ends of their ranges."""
-        self.edge_task = self._task.under(*map(at_the_edges, self._task.conditions))
+        self.edge_task = self._task.with_conditions(*map(at_the_edges, self._task.conditions))
 
     def add_counterexamples(self, student: Policy, scenarios: Sequence[Scenario]) -> None:
         """Label the student's rare failures, which new seeds would seldom repeat."""
@@ -139,7 +138,7 @@ class DaggerDataset:
 
     def _label(self, students: Sequence[Policy], scenarios: Sequence[Scenario]) -> list[Episodes]:
         jobs = [Job(student, scenarios, expert=self._expert) for student in students]
-        return self._task.executor.spread(jobs)
+        return self._task.executor.run_split(jobs)
 
     def _encoder(self, memory: Memory | None) -> "_Encoder":
         if memory not in self._encoders:
@@ -196,7 +195,7 @@ class _Encoder:
         # An episode counts as the root of its length, so that long, calm episodes do not swamp a
         # short fall.
         roots = np.sqrt(episodes.lengths)
-        importance = importance * (roots / roots.sum())[episodes.owners[kept]]
+        importance = importance * (roots / roots.sum())[episodes.episode_indices[kept]]
         points = np.pad(points[kept].astype(np.float32), [(0, 0), (0, 1)], constant_values=1)
         even, early = step_weights(episodes)
         return [points, targets, even[kept] * importance, early[kept] * importance]
@@ -204,5 +203,7 @@ class _Encoder:
 
 def step_weights(episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
     """Two weightings of the steps that each sum to 1 in every episode: uniform, and as 1 / time."""
-    owners, early = episodes.owners, 1 / (1 + episodes.times)
-    return 1 / episodes.lengths[owners], early / np.bincount(owners, early)[owners]
+    episode_indices, early = episodes.episode_indices, 1 / (1 + episodes.times)
+    return 1 / episodes.lengths[episode_indices], early / np.bincount(episode_indices, early)[
+        episode_indices
+    ]

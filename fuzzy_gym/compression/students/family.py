@@ -76,8 +76,8 @@ class SearchContext:
     def of(cls, test_plan: TestPlan, expert: Actor, options: SearchOptions) -> Self:
         """`expert` labels the states that students visit."""
         cases, probes = test_plan.open_cases, test_plan.probes
-        task = test_plan.task.cut_at(max(case.baseline.horizon for case in cases))
-        task = task.under(*(case.condition for case in cases))
+        task = test_plan.task.with_horizon(max(case.baseline.horizon for case in cases))
+        task = task.with_conditions(*(case.condition for case in cases))
         batches = []
         for index, case in enumerate(cases):
             recorded = case.baseline.demonstrations
@@ -89,7 +89,7 @@ class SearchContext:
             merits = np.array([case.acceptance.merit(episodes) for case in cases])
             return merits[episodes.seeds % len(cases), np.arange(len(episodes))]
 
-        disturbed_task = task.under(*probes) if probes else None
+        disturbed_task = task.with_conditions(*probes) if probes else None
         return cls(
             options=options,
             task=task,

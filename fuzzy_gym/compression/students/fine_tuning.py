@@ -23,7 +23,7 @@ from fuzzy_gym.compression.students.policy_search import (
 )
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.episodes import RUIN, Episodes
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.task import Task
 
 _FIRST_EPISODES, _FIRST_STEPS, _MAX_FIRST_EPISODES = 8, 500, 200

@@ -178,7 +178,7 @@ def _window_suffices(expert: Actor, space: Space, episodes: Episodes, window: in
     rows = rows[:_WINDOW_QUERIES]
     tolerance = _LABEL_TOLERANCE * np.ptp(np.nan_to_num(episodes.labels[rows], neginf=0), axis=0)
     for last in rows:
-        state = expert.begin(int(episodes.seeds[episodes.owners[last]]))
+        state = expert.begin(int(episodes.seeds[episodes.episode_indices[last]]))
         for row in range(last + 1 - window, last + 1):
             features = episodes.features[[row]]
             masks = episodes.masks[[row]] if episodes.masks.size else None

@@ -89,11 +89,11 @@ class History:
         rng: np.random.Generator,
     ) -> None:
         played = Episodes.join([_subsample(batch, rng) for batch in (demonstrations, *rounds)])
-        features, times, owners = played.features, played.times, played.owners
+        features, times, episode_indices = played.features, played.times, played.episode_indices
         features = features.clip(-FEATURE_LIMIT, FEATURE_LIMIT)
         kept = times < _MAX_LENGTH
         self._features, self._positions = (
-            _time_major(values[kept], times[kept], owners[kept])
+            _time_major(values[kept], times[kept], episode_indices[kept])
             for values in (features, head.to_positions(played.actions))
         )
         targets, usable = _targets(played.labels, head)
@@ -102,14 +102,16 @@ class History:
         even, early = step_weights(played)
         keys = rng.exponential(size=len(rows)) / (even + 0.3 * early)[rows]
         rows = rows[np.argsort(keys)[: min(_SAMPLE_SIZE, max(len(rows) // 2, _SAMPLE_SIZE // 4))]]
-        self._times, self._owners = times[rows], owners[rows]
+        self._times, self._episode_indices = times[rows], episode_indices[rows]
         self._rows_at = [np.flatnonzero(self._times == time) for time in range(len(self._features))]
         self.present, self.targets = features[rows], targets[rows]
         typical = demonstrations.sample(_SAMPLE_SIZE).astype(np.float64)
         distances = np.abs((self.present - typical.mean(axis=0)) * feature_scale(typical))
         self.weights = NEAR_DISTANCE / distances.max(axis=1).clip(NEAR_DISTANCE)
-        self.folds = (np.unique(played.seeds, return_inverse=True)[1] % 2)[self._owners]
-        is_late = 2 * demonstrations.times + 1 >= demonstrations.lengths[demonstrations.owners]
+        self.folds = (np.unique(played.seeds, return_inverse=True)[1] % 2)[self._episode_indices]
+        is_late = (
+            2 * demonstrations.times + 1 >= demonstrations.lengths[demonstrations.episode_indices]
+        )
         self.settled = demonstrations.features[is_late]
         self.n_features, self.n_actions = features.shape[1], head.space.size
         self.length = len(self._features)
@@ -125,10 +127,10 @@ class History:
                 continue
             then = np.maximum(self._times - term.lag, 0)
             if isinstance(term, EarlierAction):
-                earlier = self._positions[then, self._owners, term.dimension]
+                earlier = self._positions[then, self._episode_indices, term.dimension]
                 values[:, i] = earlier * (self._times >= term.lag)
                 continue
-            earlier = self._features[then, self._owners, term.feature]
+            earlier = self._features[then, self._episode_indices, term.feature]
             is_change = isinstance(term, Change)
             values[:, i] = self.present[:, term.feature] - earlier if is_change else earlier
         return values
@@ -145,7 +147,7 @@ class History:
         for features, rows in zip(self._features, self._rows_at, strict=True):
             totals = totals * (1 - leaks) + (features.dot(mixing) - setpoints)
             totals = np.minimum(np.maximum(totals, -limits), limits)
-            values[rows] = totals[self._owners[rows]]
+            values[rows] = totals[self._episode_indices[rows]]
         return values
 
 
@@ -155,10 +157,10 @@ def _subsample(episodes: Episodes, rng: np.random.Generator) -> Episodes:
     return episodes.select(order[steps <= _MAX_STEPS])
 
 
-def _time_major(values: np.ndarray, times: np.ndarray, owners: np.ndarray) -> np.ndarray:
+def _time_major(values: np.ndarray, times: np.ndarray, episode_indices: np.ndarray) -> np.ndarray:
     """(time, episode, columns), with zeros after an episode's end."""
-    padded = np.zeros((times.max() + 1, owners.max() + 1, values.shape[1]))
-    padded[times, owners] = values
+    padded = np.zeros((times.max() + 1, episode_indices.max() + 1, values.shape[1]))
+    padded[times, episode_indices] = values
     return padded
 
 

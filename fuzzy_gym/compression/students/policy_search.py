@@ -32,7 +32,7 @@ from fuzzy_gym.runtime.spaces import FEATURE_LIMIT
 from fuzzy_gym.runtime.tables import Sloped
 from fuzzy_gym.simulation.actors import Actor, ObservationBatch, Player
 from fuzzy_gym.simulation.episodes import RUIN, Episodes
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.task import Task
 
 Merit = Callable[[Episodes], np.ndarray]
@@ -147,8 +147,10 @@ def core_inputs(policy: Policy, played: Episodes) -> np.ndarray:
 def _typical_inputs(policy: Policy, played: Episodes) -> np.ndarray:
     """A sample of `core_inputs` to take scales from. If all episodes ran away, their beginnings."""
     kept = stable_episodes(played)
-    early = played.times <= played.lengths[played.owners] // 20
-    inputs = core_inputs(policy, played)[np.isin(played.owners, kept) if len(kept) else early]
+    early = played.times <= played.lengths[played.episode_indices] // 20
+    inputs = core_inputs(policy, played)[
+        np.isin(played.episode_indices, kept) if len(kept) else early
+    ]
     return inputs[:: 1 + len(inputs) // _SAMPLE_SIZE]
 
 
@@ -360,7 +362,7 @@ class NoisyPolicy(Actor):
         assert isinstance(head, Continuous)
         episodes = zip(played.seeds, played.lengths, strict=True)
         draws = np.vstack([self.begin(seed)[0].standard_normal((n, width)) for seed, n in episodes])
-        draws *= signs[played.owners, None]
+        draws *= signs[played.episode_indices, None]
         low, high = (head.limits[:, None] - self.policy.core.outputs(inputs)) / self.deviation
         return pooled_noise(draws, low, high)
 
@@ -443,8 +445,8 @@ class NaturalGradient(Optimizer):
         rewards, following = played.rewards.astype(np.float64), np.roll(states, -1, axis=0)
         rewards[ends] += extras * stopped
         following[ends] = states[ends]
-        last = played.times == played.lengths[played.owners] - 1
-        terminated = last & (stopped | is_short)[played.owners]
+        last = played.times == played.lengths[played.episode_indices] - 1
+        terminated = last & (stopped | is_short)[played.episode_indices]
         steps = Transitions(states, rewards, following, terminated, last)
         if self._critic is None:
             n_units = min(_MAX_UNITS, len(states) // _STEPS_PER_UNIT)
@@ -452,7 +454,7 @@ class NaturalGradient(Optimizer):
         self._critic.update(steps)
         # No single step causes the other penalties, so each bears a horizon's share of them.
         shared = extras * ~stopped * np.minimum(1, _HORIZON / played.lengths)
-        return self._critic.advantages(steps, _LAMBDA) + shared[played.owners]
+        return self._critic.advantages(steps, _LAMBDA) + shared[played.episode_indices]
 
 
 def _falls(played: Episodes, merits: np.ndarray) -> bool:

@@ -17,7 +17,7 @@ from fuzzy_gym.compression.teachers.base import TargetEnv, Teacher, consecutive_
 from fuzzy_gym.compression.teachers.function import as_given
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation.actors import ObservationBatch, at_random
+from fuzzy_gym.simulation.actors import ObservationBatch, random_actor
 from fuzzy_gym.simulation.environment.metadata import input_wrappers
 from fuzzy_gym.simulation.environment.preprocessing import (
     OUR_WRAPPERS,
@@ -287,10 +287,10 @@ def _raw_slot(source: EnvSource) -> EnvSource | None:
 def _preprocessing_is_pure(raw: EnvSource) -> bool:
     """False if an outer wrapper adds noise, keeps a state or looks into the environment."""
     space = from_gymnasium(raw.inspected(attrgetter("action_space")))
-    actor = at_random(space, np.outer([-0.1, 0.1], np.ones(space.size)))
+    actor = random_actor(space, np.outer([-0.1, 0.1], np.ones(space.size)))
     with Task(raw, actor) as task:  # as the teacher, so that errors are raised and not counted
         try:
-            task.cut_at(_TRIAL_STEPS).play(actor, range(_TRIAL_EPISODES))
+            task.with_horizon(_TRIAL_STEPS).play(actor, range(_TRIAL_EPISODES))
         except Exception as error:  # any other error is the environment's, at random actions
             return not isinstance(error, PreprocessingError)
     return True

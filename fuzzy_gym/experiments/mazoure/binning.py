@@ -14,8 +14,8 @@ from fuzzy_gym.fuzzy.fitting import fit_grid
 from fuzzy_gym.reports.drawing import INK, RED
 from fuzzy_gym.runtime.errors import require
 from fuzzy_gym.runtime.partitions import Grid
-from fuzzy_gym.simulation.actors import Act, Reflex
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.actors import Act, FunctionActor
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.task import Task
 
 ENV_ID, DEFAULT_TEACHER = "MountainCar-v0", "afcdrl/MountainCar-v0"
@@ -91,7 +91,7 @@ def _trial(run: Run, seed: int) -> Results:
         for bins in AGENT_BINS:
             for kind, share in UNIFORM_SHARES.items():
                 grid = fit_grid(states, bins, share)
-                binned = Reflex(_binned(teacher, grid, states))
+                binned = FunctionActor(_binned(teacher, grid, states))
                 results[f"{bins} {kind}"] = {
                     "cells in use": _cells_in_use(grid, states),
                     "return": task.play(binned, test_seeds).returns.mean(),

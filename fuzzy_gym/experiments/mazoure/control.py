@@ -23,8 +23,8 @@ from fuzzy_gym.runtime.heads import Probabilities
 from fuzzy_gym.runtime.numbers import Numbers
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import CellTable
-from fuzzy_gym.simulation.actors import Act, Reflex
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.actors import Act, FunctionActor
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.task import Task
 
 TEMPERATURE = 1.0
@@ -88,7 +88,9 @@ def reconstruct(teacher: Teacher, case: Case, plan: Plan, seed: int) -> Results:
         return fine.sample(chances, rng, noise=True)
 
     with Task(teacher.env) as task:
-        visits = task.play(Reflex(original), Seeds("imitation", seed).take(plan.rollouts), True)
+        visits = task.play(
+            FunctionActor(original), Seeds("imitation", seed).take(plan.rollouts), True
+        )
         states = visits.features.astype(np.float32)
         table = tabulate(teacher, states, options)
         head, regions = table.head, fit_grid(states, COVERAGE_BINS, uniform_share=1)
@@ -100,7 +102,7 @@ def reconstruct(teacher: Teacher, case: Case, plan: Plan, seed: int) -> Results:
         original_coverage = coverage(states)
 
         def play(act: Act) -> Results:
-            episodes = task.play(Reflex(act), test_seeds, record=True)
+            episodes = task.play(FunctionActor(act), test_seeds, record=True)
             shift = bounds.total_variation(original_coverage, coverage(episodes.features))
             return {"return": episodes.returns.mean(), "coverage": float(shift)}
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from fuzzy_gym.runtime.errors import require
-from fuzzy_gym.runtime.heads import Continuous, Head
-from fuzzy_gym.runtime.integer.arithmetic import (
+from fuzzy_gym.runtime.fixed_point import (
     INT16_MAX,
     MAX_BIAS,
     Quantization,
@@ -15,7 +14,8 @@ from fuzzy_gym.runtime.integer.arithmetic import (
     fold,
     sum_exponents,
 )
-from fuzzy_gym.runtime.integer.program import Lookup, Rules, memory_quantization, reader_for
+from fuzzy_gym.runtime.heads import Continuous, Head
+from fuzzy_gym.runtime.integer_program import Lookup, Rules, memory_quantization, reader_for
 from fuzzy_gym.runtime.layers import Layers
 from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.numbers import EXPONENT_LIMIT, Numbers, fitting_exponents

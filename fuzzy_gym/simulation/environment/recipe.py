@@ -165,11 +165,11 @@ class EnvRecipe:
         vars(self).update(state[0])
         _named_modules.update(state[1])
 
-    def shown(self) -> str:
+    def describe(self) -> str:
         """The id and its arguments, for a report. Text values never appear."""
         return f"{self.id} with {arguments.describe_all(self.kwargs)}" if self.kwargs else self.id
 
-    def shown_kwargs(self) -> dict[str, str]:
+    def describe_kwargs(self) -> dict[str, str]:
         """Each argument as `shown` gives it."""
         return {name: arguments.describe(value, name) for name, value in self.kwargs.items()}
 

@@ -187,7 +187,7 @@ def choose_env(
             notes.append(f"{asked} is used without the wrappers of the agent's own environment.")
     recipe = recipe or EnvRecipe(str(asked))
     if asked and _family(asked) != _family(recipe.id):
-        notes.append(f"The agent was made in {recipe.shown()} and acts here in {asked}.")
+        notes.append(f"The agent was made in {recipe.describe()} and acts here in {asked}.")
         recipe = replace(recipe, kwargs={}, module=None)
     if recipe.kwargs:
         changed = f", except that {describe_all(env_kwargs)}" if env_kwargs else ""

@@ -32,7 +32,7 @@ from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.tables import Dense, Sloped
 from fuzzy_gym.simulation.environment.spaces import from_gymnasium
 from fuzzy_gym.simulation.episodes import RUIN
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.task import Task
 from tests.compression.toys import Aim, Doors
 

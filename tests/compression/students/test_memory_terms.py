@@ -12,7 +12,7 @@ from fuzzy_gym.compression.students.memory_terms import History, Sum, TermSelect
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.runtime.heads import student_head
 from fuzzy_gym.runtime.memory import Change, Earlier, EarlierAction
-from fuzzy_gym.simulation.actors import at_random
+from fuzzy_gym.simulation.actors import random_actor
 from fuzzy_gym.simulation.task import Task
 
 
@@ -81,7 +81,7 @@ def window(teacher, demonstrations):
 def chosen(law, env=Drift):
     teacher, demonstrations = recorded(OfHistory(law), env)
     with Task(env) as task:
-        student = at_random(teacher.action_space, demonstrations.actions)
+        student = random_actor(teacher.action_space, demonstrations.actions)
         visited = task.play(student, range(20, 40), expert=teacher.expert)
     history = History(
         demonstrations, [visited], student_head(teacher.action_space), np.random.default_rng(0)

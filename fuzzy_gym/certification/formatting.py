@@ -1,10 +1,11 @@
-"""What a report's limits and events say, in the same words for the terminal, page and header."""
+"""Numbers, limits and events as text, in the same words for the terminal, page and header."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from fuzzy_gym.certification.spelling import beside, number, percent, share_beside
+from fuzzy_gym.simulation.episodes import RUIN
 
+_MAX_DIGITS = 12
 Tree = Mapping[str, Any]
 
 READINGS = {
@@ -14,7 +15,35 @@ READINGS = {
     "last": "mean of each episode's last value",
     "each episode": "worst of any episode",
 }
-_MOST_EVENTS = 6
+_MAX_EVENTS = 6
+
+
+def number(value: float | None, digits: int = 5) -> str:
+    if value is None:
+        return "none"
+    if abs(value) > -RUIN * 1e-8:  # even averaged over many episodes
+        return "-inf" if value < 0 else "inf"
+    return (
+        f"{value + 0.0:.{digits}g}"
+        if abs(value) < 10**digits or abs(value) > 1e9
+        else f"{value:.0f}"
+    )
+
+
+def percent(share: float, digits: int = 3) -> str:
+    return f"{float(f'{100 * share:.{digits}g}') + 0:.{_MAX_DIGITS}g}%"
+
+
+def beside(
+    value: float, threshold: float, spell: Callable[[float, int], str] = number, digits: int = 4
+) -> str:
+    """With enough digits to show on which side of the threshold the value lies."""
+    apart = (n for n in range(digits, _MAX_DIGITS) if spell(value, n) != spell(threshold, n))
+    return spell(value, next(apart, digits))
+
+
+def share_beside(share: float, threshold: float) -> str:
+    return beside(share, threshold, percent, 3)
 
 
 def limit_figure(limit: Tree, figure: str) -> str:
@@ -95,10 +124,10 @@ def telling_events(certificate: Tree) -> dict[str, Tree]:
 
 def event_sentences(certificate: Tree) -> Iterator[str]:
     events = [*telling_events(certificate).items()]
-    for name, event in events[:_MOST_EVENTS]:
+    for name, event in events[:_MAX_EVENTS]:
         counts = event_counts(event, certificate["episodes"])
         verdict = event["verdict"] if event["directions"] else "not compared"
         yield f"Event {name}: {verdict} ({counts}; {event_bound(event)})."
-    if others := events[_MOST_EVENTS:]:
+    if others := events[_MAX_EVENTS:]:
         passed = sum(event["verdict"] == "pass" for _, event in others)
         yield f"Events in report.json alone: {len(others)}, of which {passed} pass."

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from fuzzy_gym.certification.findings import Findings
+from fuzzy_gym.certification.formatting import percent
 from fuzzy_gym.certification.grounds import Grounds, encode_conditions
 from fuzzy_gym.certification.plan import TestPlan
-from fuzzy_gym.certification.sequential import Seen
+from fuzzy_gym.certification.sequential import WorstSeen
 from fuzzy_gym.certification.setup import Setup
-from fuzzy_gym.certification.spelling import percent
 from fuzzy_gym.compression import analysis
 from fuzzy_gym.compression.bounds import three_errors
 from fuzzy_gym.compression.candidates import Candidate, Trial
@@ -35,11 +35,11 @@ from fuzzy_gym.compression.tabulation import Tabulation
 from fuzzy_gym.compression.teachers import Teacher
 from fuzzy_gym.options import SearchOptions
 from fuzzy_gym.runtime.policy import Policy
-from fuzzy_gym.simulation.actors import Player, Student
+from fuzzy_gym.simulation.actors import Player, PolicyActor
 from fuzzy_gym.simulation.environment.recipe import EnvRecipe
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.task import Task
 from fuzzy_gym.simulation.traces import Trace, trace
 
@@ -97,7 +97,7 @@ class Reporter:
         self,
         chosen: Candidate,
         findings: Findings,
-        seen: Seen,
+        seen: WorstSeen,
         trials: list[Trial],
         options: SearchOptions,
         run: Run,
@@ -132,7 +132,7 @@ class Reporter:
         )
 
     def certified(
-        self, policy: Policy, findings: Findings, seen: Seen, earlier: Grounds
+        self, policy: Policy, findings: Findings, seen: WorstSeen, earlier: Grounds
     ) -> Certified:
         return Certified(
             findings,
@@ -149,7 +149,7 @@ class Reporter:
         period, period_from = task.control_period(self._nominal.baseline.demonstrations.actions[0])
         return EnvironmentFacts(
             name=task.source.name,
-            kwargs=task.source.recipe.shown_kwargs() if task.source.recipe else {},
+            kwargs=task.source.recipe.describe_kwargs() if task.source.recipe else {},
             inputs=task.observation_space.names(),
             actions=task.action_space.names("action"),
             spread=self._test_plan.spread.tolist(),
@@ -168,7 +168,7 @@ class Reporter:
             Job(policy, case.student_task.scenarios(by_teacher.seeds), record=True)
             for case in self._test_plan.open_cases
         ]
-        by_student = Episodes.join(self._task.executor.spread(jobs))
+        by_student = Episodes.join(self._task.executor.run_split(jobs))
         states = _states(policy, by_teacher, by_student)
         w1 = analysis.mean_wasserstein(self._teacher, chosen, states, temperature)
         report = replace(
@@ -260,7 +260,7 @@ def _states(policy: Policy, by_teacher: Episodes, by_student: Episodes) -> dict[
         "teacher": by_teacher.sample(_SAMPLED_STATES),
         **student_states(policy, by_student),
         "teacher_actions": space.unflatten(teacher_actions[rows]),
-        "student_actions": Student(policy).along(by_teacher)[rows],
+        "student_actions": PolicyActor(policy).along(by_teacher)[rows],
     }
 
 
@@ -268,7 +268,7 @@ def student_states(policy: Policy, played: Episodes) -> dict[str, np.ndarray]:
     """A sample of its states and, if it has memory, of all that its `core` read in them."""
     states = {"student": played.sample(_SAMPLED_STATES)}
     if policy.memory:
-        read = Student(policy).inputs(played)
+        read = PolicyActor(policy).inputs(played)
         states["remembered"] = replace(played, features=read).sample(_SAMPLED_STATES)
     return states
 

@@ -9,17 +9,16 @@ from scipy import stats
 
 from fuzzy_gym.certification.certificate import LimitResult, describe
 from fuzzy_gym.certification.claims import Claim, Verdict, worst_of
+from fuzzy_gym.certification.formatting import limit_sentence, number, percent
 from fuzzy_gym.certification.limits import Limit
 from fuzzy_gym.certification.setup import Setup
-from fuzzy_gym.certification.spelling import number, percent
-from fuzzy_gym.certification.statements import limit_sentence
-from fuzzy_gym.simulation.actors import Player, at_random
+from fuzzy_gym.simulation.actors import Player, random_actor
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.figures import FLAG, Figures
 from fuzzy_gym.simulation.replay import ReplayCheck
-from fuzzy_gym.simulation.seeds import Seeds
+from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.task import Task
 
 EPISODES = 100
@@ -95,7 +94,7 @@ def checked_views(
     conditions = check.admit(
         setup.conditions, np.asarray(spread), {limit.key for limit in setup.limits}
     )
-    return [task.under(condition) for condition in (AS_TRAINED, *conditions)]
+    return [task.with_conditions(condition) for condition in (AS_TRAINED, *conditions)]
 
 
 def measure(
@@ -123,7 +122,7 @@ def measure(
             if episodes or not is_open or len(played) >= most:
                 break
         measurements.append(measurement)
-    measurements[0].played.whole()
+    measurements[0].played.require_complete()
     return measurements
 
 
@@ -142,5 +141,7 @@ def _pilot(view: Task, player: Player, seed: int) -> tuple[Episodes, Figures]:
     """Episodes that set the limits' caps, and the keys that they and random play give."""
     seeds = Seeds("baseline", seed).take(_PILOT_EPISODES)
     played = view.play(player, seeds, record=True)
-    random = view.cut_at(_PILOT_HORIZON).play(at_random(view.action_space, played.actions), seeds)
+    random = view.with_horizon(_PILOT_HORIZON).play(
+        random_actor(view.action_space, played.actions), seeds
+    )
     return played, Figures.join([played.figures, random.figures])

@@ -1,4 +1,8 @@
-"""The stages of a policy in integer arithmetic, derived from its weights and its `Scales`."""
+"""The stages of a policy in integer arithmetic, derived from its weights and its `Scales`.
+
+They give the same bits as the exported C. Integers are held in float64, whose matrix products are
+fast. No value comes near 2**53, so every operation is exact.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,8 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fuzzy_gym.runtime.errors import FuzzyGymError, require
-from fuzzy_gym.runtime.heads import Continuous, Head
-from fuzzy_gym.runtime.integer.arithmetic import (
+from fuzzy_gym.runtime.fixed_point import (
     INT16_MAX,
     MAX_BIAS,
     MAX_SUM,
@@ -27,6 +30,7 @@ from fuzzy_gym.runtime.integer.arithmetic import (
     mul_q15,
     narrowed,
 )
+from fuzzy_gym.runtime.heads import Continuous, Head
 from fuzzy_gym.runtime.layers import Layers
 from fuzzy_gym.runtime.memory import Memory
 from fuzzy_gym.runtime.numbers import Numbers, collapsed

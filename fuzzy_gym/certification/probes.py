@@ -19,7 +19,7 @@ _PROBE_STEPS, _PROBE_EPISODES = 24_000, (24, 200)
 # A student may lose this share of what the disturbance costs its teacher, beyond the tolerance.
 _SHARE_OF_DAMAGE = 0.25
 # Much more chatter is this many times the teacher's, and at least this much a step.
-_CHATTER_RATIO, _LEAST_CHATTER = 2.0, 0.02
+_CHATTER_RATIO, _MIN_CHATTER = 2.0, 0.02
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def chatters(teacher: float | None, student: float | None) -> bool:
     """Whether the student's mean chatter is much more than the teacher's."""
     if teacher is None or student is None:
         return False
-    return student > max(_CHATTER_RATIO * teacher, teacher + _LEAST_CHATTER)
+    return student > max(_CHATTER_RATIO * teacher, teacher + _MIN_CHATTER)
 
 
 def chattering(figures: Mapping[str, Figure]) -> list[str]:
