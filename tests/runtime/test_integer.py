@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from fuzzy_gym import FuzzyGymError, load_policy
+from fuzzy_gym.runtime import fixed_point
 from fuzzy_gym.runtime.archive import write_archive
 from fuzzy_gym.runtime.fixed_point import Scales
 from fuzzy_gym.runtime.heads import Continuous
@@ -130,7 +131,7 @@ def test_the_bounds_are_reached_and_an_overflow_is_refused(monkeypatch):
     assert (
         -affine.input_shifts.apply(np.full(1000, -32768.0)).sum() * 127 == next(affine.bounds())[1]
     )
-    monkeypatch.setattr(arithmetic, "MAX_SUM", 2**33)
+    monkeypatch.setattr(fixed_point, "MAX_SUM", 2**33)
     with pytest.raises(FuzzyGymError, match="overflow an int32"):
         replace(fixed)
 
