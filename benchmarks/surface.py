@@ -49,7 +49,7 @@ def random_walks(seed: int, _: Places) -> Result:
         assert steps is not None
         plans = np.random.default_rng(seed).integers(len(PUSHES), size=(EPISODES, steps))
         walks = task.play(Tape(dict(enumerate(plans))), range(EPISODES))
-    fallen = np.mean([distance_to_hole(position) < FALLEN for position in walks.ends[:, 1]])
+    fallen = np.mean([distance_to_hole(position) < FALLEN for position in walks.endpoints[:, 1]])
     return {"Answer": f"{walks.terminated.mean():.1%} arrive, {fallen:.0%} fall in"}
 
 

@@ -10,7 +10,7 @@ from fuzzy_gym.keywords import function_of
 from fuzzy_gym.options import CompressOptions, EnvironmentOptions, SearchOptions, TeacherOptions
 from fuzzy_gym.runtime.interrupts import sigterm_as_interrupt
 
-# Left out of the keywords of a report's command. All but the teacher change nothing in the result.
+# Omitted from a report's command: the teacher is positional, and the rest do not affect the result.
 _NOT_REPEATED = ("teacher", "verbose", "n_jobs", "scheduler")
 
 
@@ -41,12 +41,16 @@ def compress(options: CompressOptions) -> CompressedAgent:
         >>> small.report["verdict"]
         'pass'
     """
-    setup, search = Setup.of(options), options.only(SearchOptions)
+    setup, search_options = Setup.of(options), options.only(SearchOptions)
     keywords = {name: value for name, value in options.given().items() if name not in _NOT_REPEATED}
     with sigterm_as_interrupt():
         teacher = load_teacher(options.teacher, **options.given(EnvironmentOptions, TeacherOptions))
         result = compress_teacher(
-            teacher, search, setup, Progress(options.verbose), command(options.teacher, keywords)
+            teacher,
+            search_options,
+            setup,
+            Progress(options.verbose),
+            command(options.teacher, keywords),
         )
     student = CompressedAgent.of(result, teacher.env)
     if result.report.run.interrupted:

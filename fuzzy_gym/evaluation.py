@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fuzzy_gym.certification.claims import worst_of
-from fuzzy_gym.certification.grounds import Grounds, keeping_grounds, standing
+from fuzzy_gym.certification.grounds import Grounds, valid_report, with_saved_requirements
 from fuzzy_gym.certification.measurement import Measurement, checked_views, measure
 from fuzzy_gym.certification.setup import Setup
 from fuzzy_gym.compression.teachers import Teacher
@@ -68,9 +68,9 @@ def evaluate(
         f"--stochastic needs a table of probabilities, and {options.file} is deterministic",
     )
     source, _ = choose_env(options.env, dict(options.env_kwargs or {}), recipe_in(tree))
-    report = standing(agent.get("report", {}), policy)
+    report = valid_report(agent.get("report", {}), policy)
     if options.certifies:
-        setup = keeping_grounds(setup, Grounds.of(report), agent.get("conditions", {}))
+        setup = with_saved_requirements(setup, Grounds.of(report), agent.get("conditions", {}))
     teacher = None
     if options.against is not None:
         keywords = options.given(TeacherOptions)

@@ -23,19 +23,19 @@ class StudentFamily(NamedTuple):
     """A family of trained students.
 
     Attributes:
-        path: Its `Architecture` or `Family` class, in `fuzzy_gym.compression.students`.
-        students: What messages call its students.
-        components: What `--components` counts in it.
+        path: Its `Architecture` or `Proposer` class, in `fuzzy_gym.compression.students`.
+        plural_name: What messages call its students.
+        component_name: What `--components` counts in it.
     """
 
     path: str
-    students: str
-    components: str
+    plural_name: str
+    component_name: str
     max_components: int
 
 
-# Each key is a value of `--method`, and "auto" searches them all. Tables are apart, since each of
-# their bases is a method.
+# Each key is a value of `--method`, and "auto" searches them all. Tables are not listed here:
+# "table" and each basis are values of `--method` too.
 FAMILIES = {
     "rules": StudentFamily("rules:Rules", "rules", "rules", 256),
     "network": StudentFamily("networks:Networks", "networks", "units", 512),
@@ -73,7 +73,7 @@ class EnvironmentOptions(Options):
 
     env: Annotated[Any, Flag("ID")] = None
     """An id, or module:Id. By default, the environment that the teacher was trained in, or that a
-    saved policy was made in.
+    saved policy was made in. A bare zip or ONNX file records none, so it needs this.
 
     In Python it may also be an Env, a VecEnv or a function that makes one. A live environment is
     played too, and is left freshly reset."""
@@ -112,7 +112,8 @@ class StudentOptions(Options):
 
     method: Method = "auto"
     """The kind of student: rules, a network, a plain table, or a table in one of the bases. "auto"
-    searches among them."""
+    searches rules and networks and, for up to four continuous features, tables that are plain or in
+    dct, svd or db4."""
 
     components: Annotated[int | None, Ge(1)] = None
     """The number of rules, hidden units, coefficients or Gaussians, or the rank. By default, the
@@ -133,8 +134,9 @@ class CertificateOptions(Options):
     """The certificate."""
 
     tolerance: Annotated[float, Ge(0), Flag("SHARE", exclusive="tolerance")] = 0.02
-    """The loss of mean return that a pass allows. The default is at most 2% of the teacher's lead
-    over a trivial policy, 5% of its own return or cost, and half of its regret."""
+    """The loss of mean return that a pass allows, as a share of the least of three: the teacher's
+    lead over a trivial policy, 2.5 times its own return or cost, and 25 times its regret. The
+    default is thus at most 2% of the lead, 5% of the return or cost, and half of the regret."""
 
     return_tolerance: Annotated[
         float | None, Ge(0), Lt(math.inf), Flag("RETURN", exclusive="tolerance")
@@ -183,7 +185,7 @@ class CertificateOptions(Options):
         )
 
     def flags(self) -> list[str]:
-        """Those that ask for the same tolerance and confidence, where they are not the defaults."""
+        """The command-line flags that reproduce a non-default tolerance or confidence."""
         tolerance = "tolerance" if self.return_tolerance is None else "return_tolerance"
         return [
             f"{flag_name(name)} {float(value)}"
@@ -236,7 +238,8 @@ class RunOptions(Options):
     be seeded."""
 
     n_jobs: Annotated[int | None, Ge(1), Flag(exclusive="workers")] = None
-    """Processes that play episodes. By default the cores, up to 8, or one for a replay."""
+    """Processes that play episodes. By default the cores, up to 8, or one with
+    `evaluate --replay`."""
 
     scheduler: Annotated[str | None, Flag("ADDRESS", exclusive="workers")] = None
     """The address of a Dask scheduler, whose workers then play in place of local processes."""
@@ -312,7 +315,8 @@ class SearchOptions(RunOptions, GridOptions, DatasetOptions, StudentOptions):
         return self.recipe == "paper" or self.target in ("actor", "critic")
 
 
-# The models of `compress` and `certify`. Help shows the groups from the last base to the first.
+# The options of `compress` and `certify`. Help shows the groups from the last base to the first,
+# which is why `SearchOptions`' own bases are listed again.
 # These two have no docstring, because Pyright would show it in place of the function's.
 @dataclass(frozen=True, kw_only=True, repr=False)
 class CompressOptions(

@@ -14,7 +14,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from fuzzy_gym.agents.base import POLICY_NAME, PolicyAgent, Tree
-from fuzzy_gym.certification.grounds import Grounds, is_bound_to, keeping_grounds, voided
+from fuzzy_gym.certification.grounds import (
+    Grounds,
+    is_bound_to,
+    with_saved_requirements,
+    without_verdict,
+)
 from fuzzy_gym.compression.readable import rule_table, rules_text
 from fuzzy_gym.folders import claim_folder
 from fuzzy_gym.keywords import checked, method_of
@@ -31,7 +36,7 @@ from fuzzy_gym.simulation.environment.source import EnvSource, choose_env, env_s
 from fuzzy_gym.simulation.scenario import Seeds
 
 if TYPE_CHECKING:
-    from fuzzy_gym.compression.reporter import Certified, Compressed
+    from fuzzy_gym.compression.reporter import CertificationResult, CompressionResult
     from fuzzy_gym.simulation.traces import Trace
 
 # What a compression leaves in its folder.
@@ -88,7 +93,7 @@ class CompressedAgent(PolicyAgent):
             self.set_env(env)
 
     @classmethod
-    def of(cls, result: "Compressed", source: EnvSource) -> Self:
+    def of(cls, result: "CompressionResult", source: EnvSource) -> Self:
         agent = cls(result.policy, seed=result.report.seed % 2**32)
         agent.report, agent.states, agent.traces = (
             result.report.as_json(),
@@ -96,7 +101,7 @@ class CompressedAgent(PolicyAgent):
             result.traces,
         )
         agent._conditions = result.conditions
-        agent.recipe, agent._source = result.recipe, replace(source, recipe=result.recipe)
+        agent.recipe, agent._source = result.env_recipe, replace(source, recipe=result.env_recipe)
         return agent
 
     @property
@@ -168,7 +173,7 @@ class CompressedAgent(PolicyAgent):
         from fuzzy_gym.compression.teachers.loading import load_teacher_for
 
         grounds, saved_env = Grounds.of(self.report), self._default_env()
-        setup = keeping_grounds(Setup.of(options), grounds, self._conditions)
+        setup = with_saved_requirements(Setup.of(options), grounds, self._conditions)
         env, env_kwargs = options.env, dict(options.env_kwargs or {})
         teacher = load_teacher_for(
             self.policy,
@@ -179,16 +184,16 @@ class CompressedAgent(PolicyAgent):
             **options.given(TeacherOptions),
         )
         result = certify(self.policy, teacher, setup, grounds, options.seed)
-        recipes = [recipe and recipe.to_tree() for recipe in (self.recipe, result.recipe)]
+        recipes = [recipe and recipe.to_tree() for recipe in (self.recipe, result.env_recipe)]
         is_same_recipe = all(recipes) and len({*map(digest, recipes)}) == 1
         if is_same_recipe or (env is None and not env_kwargs):
             self.adopt(result)
         return asdict(result.findings)
 
-    def adopt(self, result: "Certified") -> None:
+    def adopt(self, result: "CertificationResult") -> None:
         """Replace its certificate with a new one, which may be from another environment."""
         self.report, self._conditions = _with_certificate(self.report, result), result.conditions
-        self.traces, self.recipe = result.traces, result.recipe
+        self.traces, self.recipe = result.traces, result.env_recipe
 
     def learn(
         self,
@@ -219,7 +224,7 @@ class CompressedAgent(PolicyAgent):
         from fuzzy_gym.compression.reporter import student_states
         from fuzzy_gym.compression.students.fine_tuning import Refinement
         from fuzzy_gym.compression.teachers.preprocessing import as_student_sees
-        from fuzzy_gym.simulation.replay import ReplayCheck
+        from fuzzy_gym.simulation.replay_check import ReplayCheck
         from fuzzy_gym.simulation.task import Task
 
         require(self._default_env(), "learning needs an environment; call set_env first")
@@ -384,7 +389,7 @@ def require_rewritable(path: str | os.PathLike[str]) -> None:
     require_writable(file)
 
 
-def save_certificate(path: str | os.PathLike[str], result: "Certified") -> None:
+def save_certificate(path: str | os.PathLike[str], result: "CertificationResult") -> None:
     """Replace a saved student's certificate, and the header and reports beside it, if any."""
     file = find_model(path).file
     agent = CompressedAgent.load(file)
@@ -399,7 +404,7 @@ def _is_in_result_folder(file: Path) -> bool:
     return file.name == FILES[0] and file.with_name("report.json").exists()
 
 
-def _with_certificate(report: Tree, result: "Certified") -> Tree:
+def _with_certificate(report: Tree, result: "CertificationResult") -> Tree:
     """The report with a new certificate, which may be from another environment."""
     new = asdict(result.findings)
     new |= {name: asdict(getattr(result, name)) for name in ("grounds", "teacher", "environment")}
@@ -419,7 +424,7 @@ def _with_certificate(report: Tree, result: "Certified") -> Tree:
 
 def _without_certificate(report: Tree, policy: Policy, call: str) -> Tree:
     """The report after `call` changed the policy: no verdict, and no figures of the old policy."""
-    return voided(report, policy, "refined" if call == "learn" else "changed") | {
+    return without_verdict(report, policy, "refined" if call == "learn" else "changed") | {
         "refined": call == "learn" or report.get("refined", False),
         "integer": policy.is_integer,
         "bytes": policy.nbytes,

@@ -24,30 +24,31 @@ _STEERING_MARGIN = 0.05  # a search is penalised from this share short of a limi
 
 @dataclass(frozen=True)
 class AcceptanceCriteria:
-    """Returns are in the task's own units, and each limit is bound to its key's kind."""
+    """Returns are in the task's own units, and each limit is resolved to its key's kind."""
 
     baseline: Baseline
-    criteria: CertificateOptions
+    options: CertificateOptions
     limits: Sequence[Limit] = ()
 
     @cached_property
     def tolerance(self) -> float:
-        asked = self.criteria.return_tolerance
-        return float(self.criteria.tolerance * self.baseline.scale if asked is None else asked)
+        asked = self.options.return_tolerance
+        return float(self.options.tolerance * self.baseline.scale if asked is None else asked)
 
     @cached_property
     def first_cap(self) -> float:
+        """The lowest of the caps on an episode's loss that the return's `Claim` may use."""
         least, most = (multiple * self.tolerance for multiple in _CAP_IN_TOLERANCES)
         return float(np.clip(self.baseline.scale, least, most)) or self.baseline.scale
 
     @property
-    def margin(self) -> float:
+    def much_worse_threshold(self) -> float:
         """An episode is much worse when it loses more than this."""
         return self.first_cap / 4
 
     @cached_property
     def events(self) -> Events:
-        return Events(self.baseline, max(self.criteria.tolerance, _MIN_EVENT_ALLOWANCE))
+        return Events(self.baseline, max(self.options.tolerance, _MIN_EVENT_ALLOWANCE))
 
     def limit_in_place_of(self, event: Event, direction: str) -> Limit | None:
         """The limit that takes the place of this claim, if one does.
@@ -70,8 +71,10 @@ class AcceptanceCriteria:
         )
         return replace(event, directions=tuple(kept))
 
-    def claimed_events(self, sides: Sequence[Episodes], seen: Iterable[str] = ()) -> list[Event]:
-        events = map(self.claimed, self.events.among(sides, seen))
+    def claimed_events(
+        self, sides: Sequence[Episodes], earlier_claims: Iterable[str] = ()
+    ) -> list[Event]:
+        events = map(self.claimed, self.events.among(sides, earlier_claims))
         return [event for event in events if event.directions]
 
     @cached_property

@@ -27,8 +27,8 @@ _GOOD_STEPS = 0.9  # a quantile of its rewards, since the very best may hold a b
 _SCREENING_EPISODES, _FIRST_STEPS = 8, 100
 _MAX_CONSTANTS = 8
 _SIGNIFICANCE = 0.01
-# Cheap episodes are doubled up to the first number of steps; with an unclear lead, the second.
-_MIN_STEPS, _MAX_STEPS = 5_000, 50_000
+_MIN_STEPS = 5_000  # cheap episodes are doubled until the teacher has played this many
+_MAX_STEPS = 50_000  # or this many, while its lead is unclear
 _MAX_EPISODES = 512
 _EXTREME_SHARE = 0.03
 _NO_COST = 1e-9
@@ -136,7 +136,7 @@ class Baseline:
         return _is_better(self.teacher, self.random)
 
     @cached_property
-    def unit(self) -> float:
+    def score_unit(self) -> float:
         """What a score of 1 stands for."""
         if self.beats_trivial:
             return self.lead
@@ -153,18 +153,18 @@ class Baseline:
 
     @cached_property
     def scales(self) -> dict[str, float]:
-        """What the scale is the least of."""
+        """The candidates for the scale, by name. It is the least of them."""
         size = self._multiple(np.abs(self.teacher.returns), _OWN_RETURNS_IN_SCALE)
         if self._counts_steps:  # there is no cost for a constant to hide
-            return {"lead": self.unit, "return": size}
+            return {"lead": self.score_unit, "return": size}
         regret = self._multiple(self.regrets, _REGRETS_IN_SCALE)
-        return {"lead": self.unit, "return": size, "regret": regret}
+        return {"lead": self.score_unit, "return": size, "regret": regret}
 
     @property
     def has_no_cost(self) -> bool:
         """Whether the scale is the floor."""
         costs = self.regrets if self.scale == self.scales.get("regret") else self.teacher.returns
-        return self.scale < self.unit and self._is_nothing(np.abs(costs))
+        return self.scale < self.score_unit and self._is_nothing(np.abs(costs))
 
     @cached_property
     def regrets(self) -> np.ndarray:
@@ -207,7 +207,7 @@ class Baseline:
         )
 
     def _is_nothing(self, costs: np.ndarray) -> bool:
-        return _winsorized_mean(costs) <= _NO_COST * min(1, self.unit)
+        return _winsorized_mean(costs) <= _NO_COST * min(1, self.score_unit)
 
     def _multiple(self, costs: np.ndarray, times: float) -> float:
         """So many times the teacher's usual cost. If it has none, a floor."""
@@ -218,11 +218,11 @@ class Baseline:
         firsts = [steps[steps > _NO_COST][0] for steps in losses if np.any(steps > _NO_COST)]
         lost = np.median(firsts) * self.teacher.lengths.mean() if firsts else math.inf
         # It may pay, or earn, only now and then.
-        return float(max(_FLOOR_SHARE * min(self.unit, lost), costs.mean()))
+        return float(max(_FLOOR_SHARE * min(self.score_unit, lost), costs.mean()))
 
     def score(self, mean_difference: float) -> float:
         """0 is the best trivial policy and 1 the teacher."""
-        return 1 + mean_difference / self.unit
+        return 1 + mean_difference / self.score_unit
 
 
 def _trivial_policies(space: Space, actions: np.ndarray) -> list[UniformActor]:

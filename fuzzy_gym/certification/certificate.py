@@ -43,7 +43,7 @@ class EventResult:
     Attributes:
         key: The key of `info` that it is read from, or None for an ending.
         directions: Whether having it "more" often than the teacher is bad, or "less", or both.
-            None is where a limit took the event's place, and then the verdict is the limit's.
+            It is empty if a limit replaces the event, and then the verdict is the limit's.
         bound: On the share of episodes by which the student's rate differs in those directions.
         allowance: The largest bound that passes.
         unmatched: The student was seen to have an outcome that the teacher never had.
@@ -100,7 +100,7 @@ class LimitResult:
         lower_bound: float,
         unseen_delta: float,
     ) -> "LimitResult":
-        """For a student alone."""
+        """The student's result, with the teacher's fields left as None."""
         return cls(
             text=limit.text,
             verdict=verdict,

@@ -70,8 +70,7 @@ class Claim:
 
     def verdict(self, pass_delta: float, fail_delta: float) -> Verdict:
         """Each is wrong with at most its probability, however often this is asked."""
-        is_refuted = self.strict and self.worst_loss > 0
-        if is_refuted or any(
+        if self._is_refuted or any(
             rejects(losses, self.allowance, cap, delta)
             for losses, cap, delta in self._capped_losses(fail_delta)
         ):
@@ -82,8 +81,7 @@ class Claim:
 
     def exact_verdict(self) -> Verdict:
         """For episodes that are all alike."""
-        is_refuted = self.strict and self.worst_loss > 0
-        if is_refuted or self.mean < -self.allowance:
+        if self._is_refuted or self.mean < -self.allowance:
             return "fail"
         return "inconclusive" if self.is_barred else "pass"
 
@@ -110,6 +108,10 @@ class Claim:
         # Only a clear excess over what may be measured counts against it.
         room = min(self.allowance - width, self.measured_allowance + 3 * error)
         return float(capped.mean()) + self.chance + room, error
+
+    @property
+    def _is_refuted(self) -> bool:
+        return self.strict and self.worst_loss > 0
 
     @property
     def _rung(self) -> int:

@@ -79,7 +79,7 @@ class Evidence:
 
     def certificate(self) -> Certificate:
         acceptance, claim, delta = self.acceptance, self.claims[RETURN], self._delta
-        much_worse = claim.gains < -acceptance.margin
+        much_worse = claim.gains < -acceptance.much_worse_threshold
         seeds, events = self.teacher.seeds.tolist(), dict(self._events())
         student_returns, teacher_returns = (
             self.student.returns.tolist(),
@@ -91,12 +91,12 @@ class Evidence:
             exact=self.exact,
             paired=self.attempt.paired,
             attempt=self.attempt.number,
-            confidence=acceptance.criteria.confidence,
+            confidence=acceptance.options.confidence,
             tolerance=acceptance.tolerance,
             scale=acceptance.baseline.scale,
             cap=claim.cap,
             worst_loss=claim.worst_loss,
-            margin=acceptance.margin,
+            margin=acceptance.much_worse_threshold,
             episodes=len(seeds),
             mean_difference=claim.mean,
             lower_bound=self._lower_bound(RETURN),
@@ -120,7 +120,7 @@ class Evidence:
 
     @property
     def _delta(self) -> float:
-        return (1 - self.acceptance.criteria.confidence) * self.attempt.share
+        return (1 - self.acceptance.options.confidence) * self.attempt.share
 
     @property
     def _fail_delta(self) -> float:
@@ -150,7 +150,7 @@ class Evidence:
             return False
         ranked, m, n = np.sort(before), len(before), len(now)
         wins = (np.searchsorted(ranked, now) + np.searchsorted(ranked, now, "right")).sum() / 2
-        deviation = np.sqrt(m * n * (m + n + 1) / 12)  # Mann and Whitney's
+        deviation = np.sqrt(m * n * (m + n + 1) / 12)  # Mann-Whitney; scipy.stats loads slowly
         return bool(ndtr((wins - m * n / 2) / deviation) < _SLUMP_SIGNIFICANCE)
 
     def _endings(self, events: Mapping[str, EventResult]) -> Endings:

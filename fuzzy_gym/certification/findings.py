@@ -46,7 +46,7 @@ class Findings:
     replay: list[str] = field(default_factory=list)
 
     @property
-    def open_certificates(self) -> list[Certificate]:
+    def passable_certificates(self) -> list[Certificate]:
         """As trained, and in each condition in which the teacher holds up."""
         others = [result.certificate for result in self.conditions.values() if not result.failure]
         return [self.certificate, *others] if self.certificate else []

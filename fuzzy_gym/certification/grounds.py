@@ -87,7 +87,7 @@ class Grounds:
             policy=digest(policy.to_tree()),
             limits=[limit.text for limit in setup.limits],
             conditions=[condition.name for condition in setup.conditions],
-            options=setup.criteria.flags(),
+            options=setup.options.flags(),
             worst=worst,
         )
 
@@ -97,13 +97,13 @@ def is_bound_to(report: Mapping[str, Any], policy: Policy) -> bool:
     return "grounds" not in report or report["grounds"]["policy"] == digest(policy.to_tree())
 
 
-def standing(report: Mapping[str, Any], policy: Policy) -> Tree:
-    """The report as far as it holds for this policy."""
-    return dict(report) if is_bound_to(report, policy) else voided(report, policy)
+def valid_report(report: Mapping[str, Any], policy: Policy) -> Tree:
+    """The report if it is about this policy, and otherwise the report without its verdict."""
+    return dict(report) if is_bound_to(report, policy) else without_verdict(report, policy)
 
 
-def voided(report: Mapping[str, Any], policy: Policy, how: str = "changed") -> Tree:
-    """With no verdict. The limits and conditions remain for the next certificate."""
+def without_verdict(report: Mapping[str, Any], policy: Policy, how: str = "changed") -> Tree:
+    """The report with no verdict. The limits and conditions remain for the next certificate."""
     from fuzzy_gym.certification.findings import Findings
 
     findings = Findings([f"No verdict: the policy has been {how} since it was certified."])
@@ -127,7 +127,9 @@ def encode_conditions(conditions: Sequence["Condition"]) -> Tree:
     return encoded
 
 
-def keeping_grounds(setup: "Setup", grounds: Grounds, definitions: Mapping[str, Any]) -> "Setup":
+def with_saved_requirements(
+    setup: "Setup", grounds: Grounds, definitions: Mapping[str, Any]
+) -> "Setup":
     """With the saved limits and conditions before the new ones, unless `none` has dropped them.
 
     A new condition replaces a saved one of the same name.

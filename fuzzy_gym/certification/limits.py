@@ -32,7 +32,8 @@ class Limit:
     """`key<=value`, or with `<`, `>=` or `>`. The key may be wrapped, as in `max(key)`.
 
     Attributes:
-        kind: What the key holds. `bound` fixes it before any student plays, for all conditions.
+        exclusive: Whether the value itself breaks the limit, as with `<`.
+        kind: What the key holds. `resolved` fixes it before any student plays, for all conditions.
         is_sparse: Likewise whether the key is given only while it is set.
     """
 
@@ -40,7 +41,7 @@ class Limit:
     key: str
     statistic: str | None
     at_most: bool
-    strict: bool
+    exclusive: bool
     value: float
     kind: int = field(default=NUMBER, compare=False)
     is_sparse: bool = field(default=False, compare=False)
@@ -63,14 +64,14 @@ class Limit:
         sign = form["sign"]
         return cls(text.strip(), key, statistic, sign[0] in "<≤", sign in ("<", ">"), value)
 
-    def bound(self, seen: Figures) -> "Limit":
+    def resolved(self, figures: Figures) -> "Limit":
         """The same limit on a key of that kind, or an error if no episodes could show it."""
-        if self.key not in seen.table:
+        if self.key not in figures.table:
             raise FuzzyGymError(
                 f"the limit {self.text!r} is on {self.key!r}, which never appeared in `info`. "
-                f"The keys that did are {', '.join(sorted(seen.outcome_keys()))}"
+                f"The keys that did are {', '.join(sorted(figures.outcome_keys()))}"
             )
-        kind, is_sparse = seen.kind(self.key), seen.is_given_only_when_set(self.key)
+        kind, is_sparse = figures.kind(self.key), figures.is_given_only_when_set(self.key)
         limit = replace(self, kind=kind, is_sparse=is_sparse and kind == FLAG)
         extreme = f"{'max' if self.at_most else 'min'}({self.key})"
         require(
@@ -102,7 +103,7 @@ class Limit:
 
     @property
     def allowed_share(self) -> float:
-        return (self.value if self.at_most else 1 - self.value) - self.strict * _MIN_SHARE
+        return (self.value if self.at_most else 1 - self.value) - self.exclusive * _MIN_SHARE
 
     def figures(self, played: Episodes) -> np.ndarray:
         """One for each episode; NaN if it never gave the number, and the worst if it diverged."""
@@ -165,7 +166,7 @@ class Limit:
     @property
     def _edge(self) -> float:
         """The last value that keeps it."""
-        return math.nextafter(self.value, -self._sign * math.inf) if self.strict else self.value
+        return math.nextafter(self.value, -self._sign * math.inf) if self.exclusive else self.value
 
     @property
     def _sign(self) -> int:

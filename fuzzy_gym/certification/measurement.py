@@ -17,7 +17,7 @@ from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.executor import Job
 from fuzzy_gym.simulation.figures import FLAG, Figures
-from fuzzy_gym.simulation.replay import ReplayCheck
+from fuzzy_gym.simulation.replay_check import ReplayCheck
 from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.task import Task
 
@@ -105,8 +105,8 @@ def measure(
     It then stops at `max_episodes` in any case.
     """
     pilots = [_pilot(view, player, seed) for view in views if setup.limits]
-    seen = Figures.join([figures for _, figures in pilots])
-    limits, most = [limit.bound(seen) for limit in setup.limits], setup.criteria.max_episodes
+    figures = Figures.join([seen for _, seen in pilots])
+    limits, most = [limit.resolved(figures) for limit in setup.limits], setup.options.max_episodes
     measurements = []
     for index, view in enumerate(views):
         seeds = Seeds("evaluation", seed)
@@ -117,7 +117,7 @@ def measure(
             batches += view.executor.run_for_verdict([[job]])[0]
             played = Episodes.join(batches)
             claims = {limit: limit.claim(played, pilots[index][0]) for limit in limits}
-            measurement = Measurement(view.conditions[0], played, claims, setup.criteria.confidence)
+            measurement = Measurement(view.conditions[0], played, claims, setup.options.confidence)
             is_open = worst_of([*measurement.verdicts.values()]) == "inconclusive"
             if episodes or not is_open or len(played) >= most:
                 break

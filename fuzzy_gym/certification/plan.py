@@ -17,7 +17,7 @@ from fuzzy_gym.simulation.actors import Actor, Player
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 from fuzzy_gym.simulation.episodes import Ending, Episodes
 from fuzzy_gym.simulation.figures import Figures
-from fuzzy_gym.simulation.replay import ReplayCheck
+from fuzzy_gym.simulation.replay_check import ReplayCheck
 from fuzzy_gym.simulation.scenario import Seeds
 from fuzzy_gym.simulation.slots import distinct_slots
 from fuzzy_gym.simulation.task import Task
@@ -31,13 +31,13 @@ class Case:
     """One condition, with the criteria that the teacher's play in it sets.
 
     Attributes:
-        failure: Why the teacher is no standard there, if it is not.
+        teacher_failure: Why the teacher is no standard there, if it is not.
     """
 
     condition: Condition
     task: Task
     acceptance: AcceptanceCriteria
-    failure: str | None = None
+    teacher_failure: str | None = None
 
     @property
     def name(self) -> str:
@@ -61,14 +61,14 @@ class TestPlan:
         expert: The teacher's answers, which are checked and recorded with its demonstrations.
         rollouts: How many of its episodes to record as trained. By default 64, or fewer if they
             are so long that a student would not be trained on them all.
-        doubt: Given its returns, says why it may not be the agent that was trained.
+        loading_doubt: Given its returns, says why it may not be the agent that was trained.
 
     Attributes:
         cases: As trained, and then each condition.
         deadline: When the time limit runs out, as `time.time()` counts.
         spread: Each feature's standard deviation under the teacher, as trained.
         probes: The small disturbances that are tried when no condition is given.
-        objection: Why no verdict can be given, if none can.
+        no_verdict_reason: Why no verdict can be given, if none can.
     """
 
     __test__ = False  # for pytest
@@ -77,17 +77,17 @@ class TestPlan:
         self,
         task: Task,
         teacher: Actor,
-        criteria: CertificateOptions,
+        options: CertificateOptions,
         seed: int,
         *,
         conditions: Sequence[Condition] = (),
         limits: Sequence[Limit] = (),
         expert: Actor | None = None,
         rollouts: int | None = None,
-        doubt: Callable[[np.ndarray], str | None] = lambda _: None,
+        loading_doubt: Callable[[np.ndarray], str | None] = lambda _: None,
     ) -> None:
-        self.task, self.teacher, self.criteria, self.seed = task, teacher, criteria, seed
-        self.deadline = time.time() + criteria.time_limit
+        self.task, self.teacher, self.options, self.seed = task, teacher, options, seed
+        self.deadline = time.time() + options.time_limit
         check = ReplayCheck(task, self.teacher, seed, expert)
         check.bind(conditions, check.played.features.std(axis=0))  # a misspelling is refused early
         useful = math.ceil(MAX_TRAINING_STATES / check.played.lengths.mean())
@@ -95,7 +95,7 @@ class TestPlan:
         rollouts = rollouts or default_rollouts
         baseline = Baseline.measure(task, self.teacher, seed, rollouts, expert, self.deadline)
         self.spread = spread = baseline.demonstrations.require_complete().features.std(axis=0)
-        self.objection = doubt(baseline.teacher.returns) or self._weakness(baseline)
+        self.no_verdict_reason = loading_doubt(baseline.teacher.returns) or self._weakness(baseline)
         in_plants = distinct_slots(task, baseline.demonstrations, conditions)
         admitted = check.admit([*conditions, *in_plants], spread, {limit.key for limit in limits})
         views = [task.with_conditions(condition) for condition in admitted]
@@ -103,12 +103,14 @@ class TestPlan:
             Baseline.measure(view, self.teacher, seed, default_rollouts, expert, self.deadline)
             for view in views
         ]
-        seen = Figures.join([measured.all_episodes.figures for measured in (baseline, *baselines)])
-        limits = [limit.bound(seen) for limit in limits]
-        self.cases = [Case(AS_TRAINED, task, AcceptanceCriteria(baseline, criteria, limits))]
+        figures = Figures.join(
+            [measured.all_episodes.figures for measured in (baseline, *baselines)]
+        )
+        limits = [limit.resolved(figures) for limit in limits]
+        self.cases = [Case(AS_TRAINED, task, AcceptanceCriteria(baseline, options, limits))]
         for condition, view, measured in zip(admitted, views, baselines, strict=True):
-            acceptance = AcceptanceCriteria(measured, criteria, limits)
-            self.cases.append(Case(condition, view, acceptance, self._failure(measured)))
+            acceptance = AcceptanceCriteria(measured, options, limits)
+            self.cases.append(Case(condition, view, acceptance, self._teacher_failure(measured)))
         wanted = [NOISE] * bool(spread[~task.observation_space.discrete].any())
         wanted += [DELAY] * (not task.masked)
         self.probes = [] if conditions else check.bind(wanted, spread)
@@ -119,9 +121,9 @@ class TestPlan:
         return self.cases[0]
 
     @property
-    def open_cases(self) -> list[Case]:
-        """Those in which a student can pass."""
-        return [case for case in self.cases if case.failure is None]
+    def passable_cases(self) -> list[Case]:
+        """The cases in which the teacher holds up, so that a student can pass."""
+        return [case for case in self.cases if case.teacher_failure is None]
 
     def probe(self, student: Player, purpose: str) -> dict[str, Probe]:
         """Both sides under each small disturbance, on that purpose's seeds.
@@ -154,14 +156,14 @@ class TestPlan:
         """With a tolerance in its own units, a teacher need only be better than chance."""
         if not baseline.beats_random:
             return "the teacher is no better than a random policy, so matching it shows nothing"
-        if not baseline.beats_trivial and self.criteria.return_tolerance is None:
+        if not baseline.beats_trivial and self.options.return_tolerance is None:
             return (
                 f"the teacher is no better than {baseline.trivial_name}, so it has no lead for a "
                 "tolerance to be a share of. Give one in the task's units with --return-tolerance"
             )
         return None
 
-    def _failure(self, baseline: Baseline) -> str | None:
+    def _teacher_failure(self, baseline: Baseline) -> str | None:
         nominal = self.as_trained.acceptance
         if np.any(baseline.teacher.endings >= Ending.CUT):
             return "some of its episodes diverge or never end"
@@ -179,6 +181,6 @@ class TestPlan:
                     return f"{share:.0%} of its episodes do not end as they do as trained"
         is_cut_short = now.lengths.max() < before.lengths.max() and not now.terminated.any()
         drop = before.returns.mean() - now.returns.mean()
-        if drop > nominal.baseline.unit / 2 > baseline.unit and not is_cut_short:
+        if drop > nominal.baseline.score_unit / 2 > baseline.score_unit and not is_cut_short:
             return "it loses most of its lead over a trivial policy"
         return None

@@ -43,8 +43,8 @@ class SequentialTest:
         seen: WorstSeen | None = None,
     ) -> None:
         self._test_plan, self.student, self._seen = test_plan, student, seen or {}
-        plan, most = test_plan.task.plan, test_plan.criteria.max_episodes
-        self._attempt = Attempt(number, share, len(test_plan.open_cases), plan.repeats)
+        plan, most = test_plan.task.execution, test_plan.options.max_episodes
+        self._attempt = Attempt(number, share, len(test_plan.passable_cases), plan.repeats)
         self._first_seed = int(Seeds(purpose, test_plan.seed).take(1)[0]) + (number - 1) * most
         self.evidence: dict[str, Evidence] = {}
 
@@ -53,12 +53,15 @@ class SequentialTest:
         """A condition in which the teacher fails can be neither passed nor failed."""
         cases = self._test_plan.cases
         return worst_of(
-            ["inconclusive" if case.failure else self.evidence[case.name].verdict for case in cases]
+            [
+                "inconclusive" if case.teacher_failure else self.evidence[case.name].verdict
+                for case in cases
+            ]
         )
 
     @property
     def passes_where_it_can(self) -> bool:
-        cases = self._test_plan.open_cases
+        cases = self._test_plan.passable_cases
         return all(self.evidence[case.name].verdict == "pass" for case in cases)
 
     @property
@@ -93,9 +96,11 @@ class SequentialTest:
         certificate = certificates[nominal.name]
         conditions = {
             case.name: ConditionResult(
-                verdict="teacher fails" if case.failure else certificates[case.name].verdict,
+                verdict="teacher fails"
+                if case.teacher_failure
+                else certificates[case.name].verdict,
                 description=str(case.condition),
-                failure=case.failure,
+                failure=case.teacher_failure,
                 teacher=float(self.evidence[case.name].teacher.returns.mean()),
                 student=float(self.evidence[case.name].student.returns.mean()),
                 certificate=certificates[case.name],
@@ -109,19 +114,19 @@ class SequentialTest:
             score=nominal.baseline.score(certificate.mean_difference),
             certificate=certificate,
             conditions=conditions,
-            limits=_limits_at_worst(test_plan.open_cases, certificates),
+            limits=_limits_at_worst(test_plan.passable_cases, certificates),
             figures=certificate.figures,
             robustness=test_plan.probe(self.student, "robustness"),
             replay=list(test_plan.task.notes),
         )
-        return replace(findings, summary=summarize(findings, test_plan.criteria))
+        return replace(findings, summary=summarize(findings, test_plan.options))
 
     def _play(self, cases: list[Case], ahead: int) -> list[tuple[Case, Episodes, Episodes]]:
         test_plan, batches = self._test_plan, []
         for batch in range(ahead):
             for case in cases:
                 first = self._played(case) + batch * BATCH
-                if (count := min(BATCH, test_plan.criteria.max_episodes - first)) > 0:
+                if (count := min(BATCH, test_plan.options.max_episodes - first)) > 0:
                     batches.append((case, self._first_seed + first + np.arange(count)))
         sides = test_plan.teacher, self.student
         jobs = [
@@ -144,7 +149,7 @@ class SequentialTest:
 
     def _wants_more(self, case: Case) -> bool:
         played = self._played(case)
-        if not played or case.failure or played >= self._test_plan.criteria.max_episodes:
+        if not played or case.teacher_failure or played >= self._test_plan.options.max_episodes:
             return not played
         evidence = self.evidence[case.name]
         if evidence.verdict == "fail":
@@ -156,8 +161,8 @@ class SequentialTest:
         )
 
     def _is_lost(self) -> bool:
-        most = self._test_plan.criteria.max_episodes
-        evidences = (self.evidence[case.name] for case in self._test_plan.open_cases)
+        most = self._test_plan.options.max_episodes
+        evidences = (self.evidence[case.name] for case in self._test_plan.passable_cases)
         return any(
             evidence.verdict == "fail"
             or (

@@ -13,12 +13,12 @@ class Setup:
     """What must be shown, and where the episodes are played.
 
     Attributes:
-        criteria: The tolerance, the confidence and the budget.
+        options: The tolerance, the confidence and the budget.
         drops_limits: Whether "none" was given, so that a saved student's limits are not kept.
         drops_conditions: The same for its conditions.
     """
 
-    criteria: CertificateOptions
+    options: CertificateOptions
     conditions: Sequence[Condition]
     limits: Sequence[Limit]
     feature_names: Sequence[str] | None
@@ -39,7 +39,7 @@ class Setup:
             limits = [text for text in limits if not _is_none(text)]
         return cls(
             # Without the unparsed values: `conditions` may hold live objects and secrets.
-            criteria=replace(options.only(CertificateOptions), conditions=None, limit=None),
+            options=replace(options.only(CertificateOptions), conditions=None, limit=None),
             conditions=read_conditions(None if _is_none(conditions) else conditions),
             limits=read_limits(limits),
             feature_names=names,

@@ -23,14 +23,14 @@ from fuzzy_gym.certification.formatting import (
     telling_events,
 )
 from fuzzy_gym.certification.probes import chattering
-from fuzzy_gym.options import CertificateOptions
+from fuzzy_gym.options import CertificateOptions, SearchOptions
 from fuzzy_gym.simulation.episodes import RUIN
 from fuzzy_gym.simulation.figures import CHATTER, SATURATION, is_action_figure
 
 _MAX_FIGURES = 8
 
 
-def summarize(findings: Findings, criteria: CertificateOptions) -> list[str]:
+def summarize(findings: Findings, options: CertificateOptions) -> list[str]:
     certificate = findings.certificate
     assert certificate is not None
     lines = [_headline(findings, certificate)]
@@ -40,7 +40,7 @@ def summarize(findings: Findings, criteria: CertificateOptions) -> list[str]:
     lines += [*_losses(certificate), *(limit_sentence(asdict(limit)) for limit in findings.limits)]
     lines += [_condition(*condition, certificate) for condition in findings.conditions.items()]
     lines += [*_robustness(findings), *_figures(findings), *findings.replay, str(findings.terms)]
-    return [*lines, *_advice(findings, criteria)]
+    return [*lines, *_advice(findings, options)]
 
 
 def describe_baseline(baseline: Baseline) -> str:
@@ -55,12 +55,12 @@ def describe_tolerance(acceptance: AcceptanceCriteria) -> str:
     baseline, tolerance = acceptance.baseline, acceptance.tolerance
     source = min(baseline.scales, key=baseline.scales.__getitem__)
     size = (baseline.regrets if source == "regret" else np.abs(baseline.teacher.returns)).mean()
-    if acceptance.criteria.return_tolerance is not None:
+    if acceptance.options.return_tolerance is not None:
         origin = "was given in the task's units"
     elif source == "lead":
         origin = (
-            f"is {percent(acceptance.criteria.tolerance)} of the teacher's lead over "
-            f"{baseline.trivial_name}, which is {number(baseline.unit, 4)}"
+            f"is {percent(acceptance.options.tolerance)} of the teacher's lead over "
+            f"{baseline.trivial_name}, which is {number(baseline.score_unit, 4)}"
         )
     elif baseline.has_no_cost:
         origin = "is a small part of what a trivial policy loses, as the teacher has no cost"
@@ -173,7 +173,7 @@ def _not_shown(findings: Findings, certificate: Certificate) -> str:
         )
     if certificate.cap >= -RUIN / 2:
         return "With the student, numbers overflowed or the environment raised an error: a ruin."
-    certificates, cap = findings.open_certificates, number(certificate.cap, 4)
+    certificates, cap = findings.passable_certificates, number(certificate.cap, 4)
     unseen = percent(max(each.unseen_bound for each in certificates))
     worst = f"{number(certificate.worst_loss, 4)}{' as trained' * (len(certificates) > 1)}"
     cap += ", or than the cap of their condition" * (len(certificates) > 1)
@@ -284,18 +284,42 @@ def _count(count: int, noun: str) -> str:
     return f"the one {noun}" if count == 1 else f"all {count} {noun}s"
 
 
-def _advice(findings: Findings, criteria: CertificateOptions) -> Iterator[str]:
-    certificates = findings.open_certificates
+def what_to_try(findings: Findings, options: SearchOptions, stopped_early: bool) -> str:
+    """Changes to a compression that could bring a pass."""
+    ideas = [
+        f"a looser limit than {limit.text}"
+        + ("" if limit.teacher_keeps_it else ", or a teacher that keeps it")
+        for limit in findings.limits
+        if _is_a_cause(limit.verdict, findings)
+    ]
+    if stopped_early:
+        ideas.append("a longer --time-limit, as the search was cut short")
+    if options.max_bytes is not None:
+        ideas.append("a larger --max-bytes")
+    if options.components:
+        ideas.append("more --components, or none so that the size is searched for")
+    if options.method != "auto":
+        ideas.append("--method auto")
+    if options.integer:
+        ideas.append("leaving out --integer, to see if precision is the cause")
+    ideas.append("more --rollouts if the teacher meets rare events")
+    if _tolerance_could_help(findings):
+        ideas.append("a looser tolerance")
+    return f"To get a pass, try {'; '.join(ideas)}."
+
+
+def _advice(findings: Findings, options: CertificateOptions) -> Iterator[str]:
+    certificates = findings.passable_certificates
     if all(certificate.verdict == "pass" for certificate in certificates):
         if findings.verdict != "pass":
             yield "It passes wherever the teacher holds up. Drop or soften the other conditions."
         return
-    yield from _tolerance_met(findings, criteria)
+    yield from _tolerance_met(findings, options)
     flags = [
         event.key
         for certificate in certificates
         for event in certificate.events.values()
-        if event.key is not None and event.directions and is_a_cause(event.verdict, findings)
+        if event.key is not None and event.directions and _is_a_cause(event.verdict, findings)
     ]
     for key in flags[:1]:
         yield (
@@ -310,13 +334,13 @@ def _advice(findings: Findings, criteria: CertificateOptions) -> Iterator[str]:
     ]
     if findings.verdict != "inconclusive" or any(map(_is_spoiled, undecided)):
         return
-    if any(certificate.episodes < criteria.max_episodes for certificate in undecided):
+    if any(certificate.episodes < options.max_episodes for certificate in undecided):
         yield "Time ran out before the episodes did: a longer --time-limit could decide it."
     else:
-        yield f"More than {criteria.max_episodes:,} episodes (--max-episodes) could decide it."
+        yield f"More than {options.max_episodes:,} episodes (--max-episodes) could decide it."
 
 
-def is_a_cause(verdict: Verdict, findings: Findings) -> bool:
+def _is_a_cause(verdict: Verdict, findings: Findings) -> bool:
     """Whether a claim stands in the way. Beside one that fails, others were not played out."""
     return verdict == findings.verdict != "pass"
 
@@ -331,24 +355,24 @@ def _is_spoiled(certificate: Certificate) -> bool:
     return _is_ruined(certificate) or any(event.unmatched for event in certificate.events.values())
 
 
-def tolerance_could_help(findings: Findings) -> bool:
+def _tolerance_could_help(findings: Findings) -> bool:
     """Whether a claim that the tolerance widens is among those that did not pass."""
-    certificates = findings.open_certificates
+    certificates = findings.passable_certificates
     events = [event for certificate in certificates for event in certificate.events.values()]
     return not any(event.unmatched for event in events) and (
-        any(is_a_cause(certificate.return_verdict, findings) for certificate in certificates)
-        or any(event.directions and is_a_cause(event.verdict, findings) for event in events)
+        any(_is_a_cause(certificate.return_verdict, findings) for certificate in certificates)
+        or any(event.directions and _is_a_cause(event.verdict, findings) for event in events)
     )
 
 
-def _tolerance_met(findings: Findings, criteria: CertificateOptions) -> Iterator[str]:
-    certificates = findings.open_certificates
+def _tolerance_met(findings: Findings, options: CertificateOptions) -> Iterator[str]:
+    certificates = findings.passable_certificates
     shares = [-certificate.lower_bound / certificate.scale for certificate in certificates]
     events = (event for certificate in certificates for event in certificate.events.values())
     shares += [event.bound for event in events if event.directions and event.verdict != "pass"]
     share = max(shares)
     is_bounded = all(certificate.lower_bound > -certificate.cap / 2 for certificate in certificates)
-    if tolerance_could_help(findings) and is_bounded and criteria.tolerance < share < 1:
+    if _tolerance_could_help(findings) and is_bounded and options.tolerance < share < 1:
         loss = max(-certificate.lower_bound for certificate in certificates)
         in_units = f", a loss of {number(loss, 3)} in the task's units" * (loss > 0)
         but = ", though not its limits" * any(limit.verdict != "pass" for limit in findings.limits)

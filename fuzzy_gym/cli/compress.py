@@ -90,7 +90,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="fuzzy-gym compress",
         usage="%(prog)s TEACHER --out DIR [options]",
         description="Turn a trained agent into a small policy, with a certificate.",
-        epilog="Exits 0 on a pass, 1 on any other verdict or none, and 2 on bad input.",
+        epilog="Exits 0 on a pass, 1 on any other verdict or if the C disagrees with Python, and 2 "
+        "on bad input.",
     )
     add = parser.add_argument
     add("--out", required=True, metavar="DIR", help="Where to write the policy and its reports.")

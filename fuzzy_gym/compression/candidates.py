@@ -43,9 +43,10 @@ _STAGES = (
 # Steps for one candidate in one condition. Below the minimum, more episodes are too cheap to skip.
 # Past the maximum, a close call is decided as it stands.
 _MIN_STEPS, _MAX_STEPS = 10_000, 250_000
-# A candidate needs enough margin for a certificate of about this many steps for each player. Once
-# one has it, saving a few bytes is not worth a long certificate, and the second number applies.
-_CERTIFICATE_STEPS, _LATER_CERTIFICATE_STEPS, _MIN_CERTIFICATE_EPISODES = 1_000_000, 400_000, 500
+# A candidate needs enough margin for a certificate of about this many steps for each player.
+_CERTIFICATE_STEPS, _MIN_CERTIFICATE_EPISODES = 1_000_000, 500
+# Once one has that, saving a few bytes is not worth a long certificate.
+_LATER_CERTIFICATE_STEPS = 400_000
 # A student that is fragile or chatters gives way to one of up to this many times its size, and at
 # most this many bytes larger.
 _FLAW_COST, _MAX_FLAW_BYTES = 1.5, 256
@@ -75,10 +76,12 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """The evaluation of a candidate, in the condition where it did worst.
+    """The evaluation of a candidate on the selection seeds.
 
     Attributes:
-        score: 0 for the best trivial policy and 1 for the teacher.
+        mean_return: As trained.
+        score: In the case where it is lowest: 0 for the best trivial policy and 1 for the teacher.
+        accepted: Whether it is forecast to pass every claim, in every case.
         loss: The largest share of any claim's allowance that it used. Above 1 it fails that claim.
         loss_error: The standard error of `loss`.
         median_loss: The share of the tolerance that its median episode lost.
@@ -190,7 +193,7 @@ class CandidateEvaluator:
 
     def _play_until_decided(self, policy: Policy) -> tuple[list[_CaseResult], bool]:
         """The result in each condition, and whether the policy was accepted in all of them."""
-        undecided = self._test_plan.open_cases
+        undecided = self._test_plan.passable_cases
         batches: dict[str, list[Episodes]] = defaultdict(list)
         results: dict[str, _CaseResult] = {}
         for stage in range(len(_STAGES)):
@@ -229,7 +232,7 @@ class CandidateEvaluator:
         is_later = any(trial.accepted for trial in self.trials)
         affordable = _LATER_CERTIFICATE_STEPS if is_later else _CERTIFICATE_STEPS
         planned = max(_MIN_CERTIFICATE_EPISODES, int(affordable / teacher.lengths.mean()))
-        planned = min(planned, self._test_plan.criteria.max_episodes)
+        planned = min(planned, self._test_plan.options.max_episodes)
         margins = [claim.forecast(planned) for claim in claims]
         _, drop_below, accept_above = _STAGES[stage]
         steps, may_accept = int(result.student.lengths.sum()), accept_above < math.inf

@@ -11,7 +11,6 @@ class Clock:
     def __init__(self, time_limit: float) -> None:
         self._started = time.time()
         self.search_seconds = _SEARCH_SHARE * time_limit
-        self.final_deadline = self._started + time_limit
         self.stopped_early = False
 
     @property

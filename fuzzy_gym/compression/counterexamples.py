@@ -48,7 +48,7 @@ class RegressionSuite:
     def learn_from(self, test: SequentialTest) -> list[Scenario]:
         """Add the scenarios that cost a certificate, and return the counterexamples to train on."""
         counterexamples = []
-        for case in self._test_plan.open_cases:
+        for case in self._test_plan.passable_cases:
             evidence, task = test.evidence[case.name], case.student_task
             fatal = _fatal_episodes(evidence.claims)[:MAX_COUNTEREXAMPLES]
             fatal_seeds = evidence.student.seeds[fatal]
@@ -91,7 +91,9 @@ def failed_seeds(case: Case, teacher: Episodes, student: Episodes) -> np.ndarray
     acceptance = case.acceptance
     # Breaking a limit is a failure even where the teacher does so too.
     gains = acceptance.merit(student) - acceptance.merit(teacher) - acceptance.limit_costs(teacher)
-    return student.seeds[np.argsort(gains, kind="stable")[: np.sum(gains < -acceptance.margin)]]
+    return student.seeds[
+        np.argsort(gains, kind="stable")[: np.sum(gains < -acceptance.much_worse_threshold)]
+    ]
 
 
 def _fatal_episodes(claims: dict[str, Claim]) -> np.ndarray:

@@ -40,7 +40,7 @@ class Leaderboard:
     def add(self, trial: Trial) -> None:
         self._trials[trial.candidate] = trial
 
-    def reject(self, trial: Trial, growth: float) -> None:
+    def require_larger_than(self, trial: Trial, growth: float) -> None:
         """The trial earned no certificate, so the next must be over `growth` times its size."""
         self.min_bytes = math.floor(growth * trial.nbytes) + 1
 
@@ -52,7 +52,10 @@ class Leaderboard:
         return trial.accepted and trial.nbytes >= self.min_bytes
 
     def could_win(self, nbytes: int) -> bool:
-        """Whether a candidate of this size could still be chosen."""
+        """Whether a candidate of this size could still be chosen.
+
+        The smallest size that was over the byte limit is remembered for `nothing_fits`.
+        """
         if self._max_bytes is None:
             return (incumbent := self.incumbent) is None or nbytes < incumbent.cost
         if nbytes > self._max_bytes:

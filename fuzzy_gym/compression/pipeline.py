@@ -9,12 +9,12 @@ from fuzzy_gym.certification.grounds import Grounds
 from fuzzy_gym.certification.plan import TestPlan
 from fuzzy_gym.certification.sequential import SequentialTest, WorstSeen, no_verdict
 from fuzzy_gym.certification.setup import Setup
-from fuzzy_gym.certification.summary import describe_baseline, is_a_cause, tolerance_could_help
+from fuzzy_gym.certification.summary import describe_baseline, what_to_try
 from fuzzy_gym.compression.candidates import Candidate
 from fuzzy_gym.compression.clock import Clock
 from fuzzy_gym.compression.progress import Progress
 from fuzzy_gym.compression.report import Run
-from fuzzy_gym.compression.reporter import Certified, Compressed, Reporter
+from fuzzy_gym.compression.reporter import CertificationResult, CompressionResult, Reporter
 from fuzzy_gym.compression.search import Search
 from fuzzy_gym.compression.tabulation import MAX_TABULATED_CELLS, planned_counts
 from fuzzy_gym.compression.teachers import Teacher
@@ -32,9 +32,12 @@ _ATTEMPT_SHARES = (0.6, 0.25, 0.15)
 
 def compress_teacher(
     teacher: Teacher, options: SearchOptions, setup: Setup, progress: Progress, command: str
-) -> Compressed:
-    """After Ctrl-C it returns the best student so far, if there is one, as `interrupted`."""
-    clock = Clock(setup.criteria.time_limit)
+) -> CompressionResult:
+    """Plan the test, search for a student, certify it and build its report.
+
+    After Ctrl-C it returns the best student so far, if there is one, marked as interrupted.
+    """
+    clock = Clock(setup.options.time_limit)
     require(student_head(teacher.action_space).n_outputs, "there is only one action to choose from")
     if options.needs_table:
         counts = planned_counts(teacher.observation_space, options.n_bins)
@@ -47,18 +50,20 @@ def compress_teacher(
 
         def report(
             chosen: Candidate, findings: Findings, seen: WorstSeen, interrupted: bool = False
-        ) -> Compressed:
+        ) -> CompressionResult:
             steps = test_plan.task.steps
             run = Run(clock.seconds, steps, clock.stopped_early, interrupted, command)
-            return reporter.compressed(chosen, findings, seen, search.trials, options, run)
+            return reporter.for_compression(chosen, findings, seen, search.trials, options, run)
 
         try:
-            if test_plan.objection:
-                return report(search.first(), no_verdict(test_plan, test_plan.objection), {})
-            chosen, test = _search_and_certify(test_plan, search, options, clock, progress)
+            if test_plan.no_verdict_reason:
+                return report(
+                    search.first(), no_verdict(test_plan, test_plan.no_verdict_reason), {}
+                )
+            chosen, test = _search_and_certify(test_plan, search, options, progress)
             findings = test.findings()
             if not test.passes_where_it_can:
-                findings.summary.append(_what_to_try(findings, options, clock))
+                findings.summary.append(what_to_try(findings, options, clock.stopped_early))
             return report(chosen, findings, test.seen)
         except KeyboardInterrupt:
             test_plan.task.executor.stop_workers(at_once=True)
@@ -70,17 +75,22 @@ def compress_teacher(
 
 def certify(
     policy: Policy, teacher: Teacher, setup: Setup, grounds: Grounds, seed: int
-) -> Certified:
-    """On seeds that no compression uses. The worst that `grounds` have seen of it still counts."""
+) -> CertificationResult:
+    """Certify a saved policy again, on seeds that no compression uses.
+
+    The worst losses that `grounds` record from its earlier tests still count.
+    """
     names = setup.feature_names or policy.observation_space.labels or None
     with _test_plan(teacher, setup, names, seed, student=policy) as test_plan:
         test = SequentialTest(test_plan, policy, "evaluation", seen=grounds.seen_in(test_plan))
-        if test_plan.objection:
-            findings = no_verdict(test_plan, test_plan.objection)
+        if test_plan.no_verdict_reason:
+            findings = no_verdict(test_plan, test_plan.no_verdict_reason)
         else:
             test.run(test_plan.deadline)
             findings = test.findings()
-        return Reporter(test_plan, teacher, setup).certified(policy, findings, test.seen, grounds)
+        return Reporter(test_plan, teacher, setup).for_certification(
+            policy, findings, test.seen, grounds
+        )
 
 
 @contextmanager
@@ -106,18 +116,18 @@ def _test_plan(
         yield TestPlan(
             task,
             teacher,
-            setup.criteria,
+            setup.options,
             seed,
             conditions=setup.conditions,
             limits=setup.limits,
             expert=teacher.expert,
             rollouts=rollouts,
-            doubt=teacher.doubt,
+            loading_doubt=teacher.doubt,
         )
 
 
 def _search_and_certify(
-    test_plan: TestPlan, search: Search, options: SearchOptions, clock: Clock, progress: Progress
+    test_plan: TestPlan, search: Search, options: SearchOptions, progress: Progress
 ) -> tuple[Candidate, SequentialTest]:
     """Certify the search's choice. If it does not pass, search on and try again on new seeds."""
     may_retry = options.components is None and options.max_bytes is None
@@ -129,32 +139,13 @@ def _search_and_certify(
         test = SequentialTest(test_plan, chosen.policy, "certificate", attempt, share, trial.seen)
         if attempt == len(shares) or not trial.accepted:
             break
-        test.run(clock.final_deadline, may_give_up=True)
-        if test.passes_where_it_can or time.time() >= clock.final_deadline:
+        test.run(test_plan.deadline, may_give_up=True)
+        if test.passes_where_it_can or time.time() >= test_plan.deadline:
             break
         progress.say("It will not pass; looking for another candidate")
         search.reject(trial, test)
         trial = search.run()
         if trial.candidate is chosen or not trial.accepted:
             break
-    test.run(clock.final_deadline)
+    test.run(test_plan.deadline)
     return chosen, test
-
-
-def _what_to_try(findings: Findings, options: SearchOptions, clock: Clock) -> str:
-    broken = [limit for limit in findings.limits if is_a_cause(limit.verdict, findings)]
-    ideas = {
-        **{
-            f"a looser limit than {limit.text}"
-            + ", or a teacher that keeps it" * (not limit.teacher_keeps_it): True
-            for limit in broken
-        },
-        "a longer --time-limit, as the search was cut short": clock.stopped_early,
-        "a larger --max-bytes": options.max_bytes is not None,
-        "more --components, or none so that the size is searched for": options.components,
-        "--method auto": options.method != "auto",
-        "leaving out --integer, to see if precision is the cause": options.integer,
-        "more --rollouts if the teacher meets rare events": True,
-        "a looser tolerance": tolerance_could_help(findings),
-    }
-    return f"To get a pass, try {'; '.join(idea for idea, applies in ideas.items() if applies)}."

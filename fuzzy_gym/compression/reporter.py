@@ -17,7 +17,7 @@ from fuzzy_gym.certification.grounds import Grounds, encode_conditions
 from fuzzy_gym.certification.plan import TestPlan
 from fuzzy_gym.certification.sequential import WorstSeen
 from fuzzy_gym.certification.setup import Setup
-from fuzzy_gym.compression import analysis
+from fuzzy_gym.compression import report_bounds
 from fuzzy_gym.compression.bounds import three_errors
 from fuzzy_gym.compression.candidates import Candidate, Trial
 from fuzzy_gym.compression.readable import rule_table
@@ -59,10 +59,12 @@ _PACKAGES = {
 
 
 @dataclass(frozen=True)
-class Compressed:
-    """`states` samples what both sides visited, and their actions in the teacher's states.
+class CompressionResult:
+    """A student, with all that is saved beside it.
 
-    `conditions` has their definitions, as a file holds them.
+    Attributes:
+        conditions: Their definitions, as a file holds them.
+        states: A sample of what both sides visited, and their actions in the teacher's states.
     """
 
     policy: Policy
@@ -70,12 +72,12 @@ class Compressed:
     conditions: dict[str, Any]
     states: dict[str, np.ndarray]
     traces: list[Trace]
-    recipe: EnvRecipe | None
+    env_recipe: EnvRecipe | None
 
 
 @dataclass(frozen=True)
-class Certified:
-    """What certifying again replaces in an agent and its report."""
+class CertificationResult:
+    """What certifying again replaces in an agent and its report, whatever the verdict."""
 
     findings: Findings
     grounds: Grounds
@@ -83,7 +85,7 @@ class Certified:
     teacher: TeacherFacts
     environment: EnvironmentFacts
     traces: list[Trace]
-    recipe: EnvRecipe | None
+    env_recipe: EnvRecipe | None
 
 
 class Reporter:
@@ -93,7 +95,7 @@ class Reporter:
         self._test_plan, self._teacher, self._setup = test_plan, teacher, setup
         self._task, self._nominal = test_plan.task, test_plan.as_trained
 
-    def compressed(
+    def for_compression(
         self,
         chosen: Candidate,
         findings: Findings,
@@ -101,8 +103,8 @@ class Reporter:
         trials: list[Trial],
         options: SearchOptions,
         run: Run,
-    ) -> Compressed:
-        """After an interruption no episode is played: the teacher's demonstrations have to do."""
+    ) -> CompressionResult:
+        """After an interruption this plays no episode, and uses the demonstrations."""
         task, baseline, table = self._task, self._nominal.baseline, chosen.tabulation
         policy = chosen.policy.named(task.observation_space.labels, task.action_space.labels)
         sides = baseline.random, baseline.trivial, baseline.teacher
@@ -125,16 +127,16 @@ class Reporter:
         conditions, recipe = encode_conditions(self._setup.conditions), task.source.recipe
         if run.interrupted:
             states = _states(policy, baseline.demonstrations, baseline.demonstrations)
-            return Compressed(policy, report, conditions, states, [], recipe)
+            return CompressionResult(policy, report, conditions, states, [], recipe)
         report, states = self._with_comparison(report, chosen, policy, options.temperature)
-        return Compressed(
+        return CompressionResult(
             policy, report, conditions, states, self._traces(policy, findings), recipe
         )
 
-    def certified(
+    def for_certification(
         self, policy: Policy, findings: Findings, seen: WorstSeen, earlier: Grounds
-    ) -> Certified:
-        return Certified(
+    ) -> CertificationResult:
+        return CertificationResult(
             findings,
             earlier.renewed(policy, self._setup, self._test_plan, seen),
             encode_conditions(self._setup.conditions),
@@ -162,20 +164,24 @@ class Reporter:
         self, report: Report, chosen: Candidate, policy: Policy, temperature: float
     ) -> tuple[Report, dict[str, np.ndarray]]:
         """Record both sides on seeds that had no part in the fit, and compare them."""
-        seeds, original, projected = paired = self._paired_returns(policy, report.findings)
+        seeds, teacher_returns, student_returns = paired = self._paired_returns(
+            policy, report.findings
+        )
         by_teacher = self._task.play(self._teacher, seeds[:_RECORDED_EPISODES], record=True)
         jobs = [
             Job(policy, case.student_task.scenarios(by_teacher.seeds), record=True)
-            for case in self._test_plan.open_cases
+            for case in self._test_plan.passable_cases
         ]
         by_student = Episodes.join(self._task.executor.run_split(jobs))
         states = _states(policy, by_teacher, by_student)
-        w1 = analysis.mean_wasserstein(self._teacher, chosen, states, temperature)
+        w1 = report_bounds.mean_wasserstein(self._teacher, chosen, states, temperature)
         report = replace(
             report,
-            returns=replace(report.returns, teacher=fmean(original), projected=fmean(projected)),
+            returns=replace(
+                report.returns, teacher=fmean(teacher_returns), projected=fmean(student_returns)
+            ),
             w1=w1,
-            bounds=analysis.applicable_bounds(
+            bounds=report_bounds.applicable_bounds(
                 policy.action_space, self._teacher.gamma, by_teacher, states, w1
             ),
         )
@@ -197,7 +203,7 @@ class Reporter:
 
     def _traces(self, policy: Policy, findings: Findings) -> list[Trace]:
         """A typical episode as trained, and the worst in any condition if its loss matters."""
-        if (nominal := findings.certificate) is None or not self._task.plan.repeats:
+        if (nominal := findings.certificate) is None or not self._task.execution.repeats:
             return []
         gains = np.subtract(nominal.student_returns, nominal.teacher_returns)
         # Typical in the teacher's return and in the difference alike.
@@ -205,7 +211,7 @@ class Reporter:
         typical = nominal.seeds[np.abs(ranks - len(gains) / 2).sum(axis=0).argmin()]
         wanted, losses = [(self._nominal, typical, "A typical episode")], []
         for case, certificate in zip(
-            self._test_plan.open_cases, findings.open_certificates, strict=True
+            self._test_plan.passable_cases, findings.passable_certificates, strict=True
         ):
             worst = certificate.worst[0]
             if (loss := worst["teacher"] - worst["student"]) > certificate.tolerance / 10:
@@ -234,7 +240,7 @@ def _with_stages(
         report,
         returns=Returns(report.returns.random, report.returns.trivial, *means),
         errors=three_errors(*means)._asdict(),
-        bounds=report.bounds + ([analysis.pruning_bound(table, binned)] if prunes else []),
+        bounds=report.bounds + ([report_bounds.pruning_entry(table, binned)] if prunes else []),
     )
 
 
@@ -253,7 +259,7 @@ def _with_saturation(report: Report, policy: Policy, played: Episodes) -> Report
 def _states(policy: Policy, by_teacher: Episodes, by_student: Episodes) -> dict[str, np.ndarray]:
     space, rows = (
         policy.action_space,
-        slice(None, None, 1 + len(by_teacher.features) // _SAMPLED_STATES),
+        by_teacher.sampled_rows(_SAMPLED_STATES),
     )
     teacher_actions = by_teacher.actions.reshape(-1, space.size).clip(space.low, space.high)
     return {

@@ -13,7 +13,7 @@ from fuzzy_gym.certification.sequential import SequentialTest
 from fuzzy_gym.compression.candidates import Candidate, CandidateEvaluator, Trial
 from fuzzy_gym.compression.clock import Clock
 from fuzzy_gym.compression.progress import Progress
-from fuzzy_gym.compression.students.family import Family, Proposal, SearchContext, cheapest
+from fuzzy_gym.compression.students.family import Proposal, Proposer, SearchContext, cheapest
 from fuzzy_gym.compression.students.fine_tuning import FineTuning
 from fuzzy_gym.compression.students.memory import MemorySearch
 from fuzzy_gym.compression.students.size_search import FEW_BYTES, SizeSearch
@@ -25,7 +25,8 @@ from fuzzy_gym.simulation.scenario import Scenario
 # Once a student passes, the search spends this many more steps on smaller ones. Evaluating a large
 # student takes a good part of them, so each large one that passes starts the count again.
 _SHRINKING_STEPS = 500_000
-# Selection cannot tell students of about the same size apart by a failure that it never saw.
+# After a rare failure the next student must be this many times larger: the selection episodes are
+# too few to show that one of about the same size has got rid of it.
 _GROWTH_AFTER_A_RARE_FAILURE = 2
 
 
@@ -46,7 +47,7 @@ class Search:
         clock: Clock,
         progress: Progress,
     ) -> None:
-        if not test_plan.task.plan.teacher_repeats:
+        if not test_plan.task.execution.teacher_repeats:
             # Labelling poor students' episodes could wind up the teacher that the certificate uses.
             with suppress(Exception):
                 teacher = cloudpickle.loads(cloudpickle.dumps(teacher))
@@ -54,7 +55,7 @@ class Search:
         self._evaluator = CandidateEvaluator(test_plan, clock.is_late)
         self._context = SearchContext.of(test_plan, teacher.expert, options)
         self._leaderboard = self._context.leaderboard
-        self._families = list(_families(self._context, teacher))
+        self._proposers = list(_proposers(self._context, teacher))
         self.trials = self._evaluator.trials
 
     def run(self) -> Trial:
@@ -82,7 +83,7 @@ class Search:
         self._train_on(suite.learn_from(test), trial.candidate)
         if suite:
             self._context.dataset.include_edges()
-        leaderboard.reject(trial, _GROWTH_AFTER_A_RARE_FAILURE if suite else 1)
+        leaderboard.require_larger_than(trial, _GROWTH_AFTER_A_RARE_FAILURE if suite else 1)
         for other in filter(leaderboard.is_eligible, leaderboard.trials):
             if suite.counterexamples(other.candidate.policy):
                 leaderboard.add(replace(other, accepted=False))
@@ -100,7 +101,7 @@ class Search:
         raise self._leaderboard.nothing_fits()
 
     def _next_proposal(self) -> Proposal | None:
-        return cheapest(family.propose() for family in self._families)
+        return cheapest(proposer.propose() for proposer in self._proposers)
 
     def _build_and_evaluate(self, proposal: Proposal) -> None:
         leaderboard, candidate = self._leaderboard, None
@@ -120,13 +121,13 @@ class Search:
             self._context.dataset.add_counterexamples(candidate.policy, counterexamples)
 
 
-def _families(context: SearchContext, teacher: Teacher) -> Iterator[Family]:
-    """The families that the options allow. Of two equal proposals, the earlier family's wins."""
+def _proposers(context: SearchContext, teacher: Teacher) -> Iterator[Proposer]:
+    """The proposers for the allowed methods. Of two equal proposals, the earlier one's wins."""
     methods = context.options.methods
     paths = [FAMILIES[name].path for name in methods if name in FAMILIES]
     classes = [resolve_name(f"fuzzy_gym.compression.students.{path}") for path in paths]
-    yield from (family(context) for family in classes if issubclass(family, Family))
-    if architectures := [family for family in classes if not issubclass(family, Family)]:
+    yield from (family(context) for family in classes if issubclass(family, Proposer))
+    if architectures := [family for family in classes if not issubclass(family, Proposer)]:
         yield from (SizeSearch(context, architecture) for architecture in architectures)
         is_stateless = teacher.batched and not teacher.has_memory
         yield MemorySearch(context, architectures, teacher.expert, is_stateless)

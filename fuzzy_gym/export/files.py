@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fuzzy_gym.certification.grounds import standing
+from fuzzy_gym.certification.grounds import valid_report
 from fuzzy_gym.export.header import render_header
 from fuzzy_gym.export.provenance import environment_notes, evidence_notes, verdict_of, wrappers_in
 from fuzzy_gym.runtime.archive import read_archive
@@ -38,7 +38,10 @@ class _SavedPolicy:
         recipe = recipe_in(tree)
         try:
             agent = tree.get("agent") or {}
-            report, states = standing(agent.get("report") or {}, policy), agent.get("states") or {}
+            report, states = (
+                valid_report(agent.get("report") or {}, policy),
+                agent.get("states") or {},
+            )
             sides = [states[side] for side in ("student", "teacher") if side in states]
             visited = np.concatenate(sides) if sides else None
             notes = environment_notes(recipe, wrappers_in(report))

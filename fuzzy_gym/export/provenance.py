@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fuzzy_gym.certification.grounds import standing
+from fuzzy_gym.certification.grounds import valid_report
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.simulation.environment.recipe import EnvRecipe
 
@@ -18,7 +18,7 @@ def evidence_notes(report: Mapping[str, Any] | None, policy: Policy) -> list[str
     """The verdict, and what it covers, in the sentences of the report's summary."""
     if not report:
         return ["Verdict: NONE. No certificate came with this policy."]
-    report = standing(report, policy)
+    report = valid_report(report, policy)
     summary = report.get("summary", [])
     sentences = [*summary[:2], *(line for line in summary[2:] if line.startswith(_QUOTED_PREFIXES))]
     sentences.append(report.get("terms"))

@@ -98,7 +98,7 @@ def _render(
         return _Camera(source.remade(arguments | {"render_mode": RENDER_MODE}), stride, images)
 
     with Task(EnvSource(build, None), masked=False) as task:
-        task.plan.mode = PLAIN_LOOP  # so that only one instance is made
+        task.execution.mode = PLAIN_LOOP  # so that only one instance is made
         view = task.with_conditions(condition).with_horizon(episode.lengths[0])
         again = view.play(Tape.of(episode), episode.seeds, record=True)
     size = np.abs(episode.features).max(axis=0)

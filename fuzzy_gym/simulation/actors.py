@@ -10,6 +10,7 @@ import numpy as np
 from fuzzy_gym.runtime.policy import Policy
 from fuzzy_gym.runtime.spaces import FEATURE_LIMIT, Space
 from fuzzy_gym.simulation.episodes import Episodes
+from fuzzy_gym.simulation.scenario import ACTOR_STREAM
 
 Act = Callable[..., np.ndarray]
 
@@ -98,7 +99,7 @@ class SamplingActor(Actor):
     policy: Policy
 
     def begin(self, seed: int) -> np.random.Generator:
-        return np.random.default_rng([seed, 1])
+        return np.random.default_rng([seed, ACTOR_STREAM])
 
     def step(self, batch: ObservationBatch) -> np.ndarray:
         outputs, masks = self.policy.outputs(batch.features.astype(np.float32)), batch.masks
@@ -132,7 +133,7 @@ class UniformActor(Actor):
     high: np.ndarray
 
     def begin(self, seed: int) -> np.random.Generator:
-        return np.random.default_rng([seed, 1])  # not the stream that the environment gets
+        return np.random.default_rng([seed, ACTOR_STREAM])
 
     def step(self, batch: ObservationBatch) -> np.ndarray:
         space, masks = self.space, batch.masks

@@ -103,7 +103,7 @@ class EffectCheck:
             )
             if isinstance(setting, Attribute):
                 problem += ", or reads only when it is built (then use env_kwargs)"
-            if isinstance(setting, Argument | Attribute) and not self.task.plan.repeats:
+            if isinstance(setting, Argument | Attribute) and not self.task.execution.repeats:
                 problem += ". If reset(seed=...) repeated an episode, a small effect would show"
             raise condition.error(setting, problem=problem)
 
@@ -126,7 +126,7 @@ class EffectCheck:
         return alone is not None and self._tells_apart(alone, condition.only(), setting)
 
     def _tells_apart(self, condition: Condition, rest: Condition, setting: Setting) -> bool:
-        if self.task.plan.repeats:
+        if self.task.execution.repeats:
             return self._replays_differ(condition, rest)
         if isinstance(setting, EpisodeLength | Delay):
             return bool(range_ends(setting.value)[1] > 0)
@@ -201,7 +201,7 @@ class EffectCheck:
         )
         played = Episodes.join([by_player, by_chance])
         longest = played.lengths.max()
-        different_ends = len(np.unique(played.ends[played.lengths == longest], axis=0))
+        different_ends = len(np.unique(played.endpoints[played.lengths == longest], axis=0))
         is_regular = different_ends >= 3 and longest >= self.played.lengths.max()
         if longest >= limit or not (is_regular or np.all(by_player.endings == Ending.TRUNCATED)):
             return bool(longest >= limit)
@@ -221,12 +221,12 @@ class EffectCheck:
 
     def _play(self, condition: Condition, count: int) -> Episodes:
         scenarios = self.short.with_conditions(condition).scenarios(self.seeds.take(count))
-        mode = replace(self.task.plan.teacher_mode, serial=True, in_workers=False)
+        mode = replace(self.task.execution.teacher_mode, serial=True, in_workers=False)
         return self.task.executor.run([Job(self.player, scenarios, mode=mode)])[0]
 
     def _lent(self, condition: Condition, seed: int) -> AbstractContextManager[EnvInstance]:
         (scenario,) = self.task.with_conditions(condition).scenarios([seed])
-        return self.task.executor.cache.lend(self.task.plan.mode, scenario)
+        return self.task.executor.cache.lend(self.task.execution.mode, scenario)
 
 
 @contextmanager

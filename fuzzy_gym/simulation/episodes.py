@@ -12,7 +12,15 @@ from fuzzy_gym.simulation.figures import Figures
 
 # The return of an episode whose numbers overflowed or became NaN.
 RUIN = -1e30
-_PER_EPISODE = ("seeds", "returns", "lengths", "endings", "ends", "last_rewards", "best_rewards")
+_PER_EPISODE = (
+    "seeds",
+    "returns",
+    "lengths",
+    "endings",
+    "endpoints",
+    "last_rewards",
+    "best_rewards",
+)
 _PER_STEP = ("features", "actions", "rewards", "masks", "labels")
 _nothing = partial(np.empty, 0)
 
@@ -35,7 +43,7 @@ class Episodes:
     returns: np.ndarray
     lengths: np.ndarray
     endings: np.ndarray  # an `Ending` each
-    ends: np.ndarray  # (episodes, 2, d): the first and last observation
+    endpoints: np.ndarray  # (episodes, 2, d): the first and last observation
     last_rewards: np.ndarray
     best_rewards: np.ndarray  # of the steps before the last; -inf if there were none
     figures: Figures
@@ -76,7 +84,10 @@ class Episodes:
 
     def sample(self, most: int) -> np.ndarray:
         """At most this many of the recorded features, evenly spaced, in float32."""
-        return self.features[:: 1 + len(self.features) // most].astype(np.float32)
+        return self.features[self.sampled_rows(most)].astype(np.float32)
+
+    def sampled_rows(self, most: int) -> slice:
+        return slice(None, None, 1 + len(self.features) // most)
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -95,13 +106,13 @@ class Episodes:
 
     @property
     def terminated(self) -> np.ndarray:
-        """Which episodes ended for a reason other than time."""
+        """Which episodes ended for a reason other than time, divergence included."""
         return (self.endings == Ending.TERMINATED) | (self.endings == Ending.DIVERGED)
 
     @property
     def all_alike(self) -> bool:
         """Whether the seed made no difference."""
-        outcomes = (self.returns, self.lengths, self.ends, *self.figures.table.values())
+        outcomes = (self.returns, self.lengths, self.endpoints, *self.figures.table.values())
         return all(np.allclose(rows, rows[0], 0, 0, equal_nan=True) for rows in outcomes)
 
     def require_complete(self) -> "Episodes":

@@ -14,18 +14,17 @@ from fuzzy_gym.simulation.environment.generators import global_generators, prese
 from fuzzy_gym.simulation.environment.source import suppress_warnings
 from fuzzy_gym.simulation.episodes import Episodes
 from fuzzy_gym.simulation.rollout import rollout
-from fuzzy_gym.simulation.scenario import Scenario
+from fuzzy_gym.simulation.scenario import TURN_STREAM, Scenario
 from fuzzy_gym.simulation.workers import start_workers
 
 _EPISODES_PER_JOB = 25
-_COIN_STREAM = 2  # other uses of an episode's seed have other numbers
 
 
 @dataclass(frozen=True)
 class Job:
     """The arguments of one `rollout`, which any process can call with its own instances.
 
-    An `Executor` sets `may_crash`, and takes `mode` from its plan unless one is given.
+    An `Executor` takes `mode` from its plan unless one is given, and decides `tolerate_errors`.
     """
 
     player: Player
@@ -33,7 +32,7 @@ class Job:
     record: bool = False
     expert: Actor | None = None
     mode: ExecutionMode | None = None
-    may_crash: bool = True
+    tolerate_errors: bool = True
 
     def __call__(self, cache: EnvCache) -> Episodes:
         """The user's program goes on with the global draws that it would have had."""
@@ -46,7 +45,7 @@ class Job:
                 record=self.record,
                 expert=self.expert,
                 serial=self.mode.serial,
-                may_crash=self.may_crash,
+                tolerate_errors=self.tolerate_errors,
             )
 
 
@@ -142,7 +141,7 @@ class Executor:
     def _take_turns(self, jobs: Sequence[Job], mode: ExecutionMode) -> list[Episodes]:
         played: list[list[Episodes]] = [[] for _ in jobs]
         for scenario in jobs[0].scenarios:
-            for turn in np.random.default_rng([scenario.seed, _COIN_STREAM]).permutation(len(jobs)):
+            for turn in np.random.default_rng([scenario.seed, TURN_STREAM]).permutation(len(jobs)):
                 played[turn] += self.run([replace(jobs[turn], scenarios=[scenario], mode=mode)])
         return [Episodes.join(episodes) for episodes in played]
 
@@ -152,7 +151,7 @@ class Executor:
         planned = self.plan.teacher_mode if is_teacher or job.expert else self.plan.mode
         # An error under the teacher, or under a policy that is measured alone, must be shown.
         is_trusted = is_teacher or (self._teacher is None and isinstance(job.player, Policy))
-        return replace(job, mode=job.mode or planned, may_crash=not is_trusted)
+        return replace(job, mode=job.mode or planned, tolerate_errors=not is_trusted)
 
 
 def _pieces(job: Job) -> list[Job]:

@@ -26,7 +26,7 @@ def rollout(
     record: bool = False,
     expert: Actor | None = None,
     serial: bool = False,
-    may_crash: bool = False,
+    tolerate_errors: bool = False,
 ) -> Episodes:
     """Play an episode of each scenario, asking the actor once a step for the whole batch.
 
@@ -34,7 +34,7 @@ def rollout(
         record: Whether to keep every step.
         expert: Is asked at each step too, and its answers are recorded as `labels`.
         serial: Whether to play one episode at a time, as an actor that is not `batched` does.
-        may_crash: Whether an error from the plant only ruins that episode, as a poor student's may.
+        tolerate_errors: Whether an error from the plant only ruins that episode, and is not raised.
 
     Returns:
         The episodes, in the order of `scenarios`.
@@ -55,7 +55,7 @@ def rollout(
             actions = actor.step(batch.with_memories(running.memories))
             labels = expert.step(batch.with_memories(running.expert_memories)) if expert else None
             rewards, terminated, truncated, error = simulator.step(actions)
-            if error and not may_crash:
+            if error and not tolerate_errors:
                 raise error
             log.add_step(running.indices, batch, actions, rewards, labels)
             running.drop_ended(rewards, terminated, truncated)
@@ -109,7 +109,7 @@ class _Running:
     def drop_ended(
         self, rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray
     ) -> None:
-        """After a step."""
+        """Count a step, and finish the episodes that it ended."""
         self._time += 1
         # Most steps end nothing, and these are the quickest tests for that.
         is_done = np.count_nonzero(terminated) or np.count_nonzero(truncated)
@@ -208,7 +208,7 @@ class _Log:
             returns=np.where(self._endings == Ending.DIVERGED, RUIN, returns),
             lengths=lengths,
             endings=self._endings,
-            ends=self._ends,
+            endpoints=self._ends,
             last_rewards=np.array([episode[-1] for episode in rewards]),
             best_rewards=np.array([max(episode[:-1], default=-math.inf) for episode in rewards]),
             figures=Figures.of(figures),

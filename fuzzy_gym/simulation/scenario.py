@@ -8,7 +8,8 @@ import numpy as np
 
 from fuzzy_gym.simulation.conditions import AS_TRAINED, Condition
 
-_SLOT_STREAM = 3  # other uses of an episode's seed have other numbers
+# Each use of an episode's seed, besides the environment's, draws from a stream of its own.
+ACTOR_STREAM, TURN_STREAM, SLOT_STREAM = 1, 2, 3
 # Ranges cannot meet, whatever seeds the user picks: no certificate reuses a seed that chose it.
 PURPOSES = (
     "imitation",
@@ -45,7 +46,7 @@ class Scenario:
         """In a slot that the seed picks, and never cut before the condition's own time limit."""
         slots = condition.slots if isinstance(condition, InSlots) else range(n_slots)
         # It is drawn, since a task with several conditions picks one by the seed's remainder.
-        index = len(slots) > 1 and np.random.default_rng([seed, _SLOT_STREAM]).integers(len(slots))
+        index = len(slots) > 1 and np.random.default_rng([seed, SLOT_STREAM]).integers(len(slots))
         return cls(seed, condition, max(horizon, condition.longest + 1), slots[index])
 
 

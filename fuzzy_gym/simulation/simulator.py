@@ -36,8 +36,8 @@ class Simulator(ABC):
     environment, and the replay check then finds out whether its episodes can be paired.
 
     Attributes:
-        observation_space: Of one episode.
-        action_space: Of one episode.
+        observation_space: Of one episode. `from_gymnasium` makes it from a Gymnasium space.
+        action_space: Likewise.
     """
 
     observation_space: Space
@@ -49,7 +49,10 @@ class Simulator(ABC):
 
     @abstractmethod
     def free_slots(self) -> int:
-        """How many episodes it can start now. While none is running, that is at least one."""
+        """How many episodes it can start now. While none is running, that is at least one.
+
+        `env_source` recognises a simulator by this method.
+        """
 
     @abstractmethod
     def start(self, scenarios: Sequence[Scenario]) -> None:

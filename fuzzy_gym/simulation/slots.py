@@ -67,7 +67,9 @@ def _groups(task: Task, demonstrations: Episodes) -> list[tuple[int, ...]]:
         scenarios = short.with_conditions(InSlots.of((slot,))).scenarios(taped.seeds)
         env = task.executor.cache.original_in(slot).env
         before = call_on(env, _values)
-        jobs = [Job(actor, scenarios, record=True, mode=task.plan.plain_loop) for actor in actors]
+        jobs = [
+            Job(actor, scenarios, record=True, mode=task.execution.plain_loop) for actor in actors
+        ]
         played.append(task.executor.run(jobs))
         values.append(call_on(env, _values))
         state |= _differing(before, values[-1])
@@ -75,7 +77,7 @@ def _groups(task: Task, demonstrations: Episodes) -> list[tuple[int, ...]]:
     def are_alike(first: int, second: int) -> bool:
         plays_alike = all(map(same_episodes, played[first], played[second]))
         differences = _differing(values[first], values[second]) - state
-        return (plays_alike or not task.plan.repeats) and not differences
+        return (plays_alike or not task.execution.repeats) and not differences
 
     groups: dict[int, list[int]] = defaultdict(list)
     for slot in range(len(played)):

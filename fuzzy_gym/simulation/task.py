@@ -129,13 +129,13 @@ class Task:
         return self._cache.source
 
     @property
-    def plan(self) -> ExecutionPlan:
+    def execution(self) -> ExecutionPlan:
         return self.executor.plan
 
     @property
     def notes(self) -> list[str]:
         """What the user should know about how its episodes were played."""
-        return self.plan.notes
+        return self.execution.notes
 
     @property
     def steps(self) -> int:
@@ -153,7 +153,7 @@ class Task:
         """The seconds that a step stands for, and what says so. `action` may be played."""
         if self.source.simulator:
             return None, None
-        lent = self._cache.lend(self.plan.mode, Scenario(0))
+        lent = self._cache.lend(self.execution.mode, Scenario(0))
         with lent as instance, preserve_states(global_generators()):
             return control_period(instance.env, action)
 

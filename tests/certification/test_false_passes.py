@@ -41,7 +41,7 @@ class OfReturnsAlone(Baseline):
 
 def terms_for(teacher, trivial, limits=()):
     baseline = OfReturnsAlone(teacher, teacher, trivial, trivial, "doing nothing", [], 1e3, [])
-    bound = [limit.bound(teacher.figures) for limit in read_limits(limits)]
+    bound = [limit.resolved(teacher.figures) for limit in read_limits(limits)]
     return AcceptanceCriteria(baseline, CertificateOptions(confidence=CONFIDENCE), bound)
 
 

@@ -26,7 +26,7 @@ def test_at_the_edges_every_uniform_draw_is_near_an_end_and_a_seed_repeats_it():
         view = task.with_conditions(at_the_edges(AS_TRAINED))
         played, again = (view.play(linear(), range(40)) for _ in range(2))
         ordinary = task.play(linear(), range(5))
-    starts = played.ends[:, 0, 0]
+    starts = played.endpoints[:, 0, 0]
     assert np.all((np.abs(starts) >= 0.96) & (np.abs(starts) <= 1))
     assert 10 < np.sum(starts > 0) < 30
     assert played.figures.values("gust", "min").min() >= 0.96
@@ -73,4 +73,4 @@ def test_later_students_must_get_through_what_cost_an_earlier_one_its_certificat
         # This one tips the load in the very corner alone, where the certificate never started.
         scenarios = suite.counterexamples(linear((-1, -1), 1.355, Crane))
         (replayed,) = task.executor.run([Job(hasty, scenarios)])
-        assert np.all(replayed.ends[:, 0] > 0.96)
+        assert np.all(replayed.endpoints[:, 0] > 0.96)

@@ -106,9 +106,9 @@ def test_the_smallest_accepted_is_best_until_it_is_rejected():
         True,
         False,
     )
-    leaderboard.reject(middle, 1)
+    leaderboard.require_larger_than(middle, 1)
     assert leaderboard.best() is large
-    leaderboard.reject(large, 1)
+    leaderboard.require_larger_than(large, 1)
     assert leaderboard.incumbent is None
     assert leaderboard.could_win(10**6)
     assert leaderboard.best() is not small

@@ -10,7 +10,7 @@ from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.simulation.actors import FunctionActor
 from fuzzy_gym.simulation.conditions import read_conditions
 from fuzzy_gym.simulation.conditions.schema import ConditionSchema
-from fuzzy_gym.simulation.replay import ReplayCheck
+from fuzzy_gym.simulation.replay_check import ReplayCheck
 from fuzzy_gym.simulation.task import Task
 from tests.plants import Servo, linear, pd, plain_loop
 
@@ -37,7 +37,7 @@ def test_noise_has_the_asked_size_and_is_the_same_for_any_player():
     np.testing.assert_allclose(errors.std(axis=0), 0.1 * SPREAD, rtol=0.05)
     np.testing.assert_array_equal(noisy.returns, clean.returns)  # the plant feels none of it
     other, _ = play({"noise": 0.1}, seeds=range(100))
-    np.testing.assert_array_equal(other.ends[:, 0], noisy.ends[:, 0])
+    np.testing.assert_array_equal(other.endpoints[:, 0], noisy.endpoints[:, 0])
 
 
 def test_named_noise_and_bias_are_in_the_features_units():

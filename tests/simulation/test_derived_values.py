@@ -12,7 +12,7 @@ import pytest
 from fuzzy_gym import FuzzyGymError
 from fuzzy_gym.simulation.actors import FunctionActor
 from fuzzy_gym.simulation.conditions import read_conditions
-from fuzzy_gym.simulation.replay import ReplayCheck
+from fuzzy_gym.simulation.replay_check import ReplayCheck
 from fuzzy_gym.simulation.task import Task
 from tests.plants import Servo, linear, plain_loop
 from tests.simulation.test_conditions import SEEDS, SPREAD, play

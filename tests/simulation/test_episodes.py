@@ -43,7 +43,7 @@ def test_lockstep_episodes_equal_a_plain_loop():
         assert played.times[played.episode_indices == episode].tolist() == list(
             range(len(shown) - 1)
         )
-        np.testing.assert_array_equal(own.ends[0], [shown[0], shown[-1]])
+        np.testing.assert_array_equal(own.endpoints[0], [shown[0], shown[-1]])
 
 
 def test_an_endless_episode_gets_a_message():

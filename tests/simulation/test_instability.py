@@ -54,7 +54,7 @@ def test_a_blow_up_is_a_diverged_episode_and_the_next_episode_starts_clean(plant
         return task.play(controller(gain), range(3)).endings.tolist()
 
     with Task(plant) as task:
-        task.plan.mode = PLAIN_LOOP
+        task.execution.mode = PLAIN_LOOP
         assert endings(1) == [Ending.TRUNCATED] * 3
         assert endings(3000) == [Ending.DIVERGED] * 3
         assert endings(1) == [Ending.TRUNCATED] * 3

@@ -66,7 +66,7 @@ def test_thousands_of_slots_take_one_call_a_step_and_each_episode_is_its_scenari
     np.testing.assert_array_equal(played.seeds, seeds)
     np.testing.assert_array_equal(played.lengths, starts)
     np.testing.assert_array_equal(played.returns, starts * (starts + 1) / 2)
-    np.testing.assert_array_equal(played.ends[:, :, 0], np.column_stack([starts, 0 * starts]))
+    np.testing.assert_array_equal(played.endpoints[:, :, 0], np.column_stack([starts, 0 * starts]))
     assert played.terminated.all()
 
 

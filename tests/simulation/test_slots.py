@@ -17,7 +17,7 @@ from fuzzy_gym.simulation.actors import FunctionActor
 from fuzzy_gym.simulation.conditions import read_conditions
 from fuzzy_gym.simulation.environment.recipe import EnvRecipe
 from fuzzy_gym.simulation.environment.source import env_source
-from fuzzy_gym.simulation.replay import ReplayCheck
+from fuzzy_gym.simulation.replay_check import ReplayCheck
 from fuzzy_gym.simulation.slots import distinct_slots
 from fuzzy_gym.simulation.task import Task
 
@@ -88,7 +88,7 @@ def test_the_seed_picks_the_slot(vector, can_be_copied):
     with closing(vector([partial(make, one) for one in currents])) as env, Task(env) as task:
         assert (task.source.build is not None) == can_be_copied
         played = task.play(FunctionActor(helm), range(60))
-    met = played.ends[:, 0, 1]
+    met = played.endpoints[:, 0, 1]
     assert all((met == current).sum() >= 10 for current in currents)
     truth = [returns_in(Boat(current), helm, [seed])[0] for seed, current in enumerate(met)]
     np.testing.assert_allclose(played.returns, truth, rtol=1e-6)
@@ -151,7 +151,7 @@ def test_each_slot_stacks_its_frames():
     env = VecFrameStack(DummyVecEnv([Boat, partial(Boat, 0.5)]), 2)
     teacher = load_teacher(lambda frames: helm(frames[2:]), env, teacher_frames=2)
     with Task(teacher.env, teacher) as task:
-        assert set(task.play(teacher, range(10)).ends[:, 0, 1]) == {0, 0.5}
+        assert set(task.play(teacher, range(10)).endpoints[:, 0, 1]) == {0, 0.5}
 
 
 def test_copying_from_a_worker_leaves_the_users_class_alone():
@@ -206,7 +206,7 @@ def examined(env, **options):
 def test_a_condition_is_met_in_each_plant_and_leaves_it_as_it_was():
     env = DummyVecEnv([Boat, partial(Boat, 0.25)])
     cases = examined(env, conditions=read_conditions({"tide": {"set": {"current": 0.5}}}))
-    met = {case.name: set(case.baseline.teacher.ends[:, 0, 1]) for case in cases}
+    met = {case.name: set(case.baseline.teacher.endpoints[:, 0, 1]) for case in cases}
     assert met == {
         "as trained": {0, 0.25},
         "tide": {0.5},

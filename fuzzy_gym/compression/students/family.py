@@ -46,7 +46,7 @@ def cheapest(proposals: Iterable[Proposal | None]) -> Proposal | None:
 
 
 @runtime_checkable
-class Family(Protocol):
+class Proposer(Protocol):
     """A source of candidates."""
 
     def propose(self) -> Proposal | None:
@@ -75,7 +75,7 @@ class SearchContext:
     @classmethod
     def of(cls, test_plan: TestPlan, expert: Actor, options: SearchOptions) -> Self:
         """`expert` labels the states that students visit."""
-        cases, probes = test_plan.open_cases, test_plan.probes
+        cases, probes = test_plan.passable_cases, test_plan.probes
         task = test_plan.task.with_horizon(max(case.baseline.horizon for case in cases))
         task = task.with_conditions(*(case.condition for case in cases))
         batches = []

@@ -49,7 +49,7 @@ class Rules:
     ) -> list[Model]:
         starts = [nearest.resized(size, trainer)] if isinstance(nearest, RuleSet) else []
         count = min(count, 2) if size == 1 else count  # a linear fit has one optimum
-        return [*starts, *(RuleSet.random_actor(size, trainer) for _ in range(count - len(starts)))]
+        return [*starts, *(RuleSet.random(size, trainer) for _ in range(count - len(starts)))]
 
     def round(self, model: Model, format: str, trainer: Trainer) -> Policy:
         """Integer rules stay in float32 here: `to_integer` rounds them to the inputs' scales."""
@@ -68,7 +68,7 @@ class RuleSet(Model):
     rate_factor = 2.5  # centres have far to travel, and slopes near a bound grow large
 
     @classmethod
-    def random_actor(cls, count: int, trainer: Trainer) -> "RuleSet":
+    def random(cls, count: int, trainer: Trainer) -> "RuleSet":
         scaler, points, rng = trainer.examples.scaler, trainer.points, trainer.rng
         matrices = [np.zeros((count * scaler.head.n_outputs, len(points)))]
         if count > 1:
@@ -115,7 +115,7 @@ class RuleSet(Model):
             return old
         features, rows = trainer.points[:-1], np.split(old.matrices[0], old.components)
         if old.components == 1:
-            new = RuleSet.random_actor(count, trainer)
+            new = RuleSet.random(count, trainer)
             return new.with_matrices([np.vstack(rows * count), *new.matrices[1:]])
         weights = old._memberships(features)[2]
         kept = np.argsort(-weights.sum(axis=1), kind="stable")[:count]

@@ -55,7 +55,7 @@ class TableSearch:
         self._space = teacher.observation_space
         self._tabulations: dict[int, Tabulation] = {}
         self._series: list[_Series] = []
-        has_state = teacher.has_memory or context.task.plan.teacher_keeps_state
+        has_state = teacher.has_memory or context.task.execution.teacher_keeps_state
         require(
             not (has_state and options.needs_table),
             "a table needs a teacher whose action depends on the observation alone, and this one "

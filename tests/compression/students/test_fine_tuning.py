@@ -149,7 +149,7 @@ def test_units_of_features_and_rewards_change_nothing(each_optimizer):
 
 def test_it_is_the_merit_that_rises(each_optimizer):
     def merit(played):  # the best action is now 1 lower
-        return played.returns - 2 * played.ends[:, 1, 0]
+        return played.returns - 2 * played.endpoints[:, 1, 0]
 
     class Pushing(Aim):
         def step(self, action):
@@ -234,7 +234,7 @@ def controller(*terms):
 def test_a_controller_with_the_wrong_set_point_reaches_the_right_level():
     best = refined(controller(Integral(0)), Tank(), 8000)
     with Task(Tank()) as task:
-        assert task.play(best, [0]).ends[0, 1, 0] == pytest.approx(0.5, abs=0.02)
+        assert task.play(best, [0]).endpoints[0, 1, 0] == pytest.approx(0.5, abs=0.02)
     assert best.memory.setpoints.values[0] > 0.301
     assert best.memory.limits.values[0] != 20
 

@@ -16,8 +16,8 @@ from tests.compression.students.helpers import context_for, trainer_for
 from tests.compression.toys import Mimic, folds
 
 MODELS = {
-    "linear": lambda trainer: RuleSet.random_actor(1, trainer),
-    "rules": lambda trainer: RuleSet.random_actor(3, trainer),
+    "linear": lambda trainer: RuleSet.random(1, trainer),
+    "rules": lambda trainer: RuleSet.random(3, trainer),
     "one layer": lambda trainer: network(trainer, 6),
     "two layers": lambda trainer: network(trainer, 5, 4),
 }

@@ -88,7 +88,7 @@ def assert_folded(teacher, expected, named=()):
         played = task.play(teacher, SEEDS, record=True)
     assert remaining_wrappers(teacher) == named
     starts = [Kettle().reset(seed=seed)[0] for seed in SEEDS]
-    np.testing.assert_array_equal(played.ends[:, 0], starts)
+    np.testing.assert_array_equal(played.endpoints[:, 0], starts)
     np.testing.assert_allclose(played.returns, expected, rtol=1e-5)
 
 

@@ -43,9 +43,9 @@ _MODES = (
     _ON_ONE_COPY,
 )
 _TAPED_STEPS, _MIN_EPISODES, _MAX_EPISODES = 1000, 3, 32
-# Box2D keeps the order of its contacts through a reset. Many episodes then part by no more than
-# rounding, and none by more than the second share. Hidden randomness would move them all.
-_ROUNDING, _SOLVER_NOISE = 1e-5, 0.05
+# Box2D keeps the order of its contacts through a reset, so replays part slightly. Many then part by
+# no more than rounding, and none by more than solver noise. Hidden randomness would move them all.
+_ROUNDING, _SOLVER_NOISE = 1e-5, 0.05  # as shares of a feature's size
 
 
 class ReplayCheck:
@@ -59,7 +59,7 @@ class ReplayCheck:
 
     def __init__(self, task: Task, player: Player, seed: int, expert: Actor | None = None) -> None:
         self._task, self._player, self._expert = task, as_actor(player), expert
-        self._plan, self._cache = task.plan, task.executor.cache
+        self._plan, self._cache = task.execution, task.executor.cache
         self._seeds, self._taping_mode = Seeds("checks", seed), PLAIN_LOOP
         self._unsteady_keys: set[str] = set()
         first = self._record(task, self._player, 1).require_complete()
@@ -100,7 +100,9 @@ class ReplayCheck:
                     "changed too, as the environment's constructor computes that from what is set."
                 )
         if modes != (plan.mode, plan.teacher_mode):
-            plan.notes.append("Under the conditions its copies disturb each other: fewer played.")
+            plan.notes.append(
+                "Under the conditions its copies disturb each other, so fewer ran at once."
+            )
         return bound
 
     def bind(self, conditions: Sequence[Condition], spread: np.ndarray) -> list[Condition]:
@@ -263,7 +265,9 @@ class ReplayCheck:
         tape = self.played.select([0])
         scenarios = self._task.with_horizon(tape.lengths[0]).scenarios(tape.seeds)
         with preserve_states(global_generators()), suppress_warnings():
-            rollout(self._cache.simulator(PLAIN_LOOP), Tape.of(tape), scenarios, may_crash=True)
+            rollout(
+                self._cache.simulator(PLAIN_LOOP), Tape.of(tape), scenarios, tolerate_errors=True
+            )
             return self._cache.original.generators.drawn_from(scenarios[0].seed)
 
     def _varies_unseeded(self) -> bool:
@@ -279,7 +283,7 @@ class ReplayCheck:
 
 
 def _replay(view: Task, tape: Episodes, mode: ExecutionMode, expert: Actor | None = None) -> Job:
-    """Backwards, so that an environment's memory of the episode before shows."""
+    """A job that replays the episodes in reverse order, to expose state carried between them."""
     horizon = int(tape.lengths.max())
     scenarios = [
         replace(scenario, horizon=horizon) for scenario in view.scenarios(tape.seeds[::-1])

@@ -65,7 +65,7 @@ def applicable_bounds(
     return found
 
 
-def pruning_bound(tabulation: Tabulation, binned: Episodes) -> dict[str, Any]:
+def pruning_entry(tabulation: Tabulation, binned: Episodes) -> dict[str, Any]:
     """`binned` records the unpruned table on seeds that had no part in the pruning."""
     pruned = ~tabulation.kept[tabulation.partition.cell(binned.features.astype(np.float32))]
     touched, episodes = len(np.unique(binned.episode_indices[pruned])), len(binned.seeds)

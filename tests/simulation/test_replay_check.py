@@ -16,7 +16,7 @@ import fuzzy_gym
 from fuzzy_gym.compression.teachers import load_teacher
 from fuzzy_gym.simulation.actors import random_actor
 from fuzzy_gym.simulation.env_simulator import ExecutionMode
-from fuzzy_gym.simulation.replay import ReplayCheck
+from fuzzy_gym.simulation.replay_check import ReplayCheck
 from fuzzy_gym.simulation.task import Task
 from tests.plants import Servo, certify, linear, pd, plain_loop
 
@@ -35,7 +35,7 @@ def test_an_ordinary_environment_takes_the_fast_way_and_needs_no_note():
     teacher = load_teacher(linear(), Servo)
     with Task(Servo, teacher) as task:
         ReplayCheck(task, teacher, 0, teacher.expert)
-        assert not (task.plan.mode.serial or task.plan.teacher_mode.serial or task.notes)
+        assert not (task.execution.mode.serial or task.execution.teacher_mode.serial or task.notes)
 
 
 @pytest.mark.slow
@@ -282,7 +282,7 @@ def test_a_setting_changed_in_a_class_is_not_lost_in_workers(monkeypatch):
 def test_gymnasiums_own_tasks_are_played_side_by_side_in_workers(name):
     with Task(name, n_jobs=2) as task:
         ReplayCheck(task, random_actor(task.action_space, np.zeros((1, task.action_space.size))), 0)
-        assert (task.plan.mode, task.notes) == (ExecutionMode(), [])
+        assert (task.execution.mode, task.notes) == (ExecutionMode(), [])
 
 
 @pytest.mark.slow
