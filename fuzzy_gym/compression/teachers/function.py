@@ -131,7 +131,7 @@ class FunctionTeacher(Teacher):
         space = self.action_space
         try:
             action = np.array(answer.detach() if hasattr(answer, "detach") else answer)
-            action = action.astype(action.dtype if action.dtype.kind == "f" else float)
+            action = action.astype(action.dtype if action.dtype.kind == "f" else float, copy=False)
             action = action.reshape(space.size)
         except (TypeError, ValueError) as error:
             raise FuzzyGymError(
@@ -141,7 +141,7 @@ class FunctionTeacher(Teacher):
             valid = np.isfinite(action)
         else:
             valid = action == np.rint(action.clip(space.low, space.high))
-        if not valid.all():
+        if not all(valid.tolist()):  # for a few numbers, a list is quicker than NumPy
             raise FuzzyGymError(
                 f"the teacher answered {answer!r:.80} to the observation {features}, "
                 "which is not in the action space"
