@@ -103,7 +103,7 @@ class ClipsInPlace(Servo):
 @pytest.mark.parametrize("habit", [OneArray, RowAfterReset, RewardInAnArray, ClipsInPlace])
 def test_an_environments_habits_change_nothing(habit):
     played, usual = (play(env, linear(), record=True) for env in (habit, Servo))
-    for name in ("returns", "features", "actions", "ends"):
+    for name in ("returns", "features", "actions", "endpoints"):
         np.testing.assert_array_equal(getattr(played, name), getattr(usual, name))
 
 
