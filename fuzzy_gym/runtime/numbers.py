@@ -209,7 +209,7 @@ class Component(Part):
         """The arrays that refinement may change, by name."""
         return self._arrays(self.tuned)
 
-    def with_values(self, values: Mapping[str, ArrayLike], keep_exponents: bool = False) -> Self:
+    def retuned(self, values: Mapping[str, ArrayLike], keep_exponents: bool = False) -> Self:
         """A copy with new values for any of `tunable`, each rounded to its present format."""
         old = self.tunable()
         changed = old.keys() & values.keys()

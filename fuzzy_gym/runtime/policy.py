@@ -133,10 +133,10 @@ class Policy(Part):
         parts = self.components.values()
         return {name: numbers for part in parts for name, numbers in part.tunable().items()}
 
-    def with_values(self, values: Mapping[str, ArrayLike]) -> "Policy":
+    def retuned(self, values: Mapping[str, ArrayLike]) -> "Policy":
         """A copy with new values for any of `tunable`, each rounded to its present format."""
         parts: dict[str, Any] = {
-            name: part.with_values(values, keep_exponents=self.is_integer)
+            name: part.retuned(values, keep_exponents=self.is_integer)
             for name, part in self.components.items()
         }
         return replace(self, **parts)

@@ -16,7 +16,7 @@ QUICK = {"n_jobs": 1, "max_episodes": 2}
 
 
 def negated(policy):
-    return policy.with_values({name: -array.values for name, array in policy.tunable().items()})
+    return policy.retuned({name: -array.values for name, array in policy.tunable().items()})
 
 
 def by_set_parameters(agent, path):

@@ -84,9 +84,11 @@ def test_evaluate_replays_a_seed_in_the_saved_environment(out, tmp_path, capsys)
 
 
 @pytest.mark.slow
-def test_a_replay_is_the_same_on_workers(out, tmp_path, capsys):
-    assert run("evaluate", out, "--replay", 7, "--out", tmp_path, "--no-video", "--n-jobs", 2) == 0
-    assert capsys.readouterr().out == "Seed 7: return 60 in 60 steps\n"
+def test_a_replay_is_the_same_on_workers(out, tmp_path):
+    """In a new process, since RL Zoo changes `TimeLimit` in this one and not in its workers."""
+    command = ["evaluate", out, "--replay", "7", "--out", tmp_path, "--no-video", "--n-jobs", "2"]
+    printed = subprocess.check_output([sys.executable, "-m", "fuzzy_gym", *command], text=True)
+    assert printed == "Seed 7: return 60 in 60 steps\n"
 
 
 def test_evaluate_certifies_again_under_other_arguments(teacher, out, capsys):

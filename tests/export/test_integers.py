@@ -70,7 +70,7 @@ def test_the_bits_are_the_same_for_any_input(kind, format, tmp_path):
 @pytest.mark.parametrize("kind", ["wide linear", "376 features", "network with memory"])
 def test_the_largest_weights_cannot_overflow(kind, tmp_path):
     policy, rng = make_integer(kind), np.random.default_rng(0)
-    policy = policy.with_values(
+    policy = policy.retuned(
         {k: np.full(array.shape, -1e30) for k, array in policy.tunable().items()}
     )
     assert_same_bits(build(policy, tmp_path, *UBSAN), policy, worst_inputs(policy, rng))
@@ -78,7 +78,7 @@ def test_the_largest_weights_cannot_overflow(kind, tmp_path):
 
 def test_offsets_and_a_vast_integral(tmp_path):
     maker, rng = Maker("float32"), np.random.default_rng(0)
-    memory = EVERY_TERM.with_values({"limits": [1e9, 1e9], "setpoints": [-1e9, 300]})
+    memory = EVERY_TERM.retuned({"limits": [1e9, 1e9], "setpoints": [-1e9, 300]})
     policy = Policy(
         box(3), maker.memberships(2, 8, 2), maker.sloped(2, 2, 8), TWO_MOTORS, None, memory
     )

@@ -100,7 +100,7 @@ def test_integers_give_pythons_bits_at_the_extremes(kind, format, runtime):
 @pytest.mark.parametrize("head", [TWO_MOTORS, continuous([1000, -7.3], [1001, -7.2])])
 def test_offsets_and_an_integral_too_large_for_float32(head, runtime):
     maker, rng = Maker("float32"), np.random.default_rng(0)
-    memory = EVERY_TERM.with_values({"limits": [1e9, 1e9], "setpoints": [-1e3, 30]})
+    memory = EVERY_TERM.retuned({"limits": [1e9, 1e9], "setpoints": [-1e3, 30]})
     policy = Policy(box(3), maker.memberships(2, 8, 2), maker.sloped(2, 2, 8), head, None, memory)
     features = rng.normal([300, 0, -1], 1, (400, 3)).astype(np.float32)
     states = memory.replay(features, play(policy, features), np.arange(400) % 40, head)

@@ -79,10 +79,10 @@ def test_it_survives_a_file_a_pickle_and_retuning(kind, tmp_path):
     fixed, rng = make_integer(kind), np.random.default_rng(0)
     features = usual_states(fixed, 80)[0]
     write_archive(tmp_path / "p.zip", {"policy": fixed.to_tree()})
-    unmoved = fixed.with_values({name: array.values for name, array in fixed.tunable().items()})
+    unmoved = fixed.retuned({name: array.values for name, array in fixed.tunable().items()})
     for copy in (load_policy(tmp_path / "p.zip"), pickle.loads(pickle.dumps(fixed)), unmoved):
         assert np.array_equal(play(copy, features), play(fixed, features))
-    moved = fixed.with_values(
+    moved = fixed.retuned(
         {k: rng.normal(0, 9, array.shape) for k, array in fixed.tunable().items()}
     )
     assert moved.is_integer

@@ -84,7 +84,7 @@ def test_a_folder_beside_its_teacher_means_the_student(capsys):
     teacher = load_agent("afcdrl/CartPole-v1")
     teacher.save("agent.zip")
     small = load_policy("compressed/CartPole-v1").as_float()
-    always_left = small.with_values({"values": [[-1]], "slopes": np.zeros((1, 1, 4))})
+    always_left = small.retuned({"values": [[-1]], "slopes": np.zeros((1, 1, 4))})
     CompressedAgent(always_left, "CartPole-v1").save("agent/policy.zip")
     for name in ("agent", "agent/"):
         assert main(["evaluate", name, "--episodes", "3", "--json"]) == 0

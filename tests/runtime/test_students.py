@@ -44,7 +44,7 @@ def test_a_network_computes_what_its_numbers_say(tmp_path):
 def test_retuning_keeps_each_format():
     policy = network()
     assert list(policy.tunable()) == ["weights_1", "biases_1", "values", "slopes"]
-    moved = policy.with_values({"biases_1": [1.0001, 1], "values": [[0]]})
+    moved = policy.retuned({"biases_1": [1.0001, 1], "values": [[0]]})
     assert moved.predict([1, 7, -2])[0].tolist() == [20]
     assert moved.nbytes == policy.nbytes
 

@@ -157,7 +157,7 @@ def _typical_inputs(policy: Policy, played: Episodes) -> np.ndarray:
 def _with_values(policy: Policy, values: Mapping[str, np.ndarray]) -> Policy | None:
     """The policy with these values, unless it cannot hold them: integer sums could overflow."""
     try:
-        moved = policy.with_values(values)
+        moved = policy.retuned(values)
     except FuzzyGymError:
         return None
     return moved if moved.nbytes == policy.nbytes else None
