@@ -202,8 +202,8 @@ def _sample(outcomes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return np.arange(len(outcomes))
     z_scores = np.abs(outcomes - outcomes.mean(axis=0)) / (outcomes.std(axis=0) + 1e-300)
     rare = rng.permutation(np.flatnonzero(z_scores.max(axis=1) > _MAX_DEVIATIONS))
-    usual = rng.choice(len(outcomes), _SAMPLE_SIZE, replace=False)
-    return np.union1d(rare[: round(_RARE_SHARE * _SAMPLE_SIZE)], usual)
+    uniform = rng.choice(len(outcomes), _SAMPLE_SIZE, replace=False)
+    return np.union1d(rare[: round(_RARE_SHARE * _SAMPLE_SIZE)], uniform)
 
 
 def standardize(columns: np.ndarray) -> np.ndarray:

@@ -112,8 +112,10 @@ class Experience:
         latest = [rollout.steps for rollout in self.rollouts]
         if steps.rewards.mean() >= min(batch.rewards.min() for batch in latest):
             return False
-        usual = np.ptp(np.vstack([batch.features for batch in latest]), axis=0)
-        return bool(np.any((np.ptp(steps.features, axis=0) > _RUNAWAY * usual)[usual > 0]))
+        recent_range = np.ptp(np.vstack([batch.features for batch in latest]), axis=0)
+        return bool(
+            np.any((np.ptp(steps.features, axis=0) > _RUNAWAY * recent_range)[recent_range > 0])
+        )
 
     def recent_features(self) -> np.ndarray:
         """A batch's worth of states, spread over the latest batches and without their times."""
