@@ -112,7 +112,7 @@ class _Running:
         """Count a step, and finish the episodes that it ended."""
         self._time += 1
         # Most steps end nothing, and these are the quickest tests for that.
-        is_done = np.count_nonzero(terminated) or np.count_nonzero(truncated)
+        is_done = terminated[terminated.argmax()] or truncated[truncated.argmax()]
         if is_done or self._time >= self._next_cut or not math.isfinite(np.vdot(rewards, rewards)):
             endings = np.where(self._time >= self._cut_times, Ending.CUT.value, -1)
             endings[truncated] = Ending.TRUNCATED.value

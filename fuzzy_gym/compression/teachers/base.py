@@ -195,7 +195,7 @@ class Teacher(Actor):
         """Finite actions as labels, for a teacher that has no scores."""
         levels = np.rint(actions.reshape(len(actions), -1) - self.action_space.low).astype(int)
         rows = np.zeros((len(actions), self.score_slices[-1].stop), np.float32)
-        np.put_along_axis(rows, levels + [part.start for part in self.score_slices], 1, axis=1)
+        rows[np.arange(len(rows))[:, None], levels + [part.start for part in self.score_slices]] = 1
         return rows
 
     def _stateless_batch(self, features: np.ndarray) -> ObservationBatch:
