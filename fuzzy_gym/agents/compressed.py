@@ -1,11 +1,10 @@
-"""The agent that `compress` returns, the folder that it is saved in, and its report's upkeep."""
+"""The agent that `compress` returns, and the folder that it is saved in."""
 
 import json
 import os
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -18,9 +17,9 @@ from fuzzy_gym.certification.grounds import (
     Grounds,
     is_bound_to,
     with_saved_requirements,
-    without_verdict,
 )
-from fuzzy_gym.compression.readable import rule_table, rules_text
+from fuzzy_gym.compression.readable import rules_text
+from fuzzy_gym.compression.report_updates import with_certificate, without_certificate
 from fuzzy_gym.folders import claim_folder
 from fuzzy_gym.keywords import checked, method_of
 from fuzzy_gym.options import CertifyOptions, TeacherOptions
@@ -192,7 +191,7 @@ class CompressedAgent(PolicyAgent):
 
     def adopt(self, result: "CertificationResult") -> None:
         """Replace its certificate with a new one, which may be from another environment."""
-        self.report, self._conditions = _with_certificate(self.report, result), result.conditions
+        self.report, self._conditions = with_certificate(self.report, result), result.conditions
         self.traces, self.recipe = result.traces, result.env_recipe
 
     def learn(
@@ -322,7 +321,7 @@ class CompressedAgent(PolicyAgent):
         return self._source or self.env or self.recipe
 
     def _void_certificate(self, call: str) -> None:
-        self._report, self.traces = _without_certificate(self._report, self._stored, call), []
+        self._report, self.traces = without_certificate(self._report, self._stored, call), []
         if self.states and self.policy.memory is None:
             actions = self.policy.act(self.states["teacher"])
             self.states = self.states | {"student_actions": actions}
@@ -402,44 +401,3 @@ def save_certificate(path: str | os.PathLike[str], result: "CertificationResult"
 
 def _is_in_result_folder(file: Path) -> bool:
     return file.name == FILES[0] and file.with_name("report.json").exists()
-
-
-def _with_certificate(report: Tree, result: "CertificationResult") -> Tree:
-    """The report with a new certificate, which may be from another environment."""
-    new = asdict(result.findings)
-    new |= {name: asdict(getattr(result, name)) for name in ("grounds", "teacher", "environment")}
-    dropped = [name for name in report.get("conditions", ()) if name not in new["conditions"]]
-    tested = {limit["text"] for limit in new["limits"]}
-    dropped += [limit["text"] for limit in report.get("limits", ()) if limit["text"] not in tested]
-    if dropped and new["verdict"]:
-        new["summary"].insert(2, f"Not tested again, and no longer claimed: {', '.join(dropped)}.")
-    # A table's stages were compared on one set of seeds, so their returns stay together.
-    if (certificate := new["certificate"]) and not report.get("errors"):
-        new["returns"] = report.get("returns", {}) | {
-            "teacher": fmean(certificate["teacher_returns"]),
-            "projected": fmean(certificate["student_returns"]),
-        }
-    return report | new | {"since": _since(report, "certify")}
-
-
-def _without_certificate(report: Tree, policy: Policy, call: str) -> Tree:
-    """The report after `call` changed the policy: no verdict, and no figures of the old policy."""
-    return without_verdict(report, policy, "refined" if call == "learn" else "changed") | {
-        "refined": call == "learn" or report.get("refined", False),
-        "integer": policy.is_integer,
-        "bytes": policy.nbytes,
-        "state_bytes": policy.state_nbytes,
-        "w1": None,
-        "errors": None,
-        "bounds": [],
-        "input_saturation": None,
-        "returns": report.get("returns", {}) | {"projected": None},
-        "rules": rule_table(policy),
-        "candidates": [entry | {"chosen": False} for entry in report.get("candidates", [])],
-        "since": _since(report, call),
-    }
-
-
-def _since(report: Tree, call: str) -> list[str]:
-    """The calls that have changed the report since `compress` made it, the latest last."""
-    return [*(earlier for earlier in report.get("since", []) if earlier != call), call]
